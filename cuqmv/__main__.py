@@ -1,0 +1,3 @@
+from cuqmv._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,61 @@
+"""Helpers for code that is written once for NumPy and CuPy."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+Array: TypeAlias = Any  # A NumPy or a CuPy array.
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+FLOAT16 = np.dtype(np.float16)
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT32 = np.dtype(np.float32)
+
+# The types of activations, results and scales, by their names in kernels_cu/numbers.cuh.
+NUMBERS: dict[DType, str] = {FLOAT16: "F16", BFLOAT16: "BF16", FLOAT32: "F32"}
+
+
+def is_cupy(value: object) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(value, cupy.ndarray)
+
+
+def namespace(array: Array) -> Any:
+    return sys.modules["cupy"] if is_cupy(array) else np
+
+
+def to_numpy(array: Array) -> Array:
+    return array.get() if is_cupy(array) else np.asarray(array)
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def check_number(dtype: Any, name: str) -> DType:
+    """`dtype` as one of NUMBERS, or a TypeError."""
+    try:
+        checked: DType = np.dtype(dtype)
+    except TypeError:
+        raise TypeError(f"{name} is {dtype!r}, which is not a NumPy dtype") from None
+    if checked not in NUMBERS:
+        raise TypeError(f"{name} is {checked}; it must be float16, bfloat16 or float32")
+    return checked
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def row_slices(rows: int, length: int, xp: Any) -> Iterator[slice]:
+    """Cut `rows` rows of `length` elements into pieces that keep temporaries small.
+
+    On the CPU a piece stays in cache; on the GPU it is large enough to hide the launches.
+    """
+    step = max((1 << 20 if xp is np else 1 << 25) // length, 1)
+    for start in range(0, rows, step):
+        yield slice(start, min(start + step, rows))

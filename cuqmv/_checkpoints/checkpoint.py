@@ -1,0 +1,56 @@
+"""The mapping that `load` returns, whatever the kind of file."""
+
+import difflib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from cuqmv._arrays import Shape
+from cuqmv._devices import Device
+
+
+class Entry(NamedTuple):
+    """A tensor that has not been read yet."""
+
+    shape: Shape
+    type: str
+    quantized: bool  # Whether `read` gives a QuantizedWeight.
+    read: Callable[[Device], Any]
+
+
+class Checkpoint(Mapping[str, Any]):
+    """Tensors by name. Every look-up reads the file again, so keep what you need."""
+
+    def __init__(self, metadata: dict[str, Any], entries: dict[str, Entry], device: Device) -> None:
+        self.metadata = metadata
+        self._entries = entries
+        self._device = device
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._entries:
+            close = difflib.get_close_matches(str(name), self._entries, n=1)
+            raise KeyError(
+                f"no tensor {name!r}" + "".join(f"; the closest is {c!r}" for c in close)
+            )
+        with self._device.current():
+            return self._entries[name].read(self._device)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self._entries else default
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other  # Mapping's would read every tensor.
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint of {len(self)} tensors for {self._device.name}>"

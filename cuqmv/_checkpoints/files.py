@@ -1,0 +1,63 @@
+"""Reading files, with every failure turned into a CheckpointError."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader
+from pathlib import Path
+
+import numpy as np
+
+from cuqmv._arrays import Array
+
+
+class CheckpointError(ValueError):
+    """A file is missing or damaged, or holds something that cuqmv does not support."""
+
+    __module__ = "cuqmv"
+
+
+def quoted(name: object) -> str:
+    """Text from a file, made safe to print: on one line, short, and with no control codes."""
+    text = repr(name)
+    return text if len(text) <= 200 else f"{text[:200]}..."
+
+
+class File:
+    """A file as it was when first seen. Each read opens it anew, so nothing needs closing."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._status = path.stat()
+        except (OSError, ValueError) as error:
+            raise self._unreadable(error) from error
+        if not stat.S_ISREG(self._status.st_mode):
+            raise self.error("it is a folder or a device, not a file")
+        self.size = self._status.st_size
+
+    def error(self, problem: str) -> CheckpointError:
+        return CheckpointError(f"{str(self.path)!r}: {problem}")
+
+    @contextmanager
+    def open(self) -> Iterator[BufferedReader]:
+        try:
+            with self.path.open("rb") as stream:
+                now = os.fstat(stream.fileno())
+                if (now.st_size, now.st_mtime_ns) != (self.size, self._status.st_mtime_ns):
+                    raise self.error("the file has changed since it was opened; load it again")
+                yield stream
+        except OSError as error:
+            raise self._unreadable(error) from error
+
+    def read(self, start: int, size: int) -> Array:
+        data = np.empty(size, np.uint8)
+        with self.open() as stream:
+            stream.seek(start)
+            if stream.readinto(data.data) != size:
+                raise self.error(f"the file ends before byte {start + size}")
+        return data
+
+    def _unreadable(self, error: Exception) -> CheckpointError:
+        return self.error(f"cannot read the file ({getattr(error, 'strerror', None) or error})")

@@ -1,0 +1,99 @@
+"""`cuqmv demo`. NumPy makes the inputs and the reference, so it needs no cuRAND or cuBLAS."""
+
+import math
+import statistics
+import time
+from collections.abc import Iterator
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+import cuqmv
+from cuqmv._arrays import BFLOAT16, Array, to_numpy
+from cuqmv._devices import CPU, Device, NoGpuError, find_gpu
+from cuqmv._weight import QuantizedWeight
+
+_TOKENS = (1, 2, 3, 4)
+_CHECKED_CHANNELS = 2048
+_GRAPH_CALLS = 50
+
+
+def run(file: str | None) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    try:
+        device: Device = find_gpu()
+        card = device.xp.cuda.runtime.getDeviceProperties(device.xp.cuda.Device().id)["name"]
+        where = f"Running on {device.name}, {card.decode()}."
+        method = "Times are from a CUDA graph that repeats the call, so small weights stay in L2."
+    except NoGpuError as error:
+        device, where = CPU, f"No GPU, so this runs the NumPy path: {error}."
+        method = "The NumPy path is for checking results, and is not fast."
+    weights = _random_weights() if file is None else _file_weights(file, console)
+
+    numbers = (Column(title, justify="right", no_wrap=True) for title in ("M", "SNR dB", "time us"))
+    table = Table(Column("weight", overflow="fold"), "format", "N x K", *numbers, box=box.SIMPLE)
+    for name, w in weights:
+        if not table.rows:
+            console.print(where)
+        labels = name, w.format, f"{w.shape[0]} x {w.shape[1]}"
+        for tokens, snr, seconds in _measure(w, device):
+            table.add_row(*labels, str(tokens), f"{snr:.1f}", f"{1e6 * seconds:.1f}")
+            labels = "", "", ""
+    console.print(table)
+    console.print(f"x is bfloat16, and the SNR is against a float64 product. {method}")
+
+
+def _random_weights() -> Iterator[tuple[str, QuantizedWeight]]:
+    dense = np.random.default_rng(0).standard_normal((2048, 4096), np.float32) * 0.02
+    for format in "q4_k", "q5_k", "q6_k", "int4":
+        yield "random", cuqmv.quantize(dense, format)
+
+
+def _file_weights(file: str, console: Console) -> Iterator[tuple[str, QuantizedWeight]]:
+    """The largest weight of each format."""
+    checkpoint = cuqmv.load(file, device="cpu")
+    entries = checkpoint._entries
+    by_size = sorted(entries, key=lambda name: math.prod(entries[name].shape[-2:]))
+    largest = {entries[name].type: name for name in by_size if entries[name].quantized}
+    if not largest:
+        types = ", ".join(sorted({entry.type for entry in entries.values()})) or "none"
+        raise ValueError(f"{file!r} has no weight in a supported format; its types are: {types}")
+    for _, name in sorted(largest.items()):
+        w = checkpoint[name]
+        plain = name.isprintable() and name.encode(console.encoding, "ignore") == name.encode()
+        label = name if plain else ascii(name)
+        yield (f"{label}[0]", w[0]) if len(w.shape) == 3 else (label, w)
+
+
+def _measure(w: QuantizedWeight, device: Device) -> Iterator[tuple[int, float, float]]:
+    """`w` is on the CPU."""
+    checked = slice(0, None, max(w.shape[0] // _CHECKED_CHANNELS, 1) | 1)
+    dense = w._stored.dense_rows(checked).astype(np.float64)  # type: ignore[union-attr]
+    w = w.to(device.name)
+    for tokens in _TOKENS:
+        x = np.random.default_rng(tokens).standard_normal((tokens, w.shape[1])).astype(BFLOAT16)
+        on_device = device.upload(x)
+        start = time.perf_counter()
+        y = cuqmv.linear(on_device, w)
+        seconds = time.perf_counter() - start if device is CPU else _time_on_gpu(on_device, w, y)
+        snr = cuqmv.testing.snr_db(to_numpy(y)[:, checked], x.astype(np.float64) @ dense.T)
+        yield tokens, snr, seconds
+
+
+def _time_on_gpu(x: Array, w: QuantizedWeight, y: Array) -> float:
+    cuda = w._device.xp.cuda
+    cuda.Device().synchronize()
+    with cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        for _ in range(_GRAPH_CALLS):
+            cuqmv.linear(x, w, out=y)
+        graph = stream.end_capture()
+        marks = [cuda.Event() for _ in range(8)]
+        for mark in marks:
+            graph.launch(stream)
+            mark.record(stream)
+        stream.synchronize()
+    milliseconds = statistics.median(map(cuda.get_elapsed_time, marks, marks[1:]))
+    return float(milliseconds) / 1e3 / _GRAPH_CALLS

@@ -1,0 +1,191 @@
+"""A real GPU: CuPy compiles and holds arrays, and the driver launches."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from typing import Any
+
+import cupy
+import numpy as np
+from cuda.bindings import driver
+
+from cuqmv import _source
+from cuqmv._arrays import Array, Shape
+from cuqmv._devices import Facts, Gpu, Launch, NoGpuError
+from cuqmv._source import Kernel
+
+_OLDEST_CAPABILITY = 80
+# Below this the scratch pool keeps its memory: taking it back from the driver costs 150 us.
+_SCRATCH_KEPT_BYTES = 256 << 20
+
+_current_index = cupy.cuda.runtime.getDevice
+
+
+def find(index: int | None) -> Gpu:
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise NoGpuError(
+            f"found no NVIDIA driver or no GPU ({error}); "
+            "check that nvidia-smi works and that the installed CuPy fits its CUDA version"
+        ) from error
+    if index is None:
+        index = _current_index()
+    if index >= count:
+        raise ValueError(f"device is 'cuda:{index}', but the last GPU here is 'cuda:{count - 1}'")
+    with _opening:
+        return _open(index)
+
+
+def _call(function: Any, *arguments: Any) -> Any:
+    """The result of a driver function, or its error raised."""
+    error, *results = function(*arguments)
+    if error == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError(f"the GPU is out of memory ({function.__name__})")
+    if error:
+        raise RuntimeError(f"{function.__name__} failed with {error.name}")
+    return results[0] if results else None
+
+
+def _configure(launch: Launch) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.blockDimX = launch.blocks, launch.threads
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.sharedMemBytes = launch.shared_bytes
+    if launch.overlap:
+        overlap = driver.CUlaunchAttribute()
+        overlap.id = (
+            driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        )
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [overlap], 1
+    return config
+
+
+class _ThreadState(threading.local):
+    """What a launch writes to. The driver reads it with the GIL released."""
+
+    def __init__(self) -> None:
+        self.arguments = ctypes.create_string_buffer(4096)
+        self.argument_list = ctypes.c_void_p(ctypes.addressof(self.arguments))
+        self.argument_list_address = ctypes.addressof(self.argument_list)
+        self.launches: dict[Launch, tuple[Any, Any]] = {}
+        self.has_context = False
+
+
+class CudaGpu(Gpu):
+    xp = cupy
+
+    def __init__(self, index: int) -> None:
+        self.index, self.name = index, f"cuda:{index}"
+        device = cupy.cuda.Device(index)
+        capability = int(device.compute_capability)
+        if capability < _OLDEST_CAPABILITY:
+            raise NoGpuError(
+                f"{self.name} is an sm_{capability} card; cuqmv needs sm_{_OLDEST_CAPABILITY} "
+                "(Ampere) or later, or device='cpu'"
+            )
+        if os.environ.get("CUQMV_PRE_HOPPER") == "1":
+            capability = _OLDEST_CAPABILITY
+        self.facts = Facts(
+            capability,
+            processors=device.attributes["MultiProcessorCount"],
+            shared_bytes=device.attributes["MaxSharedMemoryPerBlockOptin"],
+            overlap=os.environ.get("CUQMV_PDL") != "0",
+        )
+        self._shared_limit = self.facts.shared_bytes
+        # Graphs do not keep modules alive, so none is ever dropped.
+        self._kernels: dict[Kernel, Any] = {}
+        self._compiling = threading.Lock()
+        self._thread = _ThreadState()
+        self._pool = self._create_pool()
+
+    def holds(self, array: object) -> bool:
+        return isinstance(array, cupy.ndarray) and array.data.device_id == self.index
+
+    def current(self) -> AbstractContextManager[Any]:
+        return cupy.cuda.Device(self.index)  # type: ignore[no-any-return]
+
+    def empty(self, shape: Shape, dtype: np.typing.DTypeLike) -> Array:
+        if _current_index() == self.index:
+            return cupy.ndarray(shape, dtype)
+        return super().empty(shape, dtype)
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr  # type: ignore[no-any-return]
+
+    def compile(self, kernel: Kernel) -> Any:
+        with self._compiling, self.current():
+            if kernel not in self._kernels:
+                module = cupy.RawModule(
+                    code=_source.read(kernel.header),
+                    options=_source.OPTIONS,
+                    name_expressions=[kernel.name],
+                )
+                function = module.get_function(kernel.name)
+                # Set once and to the limit, so that launches on other threads cannot disagree.
+                function.max_dynamic_shared_size_bytes = self._shared_limit
+                self._kernels[kernel] = function
+            return driver.CUfunction(self._kernels[kernel].kernel.ptr)
+
+    def launch(self, launch: Launch, arguments: bytes) -> None:
+        if _current_index() != self.index:
+            with self.current():
+                return self.launch(launch, arguments)
+        thread = self._thread
+        prepared = thread.launches.get(launch)
+        if prepared is None:
+            self._bind_context()
+            if len(thread.launches) > 4096:
+                thread.launches.clear()
+            prepared = thread.launches[launch] = _configure(launch), self.compile(launch.kernel)
+        config, function = prepared
+        config.hStream = self._stream()
+        thread.arguments.raw = arguments
+        _call(driver.cuLaunchKernelEx, config, function, thread.argument_list_address, 0)
+
+    @contextmanager
+    def scratch(self, size: int) -> Iterator[int]:
+        # CuPy's pool would hand a freed block out again while a captured graph still uses it.
+        with self.current():
+            self._bind_context()
+            stream = self._stream()
+            memory = _call(driver.cuMemAllocFromPoolAsync, size, self._pool, stream)
+            try:
+                yield int(memory)
+            finally:
+                _call(driver.cuMemFreeAsync, memory, stream)
+
+    def synchronize(self) -> None:
+        with self.current():
+            cupy.cuda.get_current_stream().synchronize()
+
+    def _stream(self) -> int:
+        return cupy.cuda.get_current_stream(self.index).ptr  # type: ignore[no-any-return]
+
+    def _bind_context(self) -> None:
+        """The runtime gives a new thread its context by itself; the driver does not."""
+        if not self._thread.has_context:
+            context = _call(driver.cuDevicePrimaryCtxRetain, self.index)
+            _call(driver.cuCtxSetCurrent, context)
+            self._thread.has_context = True
+
+    def _create_pool(self) -> Any:
+        properties = driver.CUmemPoolProps()
+        properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self.index
+        with self.current():
+            self._bind_context()
+            pool = _call(driver.cuMemPoolCreate, properties)
+            threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+            kept = driver.cuuint64_t(_SCRATCH_KEPT_BYTES)
+            _call(driver.cuMemPoolSetAttribute, pool, threshold, kept)
+        return pool
+
+
+_opening = threading.Lock()
+_open = cache(CudaGpu)

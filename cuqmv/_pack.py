@@ -1,0 +1,241 @@
+"""Weights from codes and scales that the caller already has."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cuqmv._arrays import BFLOAT16, FLOAT16, FLOAT32, Array, Shape, ceil_div, is_float, namespace
+from cuqmv._devices import Device, check_held, device_of
+from cuqmv._formats import (
+    GROUP_SIZES,
+    NO_OFFSET,
+    TILE_K,
+    WHOLE_ROW,
+    WIDTHS,
+    Field,
+    Fixed,
+    Floats,
+    Format,
+    Integers,
+    Plane,
+    Stepped,
+    check_group_size,
+)
+from cuqmv._plain import Plain
+from cuqmv._streams import from_stream
+from cuqmv._weight import QuantizedWeight, check_shape, from_plain
+
+
+def pack(
+    codes: Array,
+    scales: Array,
+    *,
+    bits: int = 4,
+    zeros: Array | float | None = None,
+    offsets: Array | None = None,
+    group_size: int | None = None,
+) -> QuantizedWeight:
+    """The weight `scales * (codes - zeros) + offsets`, on the device that holds `codes`.
+
+    `codes` is (N, K) or (E, N, K), with integers from 0 to `2 ** bits - 1`. `scales`, `offsets`
+    and `zeros` have one value for each group of columns; `zeros` may also be a scalar, and
+    defaults to `2 ** (bits - 1)`. `group_size` is 16, 32, 64, 128, 256 or -1 for the whole row, and
+    defaults to K / groups. The last group may be short.
+    """
+    device = device_of(codes, "codes")
+    if not isinstance(bits, int | np.integer) or bits not in WIDTHS:
+        raise ValueError(f"bits is {bits!r}; it must be 4, 5, 6 or 8")
+    if codes.dtype.kind not in "ui":
+        raise TypeError(f"codes is {codes.dtype}; it must hold integers")
+    check_shape(codes.shape, "codes")
+    bits, k = int(bits), codes.shape[-1]
+    check_held(device, scales, "scales", "codes")
+    group_size = _find_group_size(codes.shape, scales.shape, group_size)
+    shape = (*codes.shape[:-1], Plane("scales", 0, group_size).length(k))
+
+    def read(array: Array, name: str) -> Array:
+        _check_array(device, array, name, shape, "codes")
+        return _finite_float32(array, name).reshape(-1, shape[-1])
+
+    with device.current():
+        for code in int(codes.min()), int(codes.max()):
+            if not 0 <= code < 1 << bits:
+                raise ValueError(f"codes holds {code}; {bits}-bit codes are 0 to {2**bits - 1}")
+        zeros = 1 << bits - 1 if zeros is None else zeros
+        if isinstance(zeros, int | float | np.generic) or getattr(zeros, "shape", None) == ():
+            zeros = device.xp.full(shape, float(zeros), np.float64)
+        fields = {
+            "scales": _narrowest_floats(read(scales, "scales")),
+            "zeros": _narrowest_zeros(read(zeros, "zeros"), bits),
+            "offsets": (NO_OFFSET, None),
+        }
+        if offsets is not None:
+            fields["offsets"] = _narrowest_floats(read(offsets, "offsets"))
+        format = Format(f"int{bits}", bits, group_size, *(field for field, _ in fields.values()))
+        planes = {name: values for name, (_, values) in fields.items() if values is not None}
+        rows = codes.reshape(-1, k)
+        return _build(format, codes.shape, device, planes, lambda some: rows[some].astype(np.uint8))
+
+
+def from_executorch(
+    ql: Array,
+    scale: Array,
+    *,
+    qh: Array | None = None,
+    scale_step: Array | None = None,
+    zero: Array | None = None,
+    zero_step: Array | None = None,
+) -> QuantizedWeight:
+    """A weight from the arrays of ExecuTorch's CUDA kernels, on the device that holds `ql`.
+
+    `ql` is (N, K / 2) bytes of low nibbles. `qh` adds one high bit as (N, K / 8), or two as
+    (N, K / 4). `scale` and `zero` have a byte for each group, and the steps a float16 for each
+    256 columns:
+
+    - INT4 and INT5: `(q - zero * zero_step) * scale * scale_step`
+    - INT6, with a signed scale and no zero: `(q - 32) * scale * scale_step`
+    - INT4 with only a float scale: `(q - 8) * scale`
+    """
+    device = device_of(ql, "ql")
+    if ql.ndim != 2 or ql.size == 0:
+        raise ValueError(f"ql has shape {ql.shape}; it must be (N, K / 2), and not empty")
+    n, k = len(ql), 2 * ql.shape[1]
+    bits = _executorch_bits(device, qh, n, k)
+    check_held(device, scale, "scale", "ql")
+    group_size = _find_group_size((n, k), scale.shape, None)
+
+    two_level = bits > 4 or not is_float(scale.dtype)
+    kind = f"INT{bits} with {'a byte' if two_level else 'a float'} scale"
+    needed = {"scale_step": two_level, "zero": two_level and bits < 6}
+    needed["zero_step"] = needed["zero"]
+    for (name, need), array in zip(needed.items(), (scale_step, zero, zero_step), strict=True):
+        if need == (array is None):
+            raise ValueError(f"{kind} {'needs' if need else 'takes no'} {name}")
+
+    def read_bytes(array: Array, name: str, length: int) -> Array:
+        _check_array(device, array, name, (n, length), "ql")
+        if array.dtype not in (np.uint8, np.int8):
+            raise TypeError(f"{name} is {array.dtype}; for {kind} it must be uint8 or int8")
+        return array.view(np.uint8)
+
+    def read_steps(array: Array, name: str) -> Array:
+        _check_array(device, array, name, (n, ceil_div(k, TILE_K)), "ql")
+        if array.dtype != FLOAT16:
+            raise TypeError(f"{name} is {array.dtype}; it must be float16")
+        _finite_float32(array, name)
+        return array
+
+    with device.current():
+        low = read_bytes(ql, "ql", k // 2)
+        if not two_level:
+            return pack(from_stream(low, 4, k), scale)
+        high = None if qh is None else read_bytes(qh, "qh", k * (bits - 4) // 8)
+        if group_size == WHOLE_ROW:
+            raise ValueError(f"scale has shape {scale.shape}; {kind} needs groups of 16 to 256")
+        groups = k // group_size
+        planes = {
+            "scales": read_bytes(scale, "scale", groups),
+            "scales_steps": read_steps(scale_step, "scale_step"),
+        }
+        if bits == 6:
+            format = Format("int6", 6, group_size, Stepped(Integers(8, signed=True)), Fixed(32))
+        else:
+            field = Stepped(Integers(8))
+            format = Format(f"int{bits}", bits, group_size, field, field)
+            planes["zeros"] = read_bytes(zero, "zero", groups)
+            planes["zeros_steps"] = read_steps(zero_step, "zero_step")
+
+        def codes(some: slice) -> Array:
+            nibbles = from_stream(low[some], 4, k)
+            return nibbles if high is None else nibbles | _executorch_high(high[some], bits, k) << 4
+
+        return _build(format, (n, k), device, planes, codes)
+
+
+def _build(
+    format: Format,
+    shape: Shape,
+    device: Device,
+    planes: dict[str, Array],
+    codes: Callable[[slice], Array],
+) -> QuantizedWeight:
+    def values(some: slice) -> dict[str, Array]:
+        return {"codes": codes(some)} | {name: plane[some] for name, plane in planes.items()}
+
+    return from_plain(Plain.build(format, shape, device.xp, values), device)
+
+
+def _executorch_bits(device: Device, qh: Array | None, n: int, k: int) -> int:
+    if qh is None:
+        return 4
+    check_held(device, qh, "qh", "ql")
+    if k % 32 or qh.shape not in ((n, k // 8), (n, k // 4)):
+        raise ValueError(
+            f"qh has shape {qh.shape} beside (N, K) = {(n, k)}; it must be (N, K / 8) for INT5 or "
+            "(N, K / 4) for INT6, with K a multiple of 32"
+        )
+    return 5 if qh.shape[1] == k // 8 else 6
+
+
+def _executorch_high(qh: Array, bits: int, k: int) -> Array:
+    """The high bits of each 8 (INT5) or 32 (INT6) columns list the even ones, then the odd."""
+    high = from_stream(qh, bits - 4, k).reshape(len(qh), -1, 2, 4 if bits == 5 else 16)
+    return high.swapaxes(2, 3).reshape(len(qh), k)
+
+
+def _find_group_size(shape: Shape, scales: Shape, group_size: int | None) -> int:
+    k = shape[-1]
+    if group_size is not None:
+        return check_group_size(group_size, k)
+    if len(scales) != len(shape) or scales[:-1] != shape[:-1] or scales[-1] == 0:
+        raise ValueError(
+            f"the scales have shape {scales}; a weight of shape {shape} needs a row of them for "
+            "each of its rows, with a value for each group"
+        )
+    if k % scales[-1] == 0 and k // scales[-1] in GROUP_SIZES:
+        return k // scales[-1]
+    if scales[-1] == 1:
+        return WHOLE_ROW
+    raise ValueError(
+        f"K = {k} in {scales[-1]} groups gives a group size of {k / scales[-1]:g}; it must be 16, "
+        "32, 64, 128, 256 or the whole row (if the last group is short, pass group_size)"
+    )
+
+
+def _check_array(device: Device, array: Array, name: str, shape: Shape, owner: str) -> None:
+    check_held(device, array, name, owner)
+    if array.shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}; to fit {owner} it must be {shape}")
+
+
+def _finite_float32(array: Array, name: str) -> Array:
+    if not is_float(array.dtype) and array.dtype.kind not in "ui":
+        raise TypeError(f"{name} is {array.dtype}; it must hold real numbers")
+    with np.errstate(over="ignore"):
+        values = array.astype(FLOAT32, order="C")
+    finite = namespace(values).isfinite(values)
+    if not finite.all():
+        found = float(array.ravel()[int(finite.argmin())])
+        raise ValueError(f"{name} holds {found}; every value must be finite in float32")
+    return values
+
+
+def _narrowest_floats(values: Array) -> tuple[Field, Any]:
+    """The smallest field that holds float32 `values` exactly."""
+    for dtype in FLOAT16, BFLOAT16:
+        with np.errstate(over="ignore"):
+            narrow = values.astype(dtype)
+        # As integers, since on a GPU CuPy's comparisons take subnormals for zero.
+        if (narrow.astype(FLOAT32).view(np.uint32) == values.view(np.uint32)).all():
+            return Floats(dtype), narrow
+    return Floats(FLOAT32), values
+
+
+def _narrowest_zeros(values: Array, bits: int) -> tuple[Field, Any]:
+    low, high = float(values.min()), float(values.max())
+    if low < 0 or high > 255 or (values != namespace(values).rint(values)).any():
+        return _narrowest_floats(values)
+    if low == high < 1 << bits:
+        return Fixed(int(low)), None
+    return Integers(4 if high < 16 else 8), values.astype(np.uint8)

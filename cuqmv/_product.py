@@ -1,0 +1,76 @@
+"""A product on a GPU: stage what is awkward, plan, and launch."""
+
+import struct
+from contextlib import ExitStack
+
+from cuqmv import _plan, _rows
+from cuqmv._arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType, ceil_div
+from cuqmv._plan import Work
+from cuqmv._rows import Rows
+from cuqmv._tiled import Tiled
+
+# The structs of kernels_cu/problem.cuh.
+_MAX_PARTS = 4
+_PROBLEM = struct.Struct("Qq2i")
+_PART = struct.Struct("Q2i" + "Q2q" + "Q3q")
+_ADDEND_TYPES = {FLOAT16: 1, BFLOAT16: 2, FLOAT32: 3}
+_NO_ADDEND = (0, 0, 0, 0)
+_UNUSED_PART = _PART.pack(0, 0, 2**31 - 1, 0, 0, 0, *_NO_ADDEND)
+
+
+def multiply(x: Array, w: Tiled, bias: Array | None, out: Array | None) -> Array:
+    gpu, (n, k), dtype = w.gpu, w.shape, x.dtype
+    y = gpu.empty((*x.shape[:-1], n), dtype) if out is None else out
+    tokens = x.size // k
+    if tokens == 0:
+        return y
+
+    x_rows, y_rows = _rows.as_rows(gpu, x), _rows.as_rows(gpu, y)
+    if dtype == FLOAT32 or not (x_rows and _rows.is_operand(x_rows)):
+        x_rows = None
+    if out is not None and _rows.may_overlap(gpu, out, [x] if bias is None else [x, bias]):
+        y_rows = None
+    if x_rows and y_rows:
+        _launch(x_rows, tokens, dtype, w, bias, y_rows)
+        return y
+
+    with ExitStack() as scratch:
+        if not x_rows:
+            stride = ceil_div(k, 8) * 16
+            size = tokens * _plan.terms(dtype) * stride
+            x_rows = Rows(scratch.enter_context(gpu.scratch(size)), stride, 2)
+            _rows.stage(gpu, x, x_rows)
+        target = y_rows or Rows(
+            scratch.enter_context(gpu.scratch(y.nbytes)), n * y.itemsize, y.itemsize
+        )
+        _launch(x_rows, tokens, dtype, w, bias, target)
+        if not y_rows:
+            _rows.unstage(gpu, target, y)
+    return y
+
+
+def warm_up(w: Tiled, dtype: DType, max_tokens: int) -> None:
+    gpu, most = w.gpu, _plan.MATVEC_ROWS // _plan.terms(dtype)
+    for name in "stage", "unstage":
+        gpu.compile(_rows.staging_kernel(name, dtype))
+    for tokens in range(1, min(max_tokens, most) + 1):
+        work = Work(w.format, dtype, tokens, len(w.tiles), w.shape[-1])
+        gpu.compile(_plan.choose(work, gpu.facts).launch.kernel)
+
+
+def _launch(x: Rows, tokens: int, dtype: DType, w: Tiled, bias: Array | None, y: Rows) -> None:
+    gpu, (n, k), terms = w.gpu, w.shape, _plan.terms(dtype)
+    addend = _NO_ADDEND
+    if bias is not None:
+        addend = gpu.address(bias), 0, bias.strides[0], _ADDEND_TYPES[bias.dtype]
+    most = _plan.MATVEC_ROWS // terms
+    for first in range(0, tokens, most):
+        count = min(most, tokens - first)
+        plan = _plan.choose(Work(w.format, dtype, count, len(w.tiles), k), gpu.facts)
+        problem = _PROBLEM.pack(
+            x.address + first * terms * x.token_stride, x.token_stride, count, k
+        )
+        result = y.address + first * y.token_stride, y.token_stride, y.element_stride
+        part = _PART.pack(gpu.address(w.tiles), n, 0, *result, *addend)
+        schedule = struct.pack(f"{len(plan.schedule)}i", *plan.schedule)
+        gpu.launch(plan.launch, problem + part + _UNUSED_PART * (_MAX_PARTS - 1) + schedule)

@@ -1,0 +1,95 @@
+"""A weight on a GPU, and the kernels that take it there and back."""
+
+import math
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+
+from cuqmv import _layout
+from cuqmv._arrays import NUMBERS, Array, DType, Shape, ceil_div
+from cuqmv._devices import Gpu
+from cuqmv._formats import STRIP_CHANNELS, TILE_K, Format
+from cuqmv._plain import Plain
+from cuqmv._source import Kernel
+
+TILE = Kernel("tiling.cuh", "tile")
+UNTILE = Kernel("tiling.cuh", "untile")
+
+_TILING_ARGUMENTS = struct.Struct("3Q3q5i4x")
+_DEQUANTIZE_ARGUMENTS = struct.Struct("2Qq2i")
+
+
+def dequantize_kernel(format: Format, dtype: DType) -> Kernel:
+    return Kernel("dequantize.cuh", f"dequantize<{format.cuda}, {NUMBERS[dtype]}>")
+
+
+def count_strips(shape: Shape) -> int:
+    """Each expert is padded to whole strips."""
+    return math.prod(shape[:-2]) * ceil_div(shape[-2], STRIP_CHANNELS)
+
+
+@dataclass(frozen=True, eq=False)
+class Tiled:
+    format: Format
+    shape: Shape
+    gpu: Gpu
+    tiles: Array  # uint8, (strips, bytes of a strip)
+
+    @classmethod
+    def from_plain(cls, plain: Plain, gpu: Gpu) -> "Tiled":
+        """`plain` must be on `gpu`."""
+        format, shape = plain.format, plain.shape
+        tiles = gpu.empty((count_strips(shape), _layout.strip_bytes(format, shape[-1])), np.uint8)
+        tiled = cls(format, shape, gpu, tiles)
+        tiled._permute(TILE, plain)
+        return tiled
+
+    def to_plain(self) -> Plain:
+        rows, k = math.prod(self.shape[:-1]), self.shape[-1]
+        planes = self.format.planes
+        streams = {p.name: self.gpu.empty((rows, p.row_bytes(k)), np.uint8) for p in planes}
+        plain = Plain(self.format, self.shape, streams)
+        self._permute(UNTILE, plain)
+        return plain
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.tiles.nbytes)
+
+    def expert(self, index: int) -> "Tiled":
+        strips = count_strips(self.shape[1:])
+        tiles = self.tiles[index * strips : (index + 1) * strips]
+        return Tiled(self.format, self.shape[1:], self.gpu, tiles)
+
+    def dense(self, dtype: DType) -> Array:
+        gpu, (n, k), strips = self.gpu, self.shape[-2:], len(self.tiles)
+        dense = gpu.empty(self.shape, dtype)
+        arguments = (gpu.address(self.tiles), gpu.address(dense), strips, n, k)
+        gpu.launch_threads(
+            dequantize_kernel(self.format, dtype),
+            32 * strips * ceil_div(k, TILE_K),
+            _DEQUANTIZE_ARGUMENTS.pack(*arguments),
+        )
+        return dense
+
+    def _permute(self, kernel: Kernel, plain: Plain) -> None:
+        gpu, (n, k), (strips, strip_bytes) = self.gpu, self.shape[-2:], self.tiles.shape
+        tables = []
+        for plane, start, stride in _layout.regions(self.format):
+            stream = plain.streams[plane.name]
+            columns = ceil_div(k, TILE_K) if stride else 1
+            words = _layout.plane_bytes(plane) // 4
+            span = _layout.values_in_tile(plane) * plane.bits
+            if kernel == TILE:
+                table, threads = _layout.sources(plane), strips * columns * words
+            else:
+                table, threads = _layout.places(plane), stream.size
+            tables.append(gpu.upload(table))
+            arguments = _TILING_ARGUMENTS.pack(
+                *(gpu.address(stream), gpu.address(self.tiles) + start, gpu.address(tables[-1])),
+                *(strips, strip_bytes, stream.shape[1], n, columns, stride, words, span),
+            )
+            gpu.launch_threads(kernel, threads, arguments)
+        # Products fetch tiles before they wait for earlier kernels, and from any stream.
+        gpu.synchronize()

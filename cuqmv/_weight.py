@@ -1,0 +1,127 @@
+"""The weight that users hold."""
+
+import math
+import operator
+from typing import Any
+
+from cuqmv._arrays import Array, Shape
+from cuqmv._devices import CPU, Device, Gpu, device_of, resolve
+from cuqmv._plain import Plain
+from cuqmv._tiled import Tiled
+
+
+class QuantizedWeight:
+    """An immutable (N, K) matrix of packed integer codes with their scales, or E of them.
+
+    It comes from `load`, `quantize`, `pack` or `from_executorch`.
+    """
+
+    __array_ufunc__ = None  # Makes NumPy and CuPy leave `x @ w` to this class.
+
+    _stored: Plain | Tiled
+    _device: Device
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("a QuantizedWeight comes from load, quantize, pack or from_executorch")
+
+    @property
+    def shape(self) -> Shape:
+        """(N, K), or (E, N, K) for experts."""
+        return self._stored.shape
+
+    @property
+    def format(self) -> str:
+        return self._stored.format.name
+
+    @property
+    def device(self) -> str:
+        """'cpu', or a numbered GPU such as 'cuda:0'."""
+        return self._device.name
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes on its device, with scales and padding."""
+        return self._stored.nbytes
+
+    @property
+    def bits_per_weight(self) -> float:
+        """The size of the codes and scales, without padding, over the number of weights."""
+        k = self.shape[-1]
+        return sum(plane.bits * plane.length(k) for plane in self._stored.format.planes) / k
+
+    @property
+    def T(self) -> "_Transposed":  # noqa: N802
+        """For writing `x @ w.T`."""
+        return _Transposed(self)
+
+    def to(self, device: str | None) -> "QuantizedWeight":
+        """The same weight on 'cpu', 'cuda' or 'cuda:1'; itself if it is there already."""
+        target = resolve(device)
+        if target is self._device:
+            return self
+        plain = self._stored.to_plain() if isinstance(self._stored, Tiled) else self._stored
+        return from_plain(plain.converted(target.upload), target)
+
+    def __getitem__(self, expert: int) -> "QuantizedWeight":
+        """One expert of an (E, N, K) weight. It shares the memory."""
+        if len(self.shape) != 3:
+            raise TypeError(f"only (E, N, K) weights take an index; this one is {self.shape}")
+        try:
+            index = operator.index(expert)
+        except TypeError:
+            raise TypeError(f"the expert is {expert!r}; it must be an integer") from None
+        if not -self.shape[0] <= index < self.shape[0]:
+            raise IndexError(f"expert {index} is out of range for {self.shape[0]} experts")
+        return _wrap(self._stored.expert(index % self.shape[0]), self._device)
+
+    def __matmul__(self, v: Array) -> Array:
+        """(K,) gives (N,), and (..., K, M) gives (..., N, M)."""
+        device_of(v, "the right operand of @")
+        if v.ndim < 2:
+            return self.T.__rmatmul__(v)
+        if v.shape[-2] != self.shape[-1]:
+            raise ValueError(f"w @ v needs v of shape (..., {self.shape[-1]}, M), not {v.shape}")
+        return self.T.__rmatmul__(v.swapaxes(-1, -2)).swapaxes(-1, -2)
+
+    def __rmatmul__(self, x: Array) -> Array:
+        raise TypeError(f"a weight of shape {self.shape} multiplies as x @ w.T, not as x @ w")
+
+    def __repr__(self) -> str:
+        return (
+            f"QuantizedWeight(shape={self.shape}, format={self.format!r}, device={self.device!r})"
+        )
+
+
+class _Transposed:
+    __array_ufunc__ = None
+
+    def __init__(self, weight: QuantizedWeight) -> None:
+        self.T = weight
+
+    def __rmatmul__(self, x: Array) -> Array:
+        from cuqmv._ops import linear  # The one import against the grain.
+
+        return linear(x, self.T)
+
+    def __repr__(self) -> str:
+        return f"{self.T!r}.T"
+
+
+def from_plain(plain: Plain, device: Device) -> QuantizedWeight:
+    """`plain` must be on `device`."""
+    if isinstance(device, Gpu):
+        return _wrap(Tiled.from_plain(plain, device), device)
+    return _wrap(plain, CPU)
+
+
+def check_shape(shape: Shape, name: str) -> None:
+    if len(shape) not in (2, 3) or 0 in shape:
+        raise ValueError(f"{name} has shape {shape}; it must be (N, K) or (E, N, K), and not empty")
+    if max(math.prod(shape[:-1]), shape[-1]) > 1 << 30:
+        raise ValueError(f"{name} has shape {shape}; rows and columns are each limited to 2**30")
+
+
+def _wrap(stored: Plain | Tiled, device: Device) -> QuantizedWeight:
+    weight = object.__new__(QuantizedWeight)
+    weight._stored, weight._device = stored, device
+    return weight

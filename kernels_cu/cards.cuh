@@ -1,0 +1,67 @@
+// What differs between generations of cards: how tiles reach shared memory, and whether
+// consecutive kernels overlap.
+//
+// fetch_tiles() is called by a whole warp. It fills the ring's slot with `count` tiles, one after
+// another, where lane i names tile i by its strip and column.
+#pragma once
+#include "ring.cuh"
+
+// sm_80 and later.
+struct Ampere {
+  static constexpr int kFetchArrivals = kLanes;
+
+  static DEVICE void publish_barriers() {}
+  static DEVICE void let_next_kernel_start() {}
+  static DEVICE void wait_for_previous_kernel() {}
+
+  template <class Format>
+  static DEVICE void fetch_tiles(const Ring& ring, int lane, int count, const u8* strip,
+                                 int column) {
+    const u64 own_codes = (u64)Format::codes_of(strip, column);
+    for (int i = 0; i < count; ++i) {
+      const Shared to = ring.data() + i * Format::kTileBytes;
+      const u8* codes = (const u8*)__shfl_sync(~0u, own_codes, i);
+      if constexpr (Format::kSharedFields) {
+        const u8* fields = (const u8*)__shfl_sync(~0u, (u64)strip, i);
+        copy<Format::kCodeBytes>(to, codes, lane);
+        copy<Format::kFieldBytes>(to + Format::kCodeBytes, fields, lane);
+      } else {
+        copy<Format::kTileBytes>(to, codes, lane);
+      }
+    }
+    ptx::arrive_after_copies(ring.full());
+  }
+
+  template <int kBytes>
+  static DEVICE void copy(Shared to, const u8* from, int lane) {
+#pragma unroll
+    for (int at = 0; at < kBytes; at += 16 * kLanes)
+      if (at + 16 * kLanes <= kBytes || at + 16 * lane < kBytes)
+        ptx::copy_async(to + 16 * lane + at, from + 16 * lane + at, 16);
+  }
+};
+
+// sm_90 and later.
+struct Hopper {
+  static constexpr int kFetchArrivals = 1;
+
+  static DEVICE void publish_barriers() { ptx::fence_async(); }
+  static DEVICE void let_next_kernel_start() { ptx::let_next_kernel_start(); }
+  static DEVICE void wait_for_previous_kernel() { ptx::wait_for_previous_kernel(); }
+
+  template <class Format>
+  static DEVICE void fetch_tiles(const Ring& ring, int lane, int count, const u8* strip,
+                                 int column) {
+    if (lane == 0) ptx::arrive_expecting(ring.full(), count * Format::kTileBytes);
+    __syncwarp();
+    if (lane >= count) return;
+    const Shared to = ring.data() + lane * Format::kTileBytes;
+    const u8* codes = Format::codes_of(strip, column);
+    if constexpr (Format::kSharedFields) {
+      ptx::copy_bulk(to, codes, Format::kCodeBytes, ring.full());
+      ptx::copy_bulk(to + Format::kCodeBytes, strip, Format::kFieldBytes, ring.full());
+    } else {
+      ptx::copy_bulk(to, codes, Format::kTileBytes, ring.full());
+    }
+  }
+};

@@ -1,0 +1,54 @@
+// The floating-point types of activations, results and scales.
+#pragma once
+#include "ptx.cuh"
+
+DEVICE u32 and_or(u32 a, u32 b, u32 c) { return ptx::logic<(0xf0 & 0xcc) | 0xaa>(a, b, c); }
+DEVICE u32 and_xor(u32 a, u32 b, u32 c) { return ptx::logic<(0xf0 & 0xcc) ^ 0xaa>(a, b, c); }
+
+// A 16-bit type is also an operand of the tensor cores. There a code q is not converted but
+// dropped into the mantissa of kMagic, where it stands for (kBias + q) * kUnit.
+
+struct F16 {
+  using Storage = u16;
+  using Operand = F16;
+  static constexpr int kTerms = 1;
+
+  // Tensor cores take subnormals at full speed, so there is no bias to cancel.
+  static constexpr u32 kMagic = 0;
+  static constexpr int kBias = 0;
+  static constexpr float kUnit = 0x1p-24f;
+  static constexpr int kMantissaBits = 10;
+
+  static DEVICE float widen(u32 bits) { return ptx::widen_f16(bits); }
+  static DEVICE u32 round(float low, float high = 0) { return ptx::round_f16x2(low, high); }
+  static DEVICE SumFragment mma(WeightFragment w, TokenFragment x, SumFragment sums) {
+    return ptx::mma_f16(w, x, sums);
+  }
+};
+
+struct BF16 {
+  using Storage = u16;
+  using Operand = BF16;
+  static constexpr int kTerms = 1;
+
+  static constexpr u32 kMagic = 0x43004300;
+  static constexpr int kBias = 128;
+  static constexpr float kUnit = 1;
+  static constexpr int kMantissaBits = 7;
+
+  static DEVICE float widen(u32 bits) { return __uint_as_float(bits << 16); }
+  static DEVICE u32 round(float low, float high = 0) { return ptx::round_bf16x2(low, high); }
+  static DEVICE SumFragment mma(WeightFragment w, TokenFragment x, SumFragment sums) {
+    return ptx::mma_bf16(w, x, sums);
+  }
+};
+
+// A float32 token reaches the tensor cores as two neighbouring rows of bfloat16 that add up to it.
+struct F32 {
+  using Storage = u32;
+  using Operand = BF16;
+  static constexpr int kTerms = 2;
+
+  static DEVICE float widen(u32 bits) { return __uint_as_float(bits); }
+  static DEVICE u32 round(float value) { return __float_as_uint(value); }
+};

@@ -1,0 +1,164 @@
+// All inline PTX, an instruction per function. tests/emulator/ptx.cuh is the host twin.
+// "Warp" marks a function that all 32 lanes must call together.
+#pragma once
+#include "types.cuh"
+
+namespace ptx {
+
+DEVICE Shared shared_start() {
+  extern __shared__ __align__(1024) u8 shared[];
+  return __cvta_generic_to_shared(shared);
+}
+
+template <class T = u8>
+DEVICE T* pointer(Shared address) { return (T*)__cvta_shared_to_generic(address); }
+
+// Warp. The same value, by a way that the compiler cannot see through. It then keeps the value in a
+// register, where it would otherwise work it out again in every turn of a loop.
+DEVICE u32 keep(u32 value) {
+  asm volatile("shfl.sync.bfly.b32 %0, %0, 0, 31, -1;" : "+r"(value));
+  return value;
+}
+
+// Warp. Likewise for a value that all lanes share, which may then live in a uniform register.
+DEVICE u32 keep_uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
+
+// ---- Bits
+
+// Any function of three words, given its result for 0xf0, 0xcc and 0xaa. Left to itself, the
+// compiler spends two instructions when two of the words are constants.
+template <int kTable>
+DEVICE u32 logic(u32 a, u32 b, u32 c) {
+  asm("lop3.b32 %0, %0, %1, %2, %3;" : "+r"(a) : "r"(b), "r"(c), "n"(kTable));
+  return a;
+}
+
+// ---- Arithmetic. CuPy compiles with -ftz=true; spelled out like this, subnormals survive.
+
+DEVICE float add(float a, float b) {
+  asm("add.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE float mul(float a, float b) {
+  asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE float fma(float a, float b, float c) {
+  asm("fma.rn.f32 %0, %1, %2, %0;" : "+f"(c) : "f"(a), "f"(b));
+  return c;
+}
+
+DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
+DEVICE float widen_f16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+DEVICE u32 round_f16x2(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u32 round_bf16x2(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// ---- Tensor cores
+
+#define CUQMV_MMA(name, type)                                                                   \
+  DEVICE SumFragment name(WeightFragment a, TokenFragment b, SumFragment c) {                   \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"                           \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                      \
+        : "+f"(c.value[0]), "+f"(c.value[1]), "+f"(c.value[2]), "+f"(c.value[3])                \
+        : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[0]),       \
+          "r"(b.word[1]));                                                                      \
+    return c;                                                                                   \
+  }
+CUQMV_MMA(mma_f16, "f16")    // Warp. A * B + C.
+CUQMV_MMA(mma_bf16, "bf16")  // Warp.
+
+// Warp. Loads two steps: each lane points at k = 8 * (lane / 8) of token lane % 8.
+DEVICE void load_matrices(TokenFragment& first, TokenFragment& second, Shared row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(first.word[0]), "=r"(first.word[1]), "=r"(second.word[0]),
+                 "=r"(second.word[1])
+               : "r"(row));
+}
+
+// ---- Barriers in shared memory
+
+DEVICE void init_barrier(Shared barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals)
+               : "memory");
+}
+
+DEVICE void arrive(Shared barrier) {
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }"
+               ::"r"(barrier) : "memory");
+}
+
+// Whether the latest phase of this parity is over. A new barrier says yes to parity 1.
+DEVICE bool phase_is_over(Shared barrier, u32 parity) {
+  u32 over;
+  asm volatile("{ .reg .pred p;"
+#if __CUDA_ARCH__ >= 900
+               " mbarrier.try_wait.parity.shared.b64 p, [%1], %2;"
+#else
+               " mbarrier.test_wait.parity.shared.b64 p, [%1], %2;"
+#endif
+               " selp.u32 %0, 1, 0, p; }"
+               : "=r"(over) : "r"(barrier), "r"(parity) : "memory");
+  return over;
+}
+
+// ---- Copies from global to shared memory
+
+// Writes 16 bytes: `bytes` of them read, the rest zeros. Both addresses are aligned to 16.
+DEVICE void copy_async(Shared to, const u8* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+// Arrives once all of this thread's copy_async calls have landed.
+DEVICE void arrive_after_copies(Shared barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier)
+               : "memory");
+}
+
+// sm_90. Arrives, and keeps the phase open until bulk copies have brought `bytes`.
+DEVICE void arrive_expecting(Shared barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+               ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// sm_90. For data that is read once: it is the first to leave L2.
+DEVICE void copy_bulk(Shared to, const u8* from, int bytes, Shared barrier) {
+  constexpr u64 kEvictFirst = 0x12F0000000000000;
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1], %2, [%3], %4;"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier),
+                 "l"(kEvictFirst) : "memory");
+}
+
+// sm_90. Orders this thread's view of shared memory before the copy engine's and wgmma's.
+DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- Overlap of consecutive kernels
+
+// sm_90. One thread speaks for its block.
+DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// sm_90. The compiler moves ld.global.nc across this, so nothing here is `const __restrict__`.
+DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+}  // namespace ptx
