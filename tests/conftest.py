@@ -1,0 +1,65 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from cuqmv._devices import CPU, NoGpuError, find_gpu
+from tests.emulator import Emulator
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+EMULATOR = Emulator()
+GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "pre-hopper")]
+
+
+def open_device(name, monkeypatch):
+    if name in ("numpy", "emulator"):
+        return CPU if name == "numpy" else EMULATOR
+    try:
+        gpu = find_gpu()
+    except NoGpuError as error:
+        if os.environ.get("CUQMV_TEST_NEEDS_GPU"):
+            raise
+        pytest.skip(f"no GPU: {error}")
+    if name == "pre-hopper":
+        monkeypatch.setattr(gpu, "facts", gpu.facts._replace(capability=80))
+    return gpu
+
+
+@pytest.fixture(params=["numpy", "emulator", *GPUS])
+def device(request, monkeypatch):
+    """Everything that can multiply."""
+    return open_device(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["emulator", *GPUS])
+def kernels(request, monkeypatch):
+    """Everything that runs the kernels."""
+    return open_device(request.param, monkeypatch)
+
+
+@pytest.fixture(params=GPUS)
+def gpu(request, monkeypatch):
+    return open_device(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["numpy", GPUS[0]])
+def library(request, monkeypatch):
+    """A device for each array library."""
+    return open_device(request.param, monkeypatch)
+
+
+@pytest.fixture
+def data():
+    folder = os.environ.get("CUQMV_TEST_DATA")
+    if not folder:
+        pytest.skip("CUQMV_TEST_DATA does not name the folder of checkpoints/ and executorch/")
+    return Path(folder)

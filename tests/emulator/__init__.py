@@ -1,0 +1,101 @@
+"""A GPU made of the CPU: the real kernel source, built with g++, behind the real planner."""
+
+import ctypes
+import hashlib
+import os
+import re
+import subprocess
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from cuqmv import _source
+from cuqmv._devices import Facts, Gpu
+
+HERE = Path(__file__).parent
+BUILT = HERE.parent.parent / "build" / "emulator"
+FLAGS = ["-std=c++17", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-ffp-contract=off"]
+# Misaligned loads are harmless here and fatal on a GPU.
+KERNEL_FLAGS = ["-O0", "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
+
+ENTRY = """
+extern "C" bool run(const void* bytes, unsigned size, int blocks, int threads, int shared) {
+  return launch_kernel(%s, bytes, size, blocks, threads, shared);
+}
+"""
+
+
+def build(text, flags, mode=ctypes.DEFAULT_MODE):
+    headers = "".join(path.read_text() for path in sorted(HERE.glob("*.h")))
+    target = BUILT / f"{hashlib.sha256(repr((text, headers, flags)).encode()).hexdigest()[:24]}.so"
+    if not target.exists():
+        BUILT.mkdir(parents=True, exist_ok=True)
+        partial = target.with_suffix(f".{os.getpid()}")
+        command = ["g++", *FLAGS, *flags, f"-I{HERE}", "-xc++", "-", "-o", partial]
+        result = subprocess.run(command, input=text, text=True, capture_output=True)
+        assert result.returncode == 0, result.stderr
+        partial.replace(target)
+    return ctypes.CDLL(str(target), mode)
+
+
+@cache
+def runtime():
+    library = build((HERE / "runtime.cpp").read_text(), ["-O2"], ctypes.RTLD_GLOBAL)
+    library.take_failure.restype = ctypes.c_char_p
+    return library
+
+
+def host_source(header):
+    """The text that NVRTC gets, with the twin in place of the PTX."""
+    namespace = re.compile(r"namespace ptx \{.*\}  // namespace ptx", re.DOTALL)
+    twin = namespace.search((HERE / "ptx.cuh").read_text())[0]
+    return '#include "builtins.h"\n' + namespace.sub(lambda _: twin, _source.read(header))
+
+
+class Emulator(Gpu):
+    """Its arrays are NumPy's. `edit` changes the source, for tests that plant faults."""
+
+    name = "emulator"
+
+    def __init__(self, edit=lambda text: text):
+        # So few processors that small weights already give each block several strips.
+        self.facts = Facts(capability=90, processors=3, shared_bytes=227 << 10, overlap=True)
+        self.edit = edit
+        self.kernels = {}
+
+    def empty(self, shape, dtype):
+        array = np.empty(shape, dtype)
+        array.reshape(-1).view(np.uint8)[:] = 0xFF
+        return array
+
+    def address(self, array):
+        return array.ctypes.data
+
+    def compile(self, kernel):
+        if kernel not in self.kernels:
+            runtime()
+            text = self.edit(host_source(kernel.header)) + ENTRY % kernel.name
+            self.kernels[kernel] = build(text, KERNEL_FLAGS).run
+            self.kernels[kernel].restype = ctypes.c_bool
+        return self.kernels[kernel]
+
+    def launch(self, launch, arguments):
+        assert launch.blocks > 0
+        assert launch.shared_bytes <= self.facts.shared_bytes
+        run = self.compile(launch.kernel)
+        runtime().seed(launch.blocks + launch.shared_bytes)
+        started = run(arguments, len(arguments), launch.blocks, launch.threads, launch.shared_bytes)
+        assert started, f"{launch.kernel.name} does not take {len(arguments)} bytes of arguments"
+        failure = runtime().take_failure()
+        assert not failure, f"{failure.decode()} in {launch}"
+
+    @contextmanager
+    def scratch(self, size):
+        memory = self.empty(size + 64, np.uint8)
+        yield self.address(memory)
+        assert (memory[size:] == 0xFF).all(), "write past the end of scratch memory"
+
+    def synchronize(self):
+        pass

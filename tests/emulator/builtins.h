@@ -1,0 +1,52 @@
+// CUDA's keywords and built-in functions, for g++.
+#pragma once
+#include "runtime.h"
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+#define threadIdx (emulator::running->thread)
+#define blockIdx (emulator::running->block)
+#define blockDim (emulator::running->block_size)
+#define gridDim (emulator::running->grid_size)
+
+#define __syncthreads emulator::sync_block
+#define __syncwarp emulator::sync_warp
+#define __uint_as_float(bits) __builtin_bit_cast(float, unsigned(bits))
+#define __float_as_uint(value) __builtin_bit_cast(unsigned, float(value))
+#define fmaf __builtin_fmaf
+
+template <class T>
+T __shfl_sync(unsigned, T value, int lane) {
+  return emulator::shuffle(value, lane);
+}
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
+  return ((unsigned long long)high << 32 | low) << shift % 32 >> 32;
+}
+
+// Returns false, and runs nothing, unless the host has packed as many bytes as the kernel takes.
+template <class Arguments>
+bool launch_kernel(void (*kernel)(Arguments), const void* bytes, unsigned size, int blocks,
+                   int threads, int shared_bytes) {
+  constexpr unsigned kAlignment = alignof(Arguments);
+  if ((size + kAlignment - 1) / kAlignment * kAlignment != sizeof(Arguments)) return false;
+  struct Call {
+    void (*kernel)(Arguments);
+    Arguments arguments;
+  } call{kernel};
+  __builtin_memcpy((void*)&call.arguments, bytes, size);
+  const auto body = [](const void* call) { ((Call*)call)->kernel(((Call*)call)->arguments); };
+  emulator::launch(body, &call, blocks, threads, shared_bytes);
+  return true;
+}

@@ -1,0 +1,78 @@
+// The host twin of kernels_cu/ptx.cuh.
+#pragma once
+#include "types.cuh"
+
+namespace ptx {
+
+inline Shared shared_start() { return 0; }
+template <class T = u8>
+inline T* pointer(Shared address) { return (T*)(emulator::running->shared + address); }
+
+inline u32 keep(u32 value) { return emulator::shuffle(value, threadIdx.x % kLanes); }
+inline u32 keep_uniform(u32 value) { return emulator::shuffle(value, 0); }
+
+template <int kTable>
+u32 logic(u32 a, u32 b, u32 c) {
+  u32 result = 0;
+  for (int i = 0; i < 8; ++i)
+    if (kTable >> i & 1) result |= (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c);
+  return result;
+}
+
+inline float add(float a, float b) { return a + b; }
+inline float mul(float a, float b) { return a * b; }
+inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
+
+inline u32 fma_pair(bool bf16, u32 a, u32 b, u32 c) {
+  u32 result = 0;
+  for (int shift = 0; shift < 32; shift += 16) {
+    const auto half = [=](u32 pair) -> double { return emulator::widen(bf16, u16(pair >> shift)); };
+    result |= emulator::round(bf16, half(a) * half(b) + half(c)) << shift;
+  }
+  return result;
+}
+inline u32 fma_bf16x2(u32 a, u32 b, u32 c) { return fma_pair(true, a, b, c); }
+
+inline float widen_f16(u16 bits) { return emulator::widen(false, bits); }
+inline u32 round_f16x2(float low, float high) {
+  return emulator::round(false, low) | emulator::round(false, high) << 16;
+}
+inline u32 round_bf16x2(float low, float high) {
+  return emulator::round(true, low) | emulator::round(true, high) << 16;
+}
+
+inline SumFragment mma_f16(WeightFragment a, TokenFragment b, SumFragment c) {
+  emulator::mma(false, a.word, b.word, c.value);
+  return c;
+}
+inline SumFragment mma_bf16(WeightFragment a, TokenFragment b, SumFragment c) {
+  emulator::mma(true, a.word, b.word, c.value);
+  return c;
+}
+
+inline void load_matrices(TokenFragment& first, TokenFragment& second, Shared row) {
+  u32 words[4];
+  emulator::load_matrices(words, pointer(row));
+  first = {{words[0], words[1]}}, second = {{words[2], words[3]}};
+}
+
+inline void init_barrier(Shared at, int arrivals) { emulator::init_barrier(pointer(at), arrivals); }
+inline void arrive(Shared at) { emulator::arrive(pointer(at), 0); }
+inline void arrive_expecting(Shared at, int bytes) { emulator::arrive(pointer(at), bytes); }
+inline void arrive_after_copies(Shared at) { emulator::arrive_after_copies(pointer(at)); }
+inline bool phase_is_over(Shared at, u32 parity) {
+  return emulator::phase_is_over(pointer(at), parity);
+}
+
+inline void copy_async(Shared to, const u8* from, int bytes) {
+  emulator::copy_async(pointer(to), from, bytes);
+}
+inline void copy_bulk(Shared to, const u8* from, int bytes, Shared barrier) {
+  emulator::copy_bulk(pointer(to), from, bytes, pointer(barrier));
+}
+
+inline void fence_async() {}
+inline void let_next_kernel_start() {}
+inline void wait_for_previous_kernel() {}
+
+}  // namespace ptx

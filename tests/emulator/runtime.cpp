@@ -1,0 +1,332 @@
+// Runs a kernel's threads as fibers, one block at a time.
+//
+// It is unkind on purpose. Shared memory starts as NaN. An asynchronous copy spoils its target at
+// once, and lands only when somebody waits for it. Warps take their turns at random.
+#undef _FORTIFY_SOURCE  // It forbids jumping between stacks.
+#include "runtime.h"
+
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <map>
+#include <memory>
+#include <random>
+#include <utility>
+#include <vector>
+
+namespace emulator {
+
+Thread* running;
+
+namespace {
+
+using Byte = unsigned char;
+constexpr int kStackBytes = 1 << 17, kGuardBytes = 1 << 14;
+
+struct Copy {
+  Byte* to;
+  const Byte* from;
+  int bytes, zeros;
+};
+
+struct Barrier;
+
+// One phase of a barrier.
+struct Phase {
+  Barrier* barrier;
+  unsigned number;
+};
+
+struct Fiber : Thread {
+  jmp_buf state;
+  bool started, done;
+  std::vector<Copy> copies;
+  Phase last_late_arrival;
+};
+
+struct Meeting {
+  int present = 0, number = 0;
+};
+
+struct Warp {
+  Meeting meeting;
+  uint64_t given[32][6], taken[32][4];
+  float sums[32][4];
+};
+
+struct Barrier {
+  int arrivals, missing, bytes_missing = 0, late_arrivals = 0, late_bytes = 0;
+  unsigned phase = 0;
+  Phase earlier = {};  // A thread's copies are reported in order, so this one lands first.
+  std::vector<Copy> copies;
+};
+
+struct {
+  void (*body)(const void*);
+  const void* arguments;
+  std::vector<Fiber> fibers;
+  std::vector<Warp> warps;
+  std::map<void*, Barrier> barriers;
+  Meeting meeting;
+  Byte* shared;
+  int shared_bytes;
+  bool progressed;
+} block;
+
+jmp_buf scheduler;
+const char* failure;
+std::minstd_rand dice;
+
+Fiber& fiber() { return *static_cast<Fiber*>(running); }
+Warp& warp() { return block.warps[running->thread.x / 32]; }
+int lane() { return running->thread.x % 32; }
+
+void yield() {
+  if (!_setjmp(fiber().state)) _longjmp(scheduler, 1);
+}
+
+void require(bool condition, const char* message) {
+  if (condition) return;
+  failure = message;
+  yield();
+}
+
+void require_shared(const void* at, int bytes, int alignment) {
+  const auto offset = (const Byte*)at - block.shared;
+  require(offset >= 0 && offset + bytes <= block.shared_bytes, "access outside shared memory");
+  require(offset % alignment == 0, "misaligned shared address");
+}
+
+// The last thread to come runs `finish` for all.
+template <class Finish>
+void meet(Meeting& meeting, int size, Finish finish) {
+  block.progressed = true;
+  const int number = meeting.number;
+  if (++meeting.present == size) {
+    finish();
+    meeting.present = 0;
+    ++meeting.number;
+  }
+  while (meeting.number == number) yield();
+}
+
+Barrier& find_barrier(void* address) {
+  const auto found = block.barriers.find(address);
+  require(found != block.barriers.end(), "use of a barrier that was not initialized");
+  return found->second;
+}
+
+void settle(Barrier& barrier) {
+  block.progressed = true;
+  require(barrier.missing >= 0, "too many arrivals at a barrier");
+  if (barrier.missing || barrier.bytes_missing) return;
+  barrier.missing = barrier.arrivals;
+  ++barrier.phase;
+}
+
+Copy begin_copy(Byte* to, const Byte* from, int bytes, int zeros) {
+  require_shared(to, bytes + zeros, 16);
+  require((uintptr_t)from % 16 == 0 && (bytes + zeros) % 16 == 0, "misaligned copy");
+  memset(to, 0xff, bytes + zeros);
+  return {to, from, bytes, zeros};
+}
+
+void land_copies(Barrier& barrier) {
+  if (!barrier.late_arrivals && !barrier.late_bytes) return;
+  const Phase earlier = std::exchange(barrier.earlier, {});
+  if (earlier.barrier && earlier.barrier->phase == earlier.number) land_copies(*earlier.barrier);
+  for (const Copy& copy : barrier.copies) {
+    memcpy(copy.to, copy.from, copy.bytes);
+    memset(copy.to + copy.bytes, 0, copy.zeros);
+  }
+  barrier.copies.clear();
+  barrier.missing -= std::exchange(barrier.late_arrivals, 0);
+  barrier.bytes_missing -= std::exchange(barrier.late_bytes, 0);
+  settle(barrier);
+}
+
+void start_fiber() {
+  block.body(block.arguments);
+  fiber().done = block.progressed = true;
+  yield();
+}
+
+void resume(Fiber& next) {
+  static std::vector<std::unique_ptr<char[]>> stacks(1024);
+  running = &next;
+  if (_setjmp(scheduler)) return;
+  if (next.started) _longjmp(next.state, 1);
+  next.started = true;
+  auto& stack = stacks[next.thread.x];
+  if (!stack) stack.reset(new char[kStackBytes]);
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stack.get(), 0, kStackBytes};
+  makecontext(&context, start_fiber, 0);
+  setcontext(&context);
+}
+
+// Returns whether any thread of the warp is still running.
+bool run_warp(int index) {
+  bool alive = false;
+  for (int i = 32 * index; i < 32 * index + 32 && !failure; ++i)
+    if (!block.fibers[i].done) resume(block.fibers[i]), alive = true;
+  return alive;
+}
+
+void run_block() {
+  const int warps = block.warps.size();
+  for (bool alive = true; alive && !failure;) {
+    // One warp gets far ahead of the others, if nothing stops it.
+    const int lucky = dice() % warps;
+    for (int turns = dice() % 400; turns > 0; --turns) {
+      block.progressed = false;
+      if (!run_warp(lucky) || !block.progressed) break;
+    }
+    alive = block.progressed = false;
+    for (int i = 0; i < warps; ++i) alive |= run_warp(i);
+    if (alive && !block.progressed && !failure) failure = "deadlock";
+  }
+  for (const auto& [address, barrier] : block.barriers)
+    if (!barrier.copies.empty() && !failure) failure = "the block ended with copies in flight";
+}
+
+}  // namespace
+
+void launch(void (*body)(const void*), const void* arguments, int blocks, int threads,
+            int shared_bytes) {
+  std::vector<Byte> memory(shared_bytes + kGuardBytes + 1024);
+  Byte* shared = memory.data() + -(uintptr_t)memory.data() % 1024;
+  for (int index = 0; index < blocks && !failure; ++index) {
+    memset(shared, 0xff, shared_bytes + kGuardBytes);
+    block = {body, arguments, std::vector<Fiber>(threads), std::vector<Warp>(threads / 32),
+             {},   {},        shared,                      shared_bytes};
+    for (int i = 0; i < threads; ++i)
+      static_cast<Thread&>(block.fibers[i]) = {
+          {unsigned(i)}, {unsigned(index)}, {unsigned(threads)}, {unsigned(blocks)}, shared};
+    run_block();
+    for (int i = 0; i < kGuardBytes; ++i)
+      if (shared[shared_bytes + i] != 0xff) failure = "write past the end of shared memory";
+  }
+}
+
+extern "C" const char* take_failure() { return std::exchange(failure, nullptr); }
+extern "C" void seed(unsigned value) { dice.seed(value); }
+
+void sync_block() { meet(block.meeting, block.fibers.size(), [] {}); }
+void sync_warp() { meet(warp().meeting, 32, [] {}); }
+
+unsigned long long shuffle(unsigned long long value, int source) {
+  Warp& w = warp();
+  w.given[lane()][0] = value, w.given[lane()][1] = source;
+  meet(w.meeting, 32, [&] {
+    for (int i = 0; i < 32; ++i) w.taken[i][0] = w.given[w.given[i][1] % 32][0];
+  });
+  return w.taken[lane()][0];
+}
+
+void mma(bool bf16, const unsigned* a, const unsigned* b, float* c) {
+  Warp& w = warp();
+  for (int i = 0; i < 6; ++i) w.given[lane()][i] = i < 4 ? a[i] : b[i - 4];
+  memcpy(w.sums[lane()], c, 16);
+  meet(w.meeting, 32, [&] {
+    double left[16][16], right[8][16];
+    for (int l = 0; l < 32; ++l)
+      for (int half = 0; half < 2; ++half) {
+        const auto value = [&](int i) { return widen(bf16, w.given[l][i] >> 16 * half & 0xffff); };
+        const int k = l % 4 * 2 + half;
+        for (int i = 0; i < 4; ++i) left[l / 4 + i % 2 * 8][k + i / 2 * 8] = value(i);
+        for (int i = 0; i < 2; ++i) right[l / 4][k + i * 8] = value(4 + i);
+      }
+    for (int l = 0; l < 32; ++l)
+      for (int i = 0; i < 4; ++i) {
+        double sum = w.sums[l][i];
+        for (int k = 0; k < 16; ++k) sum += left[l / 4 + i / 2 * 8][k] * right[l % 4 * 2 + i % 2][k];
+        w.sums[l][i] = sum;
+      }
+  });
+  memcpy(c, w.sums[lane()], 16);
+}
+
+void load_matrices(unsigned* words, const Byte* row) {
+  require_shared(row, 16, 16);
+  Warp& w = warp();
+  w.given[lane()][0] = (uintptr_t)row;
+  meet(w.meeting, 32, [&] {
+    for (int l = 0; l < 32; ++l)
+      for (int i = 0; i < 4; ++i) w.taken[l][i] = ((const unsigned*)w.given[8 * i + l / 4][0])[l % 4];
+  });
+  for (int i = 0; i < 4; ++i) words[i] = w.taken[lane()][i];
+}
+
+void init_barrier(void* barrier, int arrivals) {
+  require_shared(barrier, 8, 8);
+  block.barriers[barrier] = {arrivals, arrivals};
+}
+
+void arrive(void* address, int expected_bytes) {
+  Barrier& barrier = find_barrier(address);
+  barrier.bytes_missing += expected_bytes;
+  --barrier.missing;
+  settle(barrier);
+}
+
+bool phase_is_over(void* address, unsigned parity) {
+  Barrier& barrier = find_barrier(address);
+  if (barrier.phase % 2 == parity) land_copies(barrier);
+  if (barrier.phase % 2 != parity) return block.progressed = true;
+  yield();
+  return false;
+}
+
+void copy_async(Byte* to, const Byte* from, int bytes) {
+  fiber().copies.push_back(begin_copy(to, from, bytes, 16 - bytes));
+}
+
+void arrive_after_copies(void* address) {
+  Barrier& barrier = find_barrier(address);
+  for (const Copy& copy : std::exchange(fiber().copies, {})) barrier.copies.push_back(copy);
+  barrier.earlier = std::exchange(fiber().last_late_arrival, {&barrier, barrier.phase});
+  ++barrier.late_arrivals;
+  block.progressed = true;
+}
+
+void copy_bulk(Byte* to, const Byte* from, int bytes, void* address) {
+  Barrier& barrier = find_barrier(address);
+  barrier.copies.push_back(begin_copy(to, from, bytes, 0));
+  barrier.late_bytes += bytes;
+  block.progressed = true;
+}
+
+float widen(bool bf16, unsigned bits) {
+  static const auto halves = [] {
+    std::vector<float> table(1 << 16);
+    for (int i = 0; i < 1 << 16; ++i) {
+      const int exponent = i >> 10 & 31, mantissa = i & 1023;
+      const float size = exponent == 31 ? (mantissa ? NAN : INFINITY)
+                         : exponent     ? ldexpf(1024 + mantissa, exponent - 25)
+                                        : ldexpf(mantissa, -24);
+      table[i] = i >> 15 ? -size : size;
+    }
+    return table;
+  }();
+  if (!bf16) return halves[bits];
+  float value;
+  memcpy(&value, &(bits <<= 16), 4);
+  return value;
+}
+
+unsigned round(bool bf16, double value) {
+  const int mantissa_bits = bf16 ? 7 : 10, lowest = bf16 ? -126 : -14;
+  const unsigned infinity = bf16 ? 0x7f80 : 0x7c00, sign = std::signbit(value) << 15;
+  if (std::isnan(value)) return 0x7fff;
+  if (std::isinf(value)) return sign | infinity;
+  const int exponent = value ? std::max(ilogb(value), lowest) : lowest;
+  const unsigned steps = nearbyint(ldexp(fabs(value), mantissa_bits - exponent));
+  return sign | std::min(((exponent - lowest) << mantissa_bits) + steps, infinity);
+}
+
+}  // namespace emulator

@@ -1,0 +1,124 @@
+"""Operands and references. References are float64 NumPy, and use nothing of the kernels."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+import cuqmv
+from cuqmv._arrays import BFLOAT16, FLOAT16, FLOAT32, to_numpy
+from cuqmv.testing import assert_snr
+
+DTYPES = [BFLOAT16, FLOAT16, FLOAT32]
+PROMISED_DB = {BFLOAT16: 50, FLOAT16: 60, FLOAT32: 60}
+WIDTHS = [4, 5, 6, 8]
+
+
+class Scheme(NamedTuple):
+    """The types of what goes into pack."""
+
+    scales: np.dtype
+    zeros: object = None  # A scalar, int for small integers, or a float type.
+    offsets: np.dtype | None = None
+
+
+SCHEMES = {
+    "symmetric": Scheme(FLOAT16),
+    "bfloat16": Scheme(BFLOAT16, zeros=3),
+    "integer zero": Scheme(FLOAT16, zeros=int),
+    "float zero": Scheme(FLOAT16, zeros=FLOAT16),
+    "offset": Scheme(FLOAT16, zeros=0, offsets=FLOAT16),
+    "zero and offset": Scheme(BFLOAT16, offsets=BFLOAT16),
+    "catch-all": Scheme(FLOAT32, zeros=FLOAT32, offsets=FLOAT32),
+}
+
+
+def gaussian(shape, dtype=FLOAT32, seed=0, scale=1.0):
+    return (np.random.default_rng(seed).standard_normal(shape) * scale).astype(dtype)
+
+
+def quantized(n, k, format, device, seed=1):
+    """A weight on `device`, and its dense form."""
+    w = cuqmv.quantize(gaussian((n, k), seed=seed, scale=0.05), format)
+    return w.to(device), cuqmv.dequantize(w)
+
+
+def formula(codes, scales, *, bits=4, zeros=None, offsets=None, group_size=None):
+    """What pack promises, in float32."""
+    k = codes.shape[-1]
+    group = np.arange(k) // (k if group_size == -1 else group_size or k // scales.shape[-1])
+
+    def by_column(values):
+        return np.broadcast_to(np.asarray(values).astype(FLOAT32), scales.shape)[..., group]
+
+    zeros = 2 ** (bits - 1) if zeros is None else zeros
+    dense = by_column(scales) * (codes.astype(FLOAT32) - by_column(zeros))
+    return dense if offsets is None else dense + by_column(offsets)
+
+
+def pack_arguments(n, k, bits, group_size, scheme, seed=1):
+    random, scheme = np.random.default_rng(seed), SCHEMES[scheme]
+    shape = (n, 1 if group_size == -1 else -(-k // group_size))
+    scales = random.uniform(0.5, 1.5, shape) * random.choice([-1, 1], shape) / 2**bits
+    arguments = {"bits": bits, "group_size": group_size, "zeros": scheme.zeros}
+    arguments["codes"] = random.integers(0, 2**bits, (n, k), np.uint8)
+    arguments["scales"] = scales.astype(scheme.scales)
+    if scheme.zeros is int:
+        arguments["zeros"] = random.integers(0, 2**bits, shape)
+    elif isinstance(scheme.zeros, np.dtype):
+        arguments["zeros"] = random.uniform(0, 2**bits, shape).astype(scheme.zeros)
+    if scheme.offsets is not None:
+        centre = 2 ** (bits - 1) if scheme.zeros == 0 else 0
+        offsets = random.normal(0, 0.1, shape) - centre * scales
+        arguments["offsets"] = offsets.astype(scheme.offsets)
+    return arguments
+
+
+def packed(device, **arguments):
+    return cuqmv.pack(**arguments).to(device), formula(**arguments)
+
+
+def multiply(x, w):
+    """linear on host arrays, into a poisoned result."""
+    device = w._device
+    out = device.upload(np.full((*x.shape[:-1], w.shape[0]), np.nan, x.dtype))
+    assert cuqmv.linear(device.upload(x), w, out=out) is out
+    return to_numpy(out)
+
+
+def check(y, x, dense, bias=0.0):
+    """Each element against the sum of |x||w|, and the SNR where there are enough of them."""
+    y, x = to_numpy(y), to_numpy(x)
+    assert (y.shape, y.dtype) == ((*x.shape[:-1], len(dense)), x.dtype)
+    rounding = {BFLOAT16: 2.0**-8, FLOAT16: 2.0**-11, FLOAT32: 2.0**-15}[x.dtype]
+    x, dense, bias = (np.asarray(a).astype(np.float64) for a in (x, dense, bias))
+    expected = x @ dense.T + bias
+    error = np.abs(y.astype(np.float64) - expected)
+    # A weight near 0 can be the difference of a large code and a large zero.
+    sizes = np.abs(dense) + np.abs(dense).max() / 64
+    bound = rounding * (np.abs(x) @ sizes.T + np.abs(expected))
+    assert (error <= bound + (2.0**-24 if y.dtype == FLOAT16 else 0)).all()
+    if y.size >= 1024:
+        assert_snr(y, expected, PROMISED_DB[y.dtype])
+
+
+def strided(array, layout, device):
+    """The same values on `device`, with these strides, among NaNs. Also gives the whole buffer."""
+    *leading, k = array.shape
+    shape, view = {
+        "plain": ((*leading, k), lambda a: a),
+        "every other": ((2 * len(array), *array.shape[1:]), lambda a: a[::2]),
+        "padded": ((*leading, k // 8 * 8 + 16), lambda a: a[..., :k]),
+        "misaligned": ((*leading, k // 8 * 8 + 16), lambda a: a[..., 1 : k + 1]),
+        "fortran": (array.shape[::-1], lambda a: a.T),
+        "rows reversed": (array.shape, lambda a: a[::-1]),
+        "columns reversed": (array.shape, lambda a: a[..., ::-1]),
+        "spread": ([3 * size for size in array.shape], lambda a: a[(slice(1, None, 3),) * a.ndim]),
+    }[layout]
+    buffer = np.full(shape, np.nan, array.dtype)
+    view(buffer)[...] = array
+    buffer = device.upload(buffer)
+    return view(buffer), buffer
+
+
+LAYOUTS = ["plain", "every other", "padded", "misaligned", "fortran"]
+LAYOUTS += ["rows reversed", "columns reversed", "spread"]

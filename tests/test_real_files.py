@@ -1,0 +1,60 @@
+"""Checkpoints written by each format's own tool, with that tool's answers."""
+
+import hashlib
+import json
+
+import numpy as np
+import pytest
+
+import cuqmv
+from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
+from cuqmv.testing import snr_db
+from tests.support import DTYPES, PROMISED_DB, multiply
+
+
+@pytest.fixture
+def entries(data):
+    manifest = json.loads((data / "checkpoints" / "manifest.json").read_text())
+    found = [entry for entry in manifest if entry["path"].endswith(".gguf")]
+    assert len(found) >= 26
+    return found
+
+
+def load(data, entry, device):
+    return cuqmv.load(data / "checkpoints" / entry["path"], device=device)[entry["tensor"]]
+
+
+def test_weights_bit_for_bit(device, data, entries):
+    for entry in entries:
+        if entry.get("unsupported"):
+            with pytest.raises(cuqmv.CheckpointError, match=entry["ggml_type"]):
+                load(data, entry, device)
+            continue
+        w = load(data, entry, device)
+        assert w.shape[-2:] == (entry["N"], entry["K"])
+        if entry["group_size"] is None:
+            assert device.holds(w)
+        else:
+            assert w.format == entry["ggml_type"].lower()
+            w = cuqmv.dequantize(w)
+        digest = hashlib.sha256(to_numpy(w).astype(FLOAT32) + 0.0).hexdigest()
+        assert digest == entry["w_sha256"], entry["tensor"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("repeats", [1, 2], ids=["16 tokens", "32 tokens"])
+def test_real_activations_row_by_row(device, data, entries, dtype, repeats):
+    for entry in entries:
+        if entry.get("unsupported") or entry["group_size"] is None:
+            continue
+        with np.load(data / "checkpoints" / entry["expected"]) as answers:
+            x, expected = answers[entry["keys"]["x"]].astype(dtype), answers[entry["keys"]["y"]]
+        w = load(data, entry, device)
+        if "experts" in entry:
+            w, expected = w[-1], expected[-1]
+        if dtype not in (FLOAT16, FLOAT32):
+            expected = x.astype(float) @ to_numpy(cuqmv.dequantize(w)).T
+        y = multiply(np.tile(x, (repeats, 1)), w)[-16:]
+        rows = [snr_db(*row) for row in zip(y, expected, strict=True)]
+        assert np.median(rows) >= PROMISED_DB[dtype] - 5, entry["tensor"]
+        assert np.min(rows) >= PROMISED_DB[dtype] - 10, entry["tensor"]
