@@ -55,13 +55,18 @@ def _configure(launch: Launch) -> Any:
     config.gridDimX, config.blockDimX = launch.blocks, launch.threads
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
     config.sharedMemBytes = launch.shared_bytes
+    kinds, attributes = driver.CUlaunchAttributeID, []
     if launch.overlap:
-        overlap = driver.CUlaunchAttribute()
-        overlap.id = (
-            driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        )
+        attributes.append(overlap := driver.CUlaunchAttribute())
+        overlap.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [overlap], 1
+    if launch.cluster > 1:
+        attributes.append(cluster := driver.CUlaunchAttribute())
+        cluster.id = kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x = launch.cluster
+        cluster.value.clusterDim.y = cluster.value.clusterDim.z = 1
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
     return config
 
 

@@ -30,6 +30,7 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int = 0
     overlap: bool = False
+    cluster: int = 1
 
 
 class Device:

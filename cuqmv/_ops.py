@@ -69,8 +69,7 @@ def warmup(
             continue
         _check_weight(w)
         if isinstance(w._stored, Tiled):
-            stored = w._stored.expert(0) if len(w.shape) == 3 else w._stored
-            _product.warm_up(stored, dtype, int(max_tokens))
+            _product.warm_up(w._stored, dtype, int(max_tokens))
 
 
 def _check_weight(w: object) -> None:

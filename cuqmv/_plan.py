@@ -1,7 +1,8 @@
 """Planning: pure functions from a problem and a GPU's facts to a way to launch it."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -57,22 +58,24 @@ class MatvecPlan:
     work: Work
     hopper: bool
     overlap: bool
-    blocks: int
+    clusters: int
+    splits: int  # The blocks of a cluster.
     consumers: int
     weight_slots: int
     x_slots: int
-    rounds_of_overlap: int
 
     @cached_property
     def launch(self) -> Launch:
         work = self.work
         kernel = matvec_kernel(work.format, work.dtype, work.tokens, self.hopper)
-        return Launch(kernel, self.blocks, 32 * (self.consumers + 2), self._layout[0], self.overlap)
+        blocks, threads = self.clusters * self.splits, 32 * (self.consumers + 2)
+        return Launch(kernel, blocks, threads, self._layout[0], self.overlap, self.splits)
 
     @cached_property
     def schedule(self) -> tuple[int, ...]:
         """The fields of MatvecArguments that follow the problem."""
-        return *self._layout[1], *divmod(self.work.strips, self.blocks), self.rounds_of_overlap
+        split_bits = self.splits.bit_length() - 1
+        return *self._layout[1], *divmod(self.work.strips, self.clusters), split_bits
 
     @cached_property
     def _layout(self) -> tuple[int, tuple[int, ...]]:
@@ -80,10 +83,12 @@ class MatvecPlan:
         weights = memory.ring(self.weight_slots, self.consumers * tile_bytes(work.format))
         x = memory.ring(self.x_slots, _x_slot_bytes(work))
         zeros_at = memory.take(_x_slot_bytes(work) if _folds(work) > 1 else 0)
-        shares = {work.strips // self.blocks, ceil_div(work.strips, self.blocks)}
+        shares = work.strips // self.clusters, ceil_div(work.strips, self.clusters)
         sum_slots = max(ceil_div(self.consumers, strips) * strips for strips in shares)
         sums_at = memory.take(sum_slots * _sum_slot_bytes(work))
-        return memory.size, (*weights, *x, zeros_at, sums_at, memory.size)
+        sums_end = memory.size
+        inbox = memory.ring(1, shares[1] * _bucket(work.tokens) * 64 if self.splits > 1 else 0)
+        return memory.size, (*weights, *x, *inbox, zeros_at, sums_at, sums_end)
 
 
 Plan = MatvecPlan
@@ -96,6 +101,15 @@ def matvec_kernel(format: Format, dtype: DType, tokens: int, hopper: bool) -> Ke
     return Kernel("matvec.cuh", name)
 
 
+def kernels(format: Format, dtype: DType, max_tokens: int, facts: Facts) -> list[Kernel]:
+    """All that `choose` can ask for, for any shape."""
+    most = min(_bucket(min(max_tokens, MATVEC_ROWS)), MATVEC_ROWS // terms(dtype))
+    hopper = facts.capability >= 90
+    return [
+        matvec_kernel(format, dtype, tokens, hopper) for tokens in TOKEN_BUCKETS if tokens <= most
+    ]
+
+
 @lru_cache(maxsize=4096)
 def choose(work: Work, facts: Facts) -> Plan:
     return next(matvec_plans(work, facts))
@@ -104,47 +118,50 @@ def choose(work: Work, facts: Facts) -> Plan:
 def matvec_plans(work: Work, facts: Facts) -> Iterator[MatvecPlan]:
     """Plans that fit, the best first."""
     half = (facts.shared_bytes - _RESERVED_SHARED_BYTES) // 2
-    for consumers, budget, fewest_slots in (
-        (8, half, 3),
-        (8, half, 2),
-        (8, facts.shared_bytes, 2),
-        (16, facts.shared_bytes, 2),
-        (4, facts.shared_bytes, 2),
+    for consumers, budget in (
+        (8, half),
+        (12, facts.shared_bytes),
+        (8, facts.shared_bytes),
+        (4, facts.shared_bytes),
     ):
-        plan = fit_matvec(work, facts, consumers, budget, fewest_slots)
+        plan = fit_matvec(work, facts, consumers, budget)
         if plan:
             yield plan
 
 
 def fit_matvec(
-    work: Work,
-    facts: Facts,
-    consumers: int,
-    budget: int,
-    fewest_slots: int = 2,
-    x_rounds: float = 2,
-    rounds_of_overlap: int = 1 << 20,
+    work: Work, facts: Facts, consumers: int, budget: int, splits: int = 1, x_rounds: float = 3
 ) -> MatvecPlan | None:
     """The deepest rings within `budget` bytes of shared memory."""
     hopper = facts.capability >= 90
-    waves = ceil_div(work.strips * _sum_slot_bytes(work), facts.processors * _SUMS_BYTES)
-    blocks = min(work.strips, waves * facts.processors)
-    columns = ceil_div(work.k, TILE_K)
-    rounds = ceil_div(ceil_div(work.strips, blocks) * columns, consumers)
-    round_columns = ceil_div(consumers, work.strips // blocks)
-    wanted = max(int(x_rounds * round_columns) + 1, 8192 // _x_slot_bytes(work))
+    if splits > (ceil_div(work.k, TILE_K) if hopper else 1):
+        return None
+    wave = facts.processors // splits
+    waves = ceil_div(work.strips * _sum_slot_bytes(work), wave * _SUMS_BYTES)
+    clusters = min(work.strips, waves * wave)
+    columns = ceil_div(work.k, TILE_K * splits)
+    rounds = ceil_div(ceil_div(work.strips, clusters) * columns, consumers)
+    round_columns = consumers / (work.strips // clusters)
 
-    def plan(weight_slots: int, x_slots: int) -> MatvecPlan:
-        overlap = hopper and facts.overlap
-        return MatvecPlan(
-            work, hopper, overlap, blocks, consumers, weight_slots, x_slots, rounds_of_overlap
+    most = min(rounds, budget // (consumers * tile_bytes(work.format)))
+    for slots in range(most, min(rounds, 2) - 1, -1):
+        x_slots = min(
+            math.ceil(
+                max(
+                    min(slots, x_rounds) * consumers / ceil_div(work.strips, clusters),
+                    round_columns,
+                )
+            )
+            + 1,
+            columns,
         )
-
-    for x_slots in range(min(wanted, columns), min(round_columns, columns) - 1, -1):
-        spare = budget - plan(0, x_slots).launch.shared_bytes - 128
-        slots = min(rounds, spare // (consumers * tile_bytes(work.format) + 128))
-        if slots >= min(rounds, fewest_slots):
-            return plan(slots, x_slots)
+        plan = MatvecPlan(
+            work, hopper, hopper and facts.overlap, clusters, splits, consumers, slots, x_slots
+        )
+        spare = budget - plan.launch.shared_bytes
+        if spare >= 0:
+            more = spare // (_x_slot_bytes(work) + 128)
+            return replace(plan, x_slots=max(min(x_slots + more, columns, 32), x_slots))
     return None
 
 
@@ -162,8 +179,7 @@ def _folds(work: Work) -> int:
 
 
 def _x_slot_bytes(work: Work) -> int:
-    folds = _folds(work)
-    return (8 if folds > 1 else _rows(work)) * (2 * TILE_K // folds + 16)
+    return _rows(work) * 2 * TILE_K
 
 
 def _sum_slot_bytes(work: Work) -> int:

@@ -50,12 +50,9 @@ def multiply(x: Array, w: Tiled, bias: Array | None, out: Array | None) -> Array
 
 
 def warm_up(w: Tiled, dtype: DType, max_tokens: int) -> None:
-    gpu, most = w.gpu, _plan.MATVEC_ROWS // _plan.terms(dtype)
-    for name in "stage", "unstage":
-        gpu.compile(_rows.staging_kernel(name, dtype))
-    for tokens in range(1, min(max_tokens, most) + 1):
-        work = Work(w.format, dtype, tokens, len(w.tiles), w.shape[-1])
-        gpu.compile(_plan.choose(work, gpu.facts).launch.kernel)
+    staging = [_rows.staging_kernel(name, dtype) for name in ("stage", "unstage")]
+    for kernel in staging + _plan.kernels(w.format, dtype, max_tokens, w.gpu.facts):
+        w.gpu.compile(kernel)
 
 
 def _launch(x: Rows, tokens: int, dtype: DType, w: Tiled, bias: Array | None, y: Rows) -> None:

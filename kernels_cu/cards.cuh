@@ -8,6 +8,7 @@
 
 // sm_80 and later.
 struct Ampere {
+  static constexpr bool kClusters = false;
   static constexpr int kFetchArrivals = kLanes;
 
   static DEVICE void publish_barriers() {}
@@ -37,12 +38,13 @@ struct Ampere {
 #pragma unroll
     for (int at = 0; at < kBytes; at += 16 * kLanes)
       if (at + 16 * kLanes <= kBytes || at + 16 * lane < kBytes)
-        ptx::copy_async(to + 16 * lane + at, from + 16 * lane + at, 16);
+        ptx::copy_async(to + 16 * lane + at, from + 16 * lane + at);
   }
 };
 
 // sm_90 and later.
 struct Hopper {
+  static constexpr bool kClusters = true;
   static constexpr int kFetchArrivals = 1;
 
   static DEVICE void publish_barriers() { ptx::fence_async(); }

@@ -14,17 +14,21 @@
 // Consumers add their products to sums in shared memory, in the order of the rounds, which makes
 // the result the same in every run. There are enough copies of each strip's sums that no two tiles
 // of a round share one.
+//
+// With few strips to a block, x would cost more to read than the weights. The blocks of a cluster
+// then pool their strips and split the columns.
 #pragma once
 #include "cards.cuh"
+#include "inbox.cuh"
 #include "matvec_tile.cuh"
 #include "problem.cuh"
 
 struct MatvecArguments {
   Problem problem;
-  RingLayout weights, x;
+  RingLayout weights, x, inbox;
   int zeros_at, sums_at, sums_end;  // A slot of zeros for masking x, and then the sums.
-  int strips_per_block, blocks_with_one_more;
-  int rounds_of_overlap;  // The next kernel starts when this many rounds are left to fetch.
+  int strips_per_cluster, clusters_with_one_more;
+  int split_bits;  // A cluster has 2^split_bits blocks.
 };
 
 // A position in a block's walk, which moves on by one round at a time.
@@ -59,17 +63,20 @@ struct Matvec {
   // Up to four tokens have a kernel each; larger counts are upper bounds.
   const int tokens = kTokens <= 4 ? kTokens : problem.tokens;
 
-  const int block = blockIdx.x;
+  const int split_bits = Card::kClusters ? arguments.split_bits : 0;
+  const int cluster = blockIdx.x >> split_bits, rank = blockIdx.x - (cluster << split_bits);
   const int first_strip =
-      block * arguments.strips_per_block + lesser(block, arguments.blocks_with_one_more);
-  const int strips = arguments.strips_per_block + (block < arguments.blocks_with_one_more);
-  const int columns = problem.columns();
+      cluster * arguments.strips_per_cluster + lesser(cluster, arguments.clusters_with_one_more);
+  const int strips = arguments.strips_per_cluster + (cluster < arguments.clusters_with_one_more);
+  const int first_column = rank * problem.columns() >> split_bits;
+  const int columns = ((rank + 1) * problem.columns() >> split_bits) - first_column;
   const Shared sums = ptx::shared_start() + arguments.sums_at;
 
   static constexpr int kSumBytes = Tile::kSumFragments * sizeof(SumFragment);
   DEVICE u32 sum_slots() const { return (consumers + strips - 1u) / strips * strips; }
 
   DEVICE void run() const {
+    Card::let_next_kernel_start();
     set_up();
     __syncthreads();
     if (warp == consumers) fetch_weights();
@@ -77,13 +84,18 @@ struct Matvec {
     else consume();
     Card::wait_for_previous_kernel();
     __syncthreads();
-    store();
+    if constexpr (Card::kClusters)
+      if (split_bits) return store_together();
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < outputs(); i += blockDim.x) store(i, own_sum(i));
   }
 
   DEVICE void set_up() const {
     Ring(arguments.weights).init(Card::kFetchArrivals, consumers);
     Ring(arguments.x).init(kLanes, strips);
     Card::publish_barriers();
+    if constexpr (Card::kClusters)
+      if (split_bits) Inbox(arguments.inbox).open(outputs() * sizeof(float)), Inbox::allow_sending();
 #pragma unroll 1
     for (int at = arguments.zeros_at + 16 * threadIdx.x; at < arguments.sums_end; at += 16 * blockDim.x)
       *ptx::pointer<Words<16>>(ptx::shared_start() + at) = {};
@@ -94,10 +106,9 @@ struct Matvec {
     TileCursor tile(lane, consumers, strips);
 #pragma unroll 1
     for (int left = strips * columns; left > 0; left -= consumers) {
-      if (left <= arguments.rounds_of_overlap * consumers) Card::let_next_kernel_start();
       const u8* strip = Epilogue::template find_strip<Format>(problem, first_strip + tile.strip);
       ring.wait_until_free();
-      Card::template fetch_tiles<Format>(ring, lane, lesser(left, consumers), strip, tile.column);
+      Card::template fetch_tiles<Format>(ring, lane, lesser(left, consumers), strip, first_column + tile.column);
       ring.advance();
       tile.advance();
     }
@@ -106,18 +117,31 @@ struct Matvec {
   // Each lane copies 8 k of every row. Past the end of a row it reads nothing and writes zeros.
   DEVICE void fetch_x() const {
     Ring ring(arguments.x);
-    Card::wait_for_previous_kernel();
-#pragma unroll 1
-    for (int column = 0; column < columns; ++column, ring.advance()) {
-      const int k = column * kTileK + 8 * lane;
-      const int bytes = 2 * lesser(greater(problem.k - k, 0), 8);
-      const u8* from = problem.x + (bytes ? 2 * (i64)k : 0);
-      ring.wait_until_free();
+    const int rows = tokens * Number::kTerms;
+    u32 places[lesser(kRows, 8)];
 #pragma unroll
-      for (int row = 0; row < kRows; ++row)
-        if (row < tokens * Number::kTerms)
+    for (int row = 0; row < lesser(kRows, 8); ++row)
+      places[row] = ptx::keep(Tile::place_in_slot(row, 8 * lane));
+    const u8* x = problem.x + (i64)first_column * Tile::kRowBytes + 16 * lane;
+    const int k = lesser(columns * kTileK, problem.k - first_column * kTileK);
+    Card::wait_for_previous_kernel();
+
+#pragma unroll 1
+    for (int left = k; left > 0; left -= kTileK, x += Tile::kRowBytes, ring.advance()) {
+      ring.wait_until_free();
+      if (left >= kTileK) {
+        const u8* from = x;
+#pragma unroll
+        for (int row = 0; row < kRows; ++row, from += problem.x_stride)
+          if (row <= kRows / 2 || row < rows)
+            ptx::copy_async(ring.data() + places[row % 8] + row / 8 * 8 * Tile::kRowBytes, from);
+      } else {
+        const int bytes = 2 * lesser(greater(left - 8 * lane, 0), 8);
+#pragma unroll 1
+        for (int row = 0; row < rows; ++row)
           ptx::copy_async(ring.data() + Tile::place_in_slot(row, 8 * lane),
-                          from + row * problem.x_stride, bytes);
+                          bytes ? x + row * problem.x_stride : problem.x, bytes);
+      }
       ptx::arrive_after_copies(ring.full());
     }
   }
@@ -161,20 +185,47 @@ struct Matvec {
     }
   }
 
-  DEVICE void store() const {
+  // Outputs are numbered [strip][token][channel].
+  DEVICE u32 outputs() const { return strips * kTokens * kStripChannels; }
+
+  DEVICE float own_sum(u32 output) const {
+    const u32 channel = output % kStripChannels, token = output / kStripChannels % kTokens;
+    const Shared first = sums + output / kStripChannels / kTokens * kSumBytes;
+    float sum = 0;
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < strips * kTokens * kStripChannels; i += blockDim.x) {
-      const int channel = i % kStripChannels, token = i / kStripChannels % kTokens;
-      const int strip = i / kStripChannels / kTokens;
-      if (token >= tokens) continue;
-      float sum = 0;
-#pragma unroll 2
-      for (int copy = 0; copy < consumers; copy += strips)
+    for (int start = 0; start < consumers; start += 4 * strips)
+      // Four copies at a time, without a branch, so that their loads overlap.
 #pragma unroll
-        for (int term = 0; term < Number::kTerms; ++term)
-          sum = ptx::add(sum, Tile::read_sum(ptx::pointer<SumFragment>(sums + (copy + strip) * kSumBytes),
-                                             token * Number::kTerms + term, channel));
-      Epilogue::template store<Number>(problem, token, first_strip + strip, channel, sum);
+      for (int i = 0; i < 4 * Number::kTerms; ++i) {
+        const int copy = start + i / Number::kTerms * strips;
+        const auto* stored = ptx::pointer<SumFragment>(first + (copy < consumers) * copy * kSumBytes);
+        const float part = Tile::read_sum(stored, token * Number::kTerms + i % Number::kTerms, channel);
+        if (copy < consumers) sum = ptx::add(sum, part);
+      }
+    return sum;
+  }
+
+  DEVICE void store(u32 output, float sum) const {
+    const u32 channel = output % kStripChannels, token = output / kStripChannels % kTokens;
+    const u32 strip = first_strip + output / kStripChannels / kTokens;
+    if (token < tokens) Epilogue::template store<Number>(problem, token, strip, channel, sum);
+  }
+
+  // Each block finishes a share of the outputs. Its inbox gets that share from every block.
+  DEVICE void store_together() const {
+    const Inbox inbox(arguments.inbox);
+    const u32 share = outputs() >> split_bits;
+    Inbox::wait_until_allowed();
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < outputs(); i += blockDim.x)
+      inbox.send(i / share, rank * share + i % share, own_sum(i));
+    const float* received = inbox.receive<float>();
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < share; i += blockDim.x) {
+      float sum = received[i];
+#pragma unroll 1
+      for (u32 at = share + i; at < outputs(); at += share) sum = ptx::add(sum, received[at]);
+      store(rank * share + i, sum);
     }
   }
 };
@@ -182,7 +233,7 @@ struct Matvec {
 // The bound allows 96 registers: 20 warps then fit on an SM, as one block or as the blocks of two
 // consecutive kernels.
 template <class Format, class Number, int kTokens, int kFolds, class Card, class Epilogue>
-__global__ void __launch_bounds__(20 * kLanes)
+__global__ void __launch_bounds__((kTokens * Number::kTerms > 8 ? 16 : 20) * kLanes, 1)
     matvec(const __grid_constant__ MatvecArguments arguments) {
   Matvec<Format, Number, kTokens, kFolds, Card, Epilogue>{arguments}.run();
 }

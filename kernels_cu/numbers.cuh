@@ -18,6 +18,7 @@ struct F16 {
   static constexpr int kBias = 0;
   static constexpr float kUnit = 0x1p-24f;
   static constexpr int kMantissaBits = 10;
+  static constexpr u32 kOnes = 0x3c003c00;
 
   static DEVICE float widen(u32 bits) { return ptx::widen_f16(bits); }
   static DEVICE u32 round(float low, float high = 0) { return ptx::round_f16x2(low, high); }
@@ -35,6 +36,7 @@ struct BF16 {
   static constexpr int kBias = 128;
   static constexpr float kUnit = 1;
   static constexpr int kMantissaBits = 7;
+  static constexpr u32 kOnes = 0x3f803f80;
 
   static DEVICE float widen(u32 bits) { return __uint_as_float(bits << 16); }
   static DEVICE u32 round(float low, float high = 0) { return ptx::round_bf16x2(low, high); }

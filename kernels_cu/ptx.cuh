@@ -75,17 +75,19 @@ DEVICE u32 round_bf16x2(float low, float high) {
 
 // ---- Tensor cores
 
-#define CUQMV_MMA(name, type)                                                                   \
+#define CUQMV_MMA(name, shape, type)                                                            \
   DEVICE SumFragment name(WeightFragment a, TokenFragment b, SumFragment c) {                   \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"                           \
+    asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32"                          \
         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                      \
         : "+f"(c.value[0]), "+f"(c.value[1]), "+f"(c.value[2]), "+f"(c.value[3])                \
         : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[0]),       \
           "r"(b.word[1]));                                                                      \
     return c;                                                                                   \
   }
-CUQMV_MMA(mma_f16, "f16")    // Warp. A * B + C.
-CUQMV_MMA(mma_bf16, "bf16")  // Warp.
+// Warp. A * B + C. In tf32 a word is one float, in place of two neighbouring k.
+CUQMV_MMA(mma_f16, "m16n8k16", "f16")
+CUQMV_MMA(mma_bf16, "m16n8k16", "bf16")
+CUQMV_MMA(mma_tf32, "m16n8k8", "tf32")
 
 // Warp. Loads two steps: each lane points at k = 8 * (lane / 8) of token lane % 8.
 DEVICE void load_matrices(TokenFragment& first, TokenFragment& second, Shared row) {
@@ -123,7 +125,12 @@ DEVICE bool phase_is_over(Shared barrier, u32 parity) {
 
 // ---- Copies from global to shared memory
 
-// Writes 16 bytes: `bytes` of them read, the rest zeros. Both addresses are aligned to 16.
+// 16 bytes, between addresses that are aligned to 16.
+DEVICE void copy_async(Shared to, const u8* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Reads only `bytes`, and writes zeros for the rest. It takes several more instructions.
 DEVICE void copy_async(Shared to, const u8* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                ::"r"(to), "l"(from), "r"(bytes) : "memory");
@@ -152,6 +159,30 @@ DEVICE void copy_bulk(Shared to, const u8* from, int bytes, Shared barrier) {
 
 // sm_90. Orders this thread's view of shared memory before the copy engine's and wgmma's.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- Clusters
+
+// sm_90. Every thread of the cluster arrives, and later waits for the others. Arriving orders no
+// memory, which would take a fence across the whole GPU.
+DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// sm_90. Lets a following arrive_in_cluster publish the barriers that this thread has set up.
+DEVICE void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// sm_90. The same place in another block of the cluster.
+DEVICE Shared in_block(u32 rank, Shared at) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(at) : "r"(rank));
+  return at;
+}
+
+// sm_90. Stores into another block, and counts the bytes at that block's barrier.
+DEVICE void store_async(Shared to, float value, Shared barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];"
+               ::"r"(to), "f"(value), "r"(barrier) : "memory");
+}
 
 // ---- Overlap of consecutive kernels
 

@@ -21,8 +21,8 @@ FLAGS = ["-std=c++17", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-ffp-c
 KERNEL_FLAGS = ["-O0", "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
 
 ENTRY = """
-extern "C" bool run(const void* bytes, unsigned size, int blocks, int threads, int shared) {
-  return launch_kernel(%s, bytes, size, blocks, threads, shared);
+extern "C" bool run(const void* bytes, unsigned size, const emulator::Grid& grid) {
+  return launch_kernel(%s, bytes, size, grid);
 }
 """
 
@@ -61,7 +61,7 @@ class Emulator(Gpu):
 
     def __init__(self, edit=lambda text: text):
         # So few processors that small weights already give each block several strips.
-        self.facts = Facts(capability=90, processors=3, shared_bytes=227 << 10, overlap=True)
+        self.facts = Facts(capability=90, processors=4, shared_bytes=227 << 10, overlap=True)
         self.edit = edit
         self.kernels = {}
 
@@ -83,10 +83,12 @@ class Emulator(Gpu):
 
     def launch(self, launch, arguments):
         assert launch.blocks > 0
+        assert launch.blocks % launch.cluster == 0
         assert launch.shared_bytes <= self.facts.shared_bytes
         run = self.compile(launch.kernel)
         runtime().seed(launch.blocks + launch.shared_bytes)
-        started = run(arguments, len(arguments), launch.blocks, launch.threads, launch.shared_bytes)
+        grid = launch.blocks, launch.threads, launch.shared_bytes, launch.cluster
+        started = run(arguments, len(arguments), (ctypes.c_uint * 4)(*grid))
         assert started, f"{launch.kernel.name} does not take {len(arguments)} bytes of arguments"
         failure = runtime().take_failure()
         assert not failure, f"{failure.decode()} in {launch}"

@@ -37,8 +37,8 @@ inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
 
 // Returns false, and runs nothing, unless the host has packed as many bytes as the kernel takes.
 template <class Arguments>
-bool launch_kernel(void (*kernel)(Arguments), const void* bytes, unsigned size, int blocks,
-                   int threads, int shared_bytes) {
+bool launch_kernel(void (*kernel)(Arguments), const void* bytes, unsigned size, 
+                   const emulator::Grid& grid) {
   constexpr unsigned kAlignment = alignof(Arguments);
   if ((size + kAlignment - 1) / kAlignment * kAlignment != sizeof(Arguments)) return false;
   struct Call {
@@ -47,6 +47,6 @@ bool launch_kernel(void (*kernel)(Arguments), const void* bytes, unsigned size, 
   } call{kernel};
   __builtin_memcpy((void*)&call.arguments, bytes, size);
   const auto body = [](const void* call) { ((Call*)call)->kernel(((Call*)call)->arguments); };
-  emulator::launch(body, &call, blocks, threads, shared_bytes);
+  emulator::launch(body, &call, grid);
   return true;
 }

@@ -42,11 +42,15 @@ inline u32 round_bf16x2(float low, float high) {
 }
 
 inline SumFragment mma_f16(WeightFragment a, TokenFragment b, SumFragment c) {
-  emulator::mma(false, a.word, b.word, c.value);
+  emulator::mma(emulator::kF16, a.word, b.word, c.value);
   return c;
 }
 inline SumFragment mma_bf16(WeightFragment a, TokenFragment b, SumFragment c) {
-  emulator::mma(true, a.word, b.word, c.value);
+  emulator::mma(emulator::kBF16, a.word, b.word, c.value);
+  return c;
+}
+inline SumFragment mma_tf32(WeightFragment a, TokenFragment b, SumFragment c) {
+  emulator::mma(emulator::kTF32, a.word, b.word, c.value);
   return c;
 }
 
@@ -64,11 +68,21 @@ inline bool phase_is_over(Shared at, u32 parity) {
   return emulator::phase_is_over(pointer(at), parity);
 }
 
-inline void copy_async(Shared to, const u8* from, int bytes) {
+inline void copy_async(Shared to, const u8* from, int bytes = 16) {
   emulator::copy_async(pointer(to), from, bytes);
 }
 inline void copy_bulk(Shared to, const u8* from, int bytes, Shared barrier) {
   emulator::copy_bulk(pointer(to), from, bytes, pointer(barrier));
+}
+
+using emulator::arrive_in_cluster, emulator::wait_for_cluster;
+inline void fence_barrier_init() {}
+inline Shared in_block(u32 rank, Shared at) { return rank << 24 | at; }
+template <class Sums>
+void store_async(Shared to, Sums sums, Shared barrier) {
+  const auto there = [](Shared at) { return emulator::in_block(at >> 24, pointer(at & 0xffffff)); };
+  *(Sums*)there(to) = sums;
+  emulator::count_bytes(there(barrier), sizeof(Sums));
 }
 
 inline void fence_async() {}

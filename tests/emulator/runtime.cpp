@@ -1,4 +1,4 @@
-// Runs a kernel's threads as fibers, one block at a time.
+// Runs a kernel's threads as fibers, one cluster of blocks at a time.
 //
 // It is unkind on purpose. Shared memory starts as NaN. An asynchronous copy spoils its target at
 // once, and lands only when somebody waits for it. Warps take their turns at random.
@@ -43,6 +43,7 @@ struct Phase {
 struct Fiber : Thread {
   jmp_buf state;
   bool started, done;
+  int index, cluster_arrivals;
   std::vector<Copy> copies;
   Phase last_late_arrival;
 };
@@ -70,18 +71,18 @@ struct {
   std::vector<Fiber> fibers;
   std::vector<Warp> warps;
   std::map<void*, Barrier> barriers;
-  Meeting meeting;
-  Byte* shared;
-  int shared_bytes;
+  std::vector<Meeting> blocks;
+  Grid grid;
+  int arrivals;
   bool progressed;
-} block;
+} cluster;
 
 jmp_buf scheduler;
 const char* failure;
 std::minstd_rand dice;
 
 Fiber& fiber() { return *static_cast<Fiber*>(running); }
-Warp& warp() { return block.warps[running->thread.x / 32]; }
+Warp& warp() { return cluster.warps[fiber().index / 32]; }
 int lane() { return running->thread.x % 32; }
 
 void yield() {
@@ -95,15 +96,15 @@ void require(bool condition, const char* message) {
 }
 
 void require_shared(const void* at, int bytes, int alignment) {
-  const auto offset = (const Byte*)at - block.shared;
-  require(offset >= 0 && offset + bytes <= block.shared_bytes, "access outside shared memory");
+  const auto offset = (const Byte*)at - running->shared;
+  require(offset >= 0 && offset + bytes <= cluster.grid.shared_bytes, "access outside shared memory");
   require(offset % alignment == 0, "misaligned shared address");
 }
 
 // The last thread to come runs `finish` for all.
 template <class Finish>
 void meet(Meeting& meeting, int size, Finish finish) {
-  block.progressed = true;
+  cluster.progressed = true;
   const int number = meeting.number;
   if (++meeting.present == size) {
     finish();
@@ -114,13 +115,13 @@ void meet(Meeting& meeting, int size, Finish finish) {
 }
 
 Barrier& find_barrier(void* address) {
-  const auto found = block.barriers.find(address);
-  require(found != block.barriers.end(), "use of a barrier that was not initialized");
+  const auto found = cluster.barriers.find(address);
+  require(found != cluster.barriers.end(), "use of a barrier that was not initialized");
   return found->second;
 }
 
 void settle(Barrier& barrier) {
-  block.progressed = true;
+  cluster.progressed = true;
   require(barrier.missing >= 0, "too many arrivals at a barrier");
   if (barrier.missing || barrier.bytes_missing) return;
   barrier.missing = barrier.arrivals;
@@ -149,18 +150,18 @@ void land_copies(Barrier& barrier) {
 }
 
 void start_fiber() {
-  block.body(block.arguments);
-  fiber().done = block.progressed = true;
+  cluster.body(cluster.arguments);
+  fiber().done = cluster.progressed = true;
   yield();
 }
 
 void resume(Fiber& next) {
-  static std::vector<std::unique_ptr<char[]>> stacks(1024);
+  static std::vector<std::unique_ptr<char[]>> stacks(8192);
   running = &next;
   if (_setjmp(scheduler)) return;
   if (next.started) _longjmp(next.state, 1);
   next.started = true;
-  auto& stack = stacks[next.thread.x];
+  auto& stack = stacks[next.index];
   if (!stack) stack.reset(new char[kStackBytes]);
   ucontext_t context;
   getcontext(&context);
@@ -173,50 +174,75 @@ void resume(Fiber& next) {
 bool run_warp(int index) {
   bool alive = false;
   for (int i = 32 * index; i < 32 * index + 32 && !failure; ++i)
-    if (!block.fibers[i].done) resume(block.fibers[i]), alive = true;
+    if (!cluster.fibers[i].done) resume(cluster.fibers[i]), alive = true;
   return alive;
 }
 
-void run_block() {
-  const int warps = block.warps.size();
+void run_cluster() {
+  const int warps = cluster.warps.size();
   for (bool alive = true; alive && !failure;) {
     // One warp gets far ahead of the others, if nothing stops it.
     const int lucky = dice() % warps;
     for (int turns = dice() % 400; turns > 0; --turns) {
-      block.progressed = false;
-      if (!run_warp(lucky) || !block.progressed) break;
+      cluster.progressed = false;
+      if (!run_warp(lucky) || !cluster.progressed) break;
     }
-    alive = block.progressed = false;
+    alive = cluster.progressed = false;
     for (int i = 0; i < warps; ++i) alive |= run_warp(i);
-    if (alive && !block.progressed && !failure) failure = "deadlock";
+    if (alive && !cluster.progressed && !failure) failure = "deadlock";
   }
-  for (const auto& [address, barrier] : block.barriers)
+  for (const auto& [address, barrier] : cluster.barriers)
     if (!barrier.copies.empty() && !failure) failure = "the block ended with copies in flight";
 }
 
 }  // namespace
 
-void launch(void (*body)(const void*), const void* arguments, int blocks, int threads,
-            int shared_bytes) {
-  std::vector<Byte> memory(shared_bytes + kGuardBytes + 1024);
+void launch(void (*body)(const void*), const void* arguments, const Grid& grid) {
+  const unsigned stride = (grid.shared_bytes + kGuardBytes) / 1024 * 1024;
+  const unsigned threads = grid.cluster * grid.threads;
+  std::vector<Byte> memory(grid.cluster * stride + 1024);
   Byte* shared = memory.data() + -(uintptr_t)memory.data() % 1024;
-  for (int index = 0; index < blocks && !failure; ++index) {
-    memset(shared, 0xff, shared_bytes + kGuardBytes);
-    block = {body, arguments, std::vector<Fiber>(threads), std::vector<Warp>(threads / 32),
-             {},   {},        shared,                      shared_bytes};
-    for (int i = 0; i < threads; ++i)
-      static_cast<Thread&>(block.fibers[i]) = {
-          {unsigned(i)}, {unsigned(index)}, {unsigned(threads)}, {unsigned(blocks)}, shared};
-    run_block();
-    for (int i = 0; i < kGuardBytes; ++i)
-      if (shared[shared_bytes + i] != 0xff) failure = "write past the end of shared memory";
+  for (unsigned first = 0; first < grid.blocks && !failure; first += grid.cluster) {
+    memset(shared, 0xff, grid.cluster * stride);
+    cluster = {body, arguments, std::vector<Fiber>(threads), std::vector<Warp>(threads / 32),
+               {}, std::vector<Meeting>(grid.cluster), grid};
+    for (unsigned i = 0; i < threads; ++i) {
+      const unsigned rank = i / grid.threads;
+      cluster.fibers[i].index = i;
+      static_cast<Thread&>(cluster.fibers[i]) = {
+          {i % grid.threads}, {first + rank}, {grid.threads}, {grid.blocks}, shared + rank * stride};
+    }
+    run_cluster();
+    for (unsigned rank = 0; rank < grid.cluster; ++rank)
+      for (unsigned i = grid.shared_bytes; i < stride; ++i)
+        if (shared[rank * stride + i] != 0xff) failure = "write past the end of shared memory";
   }
 }
 
 extern "C" const char* take_failure() { return std::exchange(failure, nullptr); }
 extern "C" void seed(unsigned value) { dice.seed(value); }
 
-void sync_block() { meet(block.meeting, block.fibers.size(), [] {}); }
+void arrive_in_cluster() {
+  ++cluster.arrivals, ++fiber().cluster_arrivals;
+  cluster.progressed = true;
+}
+
+void wait_for_cluster() {
+  while (cluster.arrivals < fiber().cluster_arrivals * cluster.fibers.size()) yield();
+  cluster.progressed = true;
+}
+
+Byte* in_block(unsigned rank, Byte* at) {
+  require_shared(at, 4, 4);
+  require(rank < cluster.grid.cluster, "access to a block outside the cluster");
+  const Fiber& other = cluster.fibers[rank * cluster.grid.threads];
+  require(other.started && !other.done, "access to a block that is not running");
+  return other.shared + (at - running->shared);
+}
+
+void sync_block() {
+  meet(cluster.blocks[fiber().index / cluster.grid.threads], cluster.grid.threads, [] {});
+}
 void sync_warp() { meet(warp().meeting, 32, [] {}); }
 
 unsigned long long shuffle(unsigned long long value, int source) {
@@ -228,7 +254,7 @@ unsigned long long shuffle(unsigned long long value, int source) {
   return w.taken[lane()][0];
 }
 
-void mma(bool bf16, const unsigned* a, const unsigned* b, float* c) {
+void mma(Operand type, const unsigned* a, const unsigned* b, float* c) {
   Warp& w = warp();
   for (int i = 0; i < 6; ++i) w.given[lane()][i] = i < 4 ? a[i] : b[i - 4];
   memcpy(w.sums[lane()], c, 16);
@@ -236,7 +262,11 @@ void mma(bool bf16, const unsigned* a, const unsigned* b, float* c) {
     double left[16][16], right[8][16];
     for (int l = 0; l < 32; ++l)
       for (int half = 0; half < 2; ++half) {
-        const auto value = [&](int i) { return widen(bf16, w.given[l][i] >> 16 * half & 0xffff); };
+        const auto value = [&](int i) {
+          const unsigned word = w.given[l][i];
+          if (type == kTF32) return half ? 0 : __builtin_bit_cast(float, word & 0xffffe000);
+          return widen(type == kBF16, word >> 16 * half & 0xffff);
+        };
         const int k = l % 4 * 2 + half;
         for (int i = 0; i < 4; ++i) left[l / 4 + i % 2 * 8][k + i / 2 * 8] = value(i);
         for (int i = 0; i < 2; ++i) right[l / 4][k + i * 8] = value(4 + i);
@@ -264,7 +294,7 @@ void load_matrices(unsigned* words, const Byte* row) {
 
 void init_barrier(void* barrier, int arrivals) {
   require_shared(barrier, 8, 8);
-  block.barriers[barrier] = {arrivals, arrivals};
+  cluster.barriers[barrier] = {arrivals, arrivals};
 }
 
 void arrive(void* address, int expected_bytes) {
@@ -274,10 +304,16 @@ void arrive(void* address, int expected_bytes) {
   settle(barrier);
 }
 
+void count_bytes(void* address, int bytes) {
+  Barrier& barrier = find_barrier(address);
+  barrier.bytes_missing -= bytes;
+  settle(barrier);
+}
+
 bool phase_is_over(void* address, unsigned parity) {
   Barrier& barrier = find_barrier(address);
   if (barrier.phase % 2 == parity) land_copies(barrier);
-  if (barrier.phase % 2 != parity) return block.progressed = true;
+  if (barrier.phase % 2 != parity) return cluster.progressed = true;
   yield();
   return false;
 }
@@ -291,14 +327,14 @@ void arrive_after_copies(void* address) {
   for (const Copy& copy : std::exchange(fiber().copies, {})) barrier.copies.push_back(copy);
   barrier.earlier = std::exchange(fiber().last_late_arrival, {&barrier, barrier.phase});
   ++barrier.late_arrivals;
-  block.progressed = true;
+  cluster.progressed = true;
 }
 
 void copy_bulk(Byte* to, const Byte* from, int bytes, void* address) {
   Barrier& barrier = find_barrier(address);
   barrier.copies.push_back(begin_copy(to, from, bytes, 0));
   barrier.late_bytes += bytes;
-  block.progressed = true;
+  cluster.progressed = true;
 }
 
 float widen(bool bf16, unsigned bits) {

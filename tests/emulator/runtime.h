@@ -11,17 +11,25 @@ struct Thread {
 };
 extern Thread* running;
 
-void launch(void (*body)(const void*), const void* arguments, int blocks, int threads,
-            int shared_bytes);
+struct Grid {
+  unsigned blocks, threads, shared_bytes, cluster;
+};
+void launch(void (*body)(const void*), const void* arguments, const Grid& grid);
+
+void arrive_in_cluster();
+void wait_for_cluster();
+unsigned char* in_block(unsigned rank, unsigned char* at);
 
 void sync_block();
 void sync_warp();
 unsigned long long shuffle(unsigned long long value, int lane);
-void mma(bool bf16, const unsigned* a, const unsigned* b, float* c);
+enum Operand { kF16, kBF16, kTF32 };
+void mma(Operand type, const unsigned* a, const unsigned* b, float* c);
 void load_matrices(unsigned* words, const unsigned char* row);
 
 void init_barrier(void* barrier, int arrivals);
 void arrive(void* barrier, int expected_bytes);
+void count_bytes(void* barrier, int bytes);
 bool phase_is_over(void* barrier, unsigned parity);
 void copy_async(unsigned char* to, const unsigned char* from, int bytes);
 void arrive_after_copies(void* barrier);

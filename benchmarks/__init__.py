@@ -1,0 +1,1 @@
+"""Speed measurements. docs/speed.md gives the method and the commands."""

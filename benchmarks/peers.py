@@ -1,0 +1,121 @@
+"""Other libraries' kernels, timed by the same method. All of them need PyTorch."""
+
+import copy
+import csv
+import importlib.util
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import cupy as cp
+
+from benchmarks.timing import count_copies, time_replays
+
+# A peer is compared with the format of the same bits and group size.
+SCHEMES = {"q4_k": (4, 32), "q5_k": (5, 32), "q6_k": (6, 16), "int4": (4, 128)}
+GGML_SCHEMES = {"Q4_K": (4, 32), "Q5_K": (5, 32), "Q6_K": (6, 16)}
+
+
+def installed(name):
+    return importlib.util.find_spec(name) is not None
+
+
+if installed("torch"):
+    import torch
+
+
+def read_stored(path):
+    """{(format, N, K, M): {peer: microseconds}} from a table of earlier measurements."""
+    formats, found = {scheme: name for name, scheme in SCHEMES.items()}, {}
+    with open(path, newline="") as file:
+        for row in csv.DictReader(file):
+            numbers = re.match(r"u?int(\d)_g(\d+)", row["format"])
+            scheme = (
+                tuple(map(int, numbers.groups())) if numbers else GGML_SCHEMES.get(row["format"])
+            )
+            if scheme in formats and "fpzp" not in row["format"]:
+                cell = found.setdefault((formats[scheme], *(int(row[c]) for c in "NKM")), {})
+                peer = row["peer"].split("+")[0]
+                cell[peer] = min(cell.get(peer, float("inf")), float(row["us"]))
+    return found
+
+
+def _gaussian(*shape, scale=1.0):
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16) * scale
+
+
+def _time(call, operands, x, dense):
+    """`call(x, operand)` must come near `x @ dense.T`: as near as 4-bit weights allow."""
+    call(x, operands[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for operand in operands:
+            y = call(x, operand)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        stream = cp.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream)
+        microseconds = time_replays(graph.replay, stream) / len(operands)
+    expected = (x[:16] @ dense.T).float()
+    assert (y[:16] - expected).norm() < 0.2 * expected.norm()
+    return microseconds
+
+
+def time_cublas(shape, tokens):
+    dense = _gaussian(*shape, scale=0.02)
+    copies = [dense.clone() for _ in range(count_copies(dense.nbytes))]
+    return _time(torch.nn.functional.linear, copies, _gaussian(tokens, shape[1]), dense)
+
+
+def time_tinygemm(shape, format, tokens):
+    (n, k), (_, group) = shape, SCHEMES[format]
+    codes = torch.randint(0, 16, shape, device="cuda", dtype=torch.uint8)
+    packed = torch.ops.aten._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
+    scales = _gaussian(k // group, n, 2, scale=0.01)
+    by_column = scales.transpose(0, 1).repeat_interleave(group, 1)
+    dense = (codes.bfloat16() - 8) * by_column[..., 0] + by_column[..., 1]
+    count = count_copies(packed.nbytes + scales.nbytes)
+    copies = [(packed.clone(), scales.clone()) for _ in range(count)]
+
+    def call(x, operand):
+        return torch.ops.aten._weight_int4pack_mm(x, operand[0], group, operand[1])
+
+    return _time(call, copies, _gaussian(tokens, k), dense)
+
+
+class Humming:
+    def __init__(self, shape, format):
+        from humming.layer import HummingLayer
+
+        bits, group = SCHEMES[format]
+        scheme = {"dtype": f"uint{bits}", "group_size": group, "has_zero_point": group == 32}
+        self.layer = HummingLayer(
+            shape_n=shape[0], shape_k=shape[1], torch_dtype=torch.bfloat16, weight_config=scheme
+        ).cuda()
+        self.dense = _gaussian(*shape, scale=0.02)
+        self.layer.load_from_unquantized(self.dense)
+        self.layer.transform()
+
+    def tunings(self, tokens):
+        """Its own choice for this many tokens, without overlap and with it."""
+        from humming.tune import get_heuristics_config
+
+        table = get_heuristics_config(self.layer.humming_config)
+        chosen = next(tuning for low, high, tuning in table if low < tokens <= high)
+        return [json.dumps(chosen | {"use_pdl": overlap}) for overlap in (False, True)]
+
+    @staticmethod
+    def compile_all(cells):
+        """Fill its disk cache for (Humming, tokens) pairs; one kernel takes seconds."""
+        from humming.kernel.humming import HummingKernel
+
+        jobs = {(h.layer.humming_config.to_str(), t) for h, m in cells for t in h.tunings(m)}
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda job: HummingKernel.prepare_kernels(job[0], None, job[1], 0), jobs))
+
+    def time(self, tokens):
+        nbytes = sum(tensor.nbytes for tensor in self.layer.state_dict().values())
+        copies = [copy.deepcopy(self.layer) for _ in range(count_copies(nbytes))]
+        x = _gaussian(tokens, self.dense.shape[1])
+        return min(
+            _time(lambda x, layer, t=tuning: layer(x, tuning_config=t), copies, x, self.dense)
+            for tuning in self.tunings(tokens)
+        )

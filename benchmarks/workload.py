@@ -1,0 +1,57 @@
+"""What is measured: shapes, random operands, and a timed product whose output is checked."""
+
+import dataclasses
+
+import cupy as cp
+import ml_dtypes
+
+import cuqmv
+from benchmarks.timing import count_copies, time_calls
+from cuqmv._weight import _wrap
+
+HEADLINE = (39936, 6656)
+LAYER = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # Llama-3-8B's
+SHAPES = [HEADLINE, *LAYER, (2048, 2048)]
+FORMATS = ["q4_k", "q5_k", "q6_k", "int4"]
+MATVEC_TOKENS = [1, 2, 3, 4, 8, 16]
+
+
+def gaussian(shape, dtype=ml_dtypes.bfloat16, scale=1.0):
+    values = cp.random.default_rng(shape[0]).standard_normal(shape, dtype=cp.float32)
+    return (values * scale).astype(dtype)
+
+
+def random_weight(shape, format):
+    """int4 is symmetric; the other int formats keep their default, an offset."""
+    symmetric = True if format == "int4" else None
+    return cuqmv.quantize(gaussian(shape, cp.float32, 0.02), format, symmetric=symmetric)
+
+
+def clone(w):
+    return _wrap(dataclasses.replace(w._stored, tiles=w._stored.tiles.copy()), w._device)
+
+
+def stored_bytes(w):
+    return w.bits_per_weight * w.shape[-2] * w.shape[-1] / 8
+
+
+class Product:
+    """One weight, in enough copies that none stays in L2."""
+
+    def __init__(self, shape, format):
+        first = random_weight(shape, format)
+        self.copies = [clone(first) for _ in range(count_copies(first.nbytes))]
+        self.bytes = stored_bytes(first)
+        self.checked = slice(0, None, max(shape[0] // 2048, 1) | 1)
+        self.dense = cuqmv.dequantize(first)[self.checked].astype(cp.float64)
+
+    def time(self, tokens, dtype=ml_dtypes.bfloat16):
+        n, k = self.copies[0].shape
+        x, y = gaussian((tokens, k), dtype), cp.empty((tokens, n), dtype)
+        microseconds = time_calls(
+            lambda w: cuqmv.linear(x, w, out=y), self.copies, lambda: y.view(cp.uint8).fill(0xFF)
+        )
+        rows = slice(0, None, max(tokens // 64, 1) | 1)
+        expected = x[rows].astype(cp.float64) @ self.dense.T
+        cuqmv.testing.assert_snr(y[rows, self.checked], expected)
+        return microseconds

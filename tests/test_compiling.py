@@ -1,0 +1,48 @@
+"""Kernels compile for every card, and keep to their registers."""
+
+import pytest
+
+import cuqmv
+from cuqmv import _source
+from cuqmv._arrays import BFLOAT16, FLOAT32
+from tests.support import check, gaussian, multiply, quantized
+
+pytest.importorskip("cuda.bindings", reason="NVRTC comes with the cuda12 and cuda13 extras")
+
+from tests.instantiations import covering_set
+from tests.nvrtc import compile_kernel
+
+COVERING_SET = covering_set()
+assert len(COVERING_SET) <= 150
+
+
+@pytest.mark.parametrize(
+    ("kernel", "card"), COVERING_SET, ids=[f"sm_{card} {k.name}" for k, card in COVERING_SET]
+)
+def test_no_spills(kernel, card):
+    compiled = compile_kernel(kernel, card)
+    assert compiled.local_bytes == 0
+    assert "Performance Loss" not in compiled.log
+
+
+def test_local_memory_is_noticed(monkeypatch):
+    text = """__global__ void spill(int* p) {
+      int a[64] = {};
+      for (int i = 0; i < p[0]; ++i) a[p[i]] += i;
+      p[0] = a[p[1]];
+    }"""
+    monkeypatch.setattr(_source, "read", lambda header: text)
+    assert compile_kernel(_source.Kernel("", "spill"), 90).local_bytes >= 256
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
+def test_nothing_compiles_after_warmup(kernels, monkeypatch, dtype):
+    compiled, compile = set(), kernels.compile
+    monkeypatch.setattr(kernels, "compile", lambda k: (compiled.add(k), compile(k))[1])
+    w, dense = quantized(48, 256, "q4_k", kernels)
+    cuqmv.warmup({"w": w, "norm": dense[0]}, dtype, 70)
+    warmed = set(compiled)
+    for tokens in 1, 2, 3, 4, 5, 9, 17, 33, 70:
+        x = gaussian((tokens, 256), dtype)
+        check(multiply(x, w), x, dense)
+    assert compiled == warmed
