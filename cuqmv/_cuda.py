@@ -100,11 +100,12 @@ class CudaGpu(Gpu):
             processors=device.attributes["MultiProcessorCount"],
             shared_bytes=device.attributes["MaxSharedMemoryPerBlockOptin"],
             overlap=os.environ.get("CUQMV_PDL") != "0",
+            # Older ones refuse a second -arch, and CuPy has given the first.
+            wgmma=capability == 90 and cupy.cuda.nvrtc.getVersion() >= (12, 9),
         )
         self._shared_limit = self.facts.shared_bytes
         # Graphs do not keep modules alive, so none is ever dropped.
         self._kernels: dict[Kernel, Any] = {}
-        self._compiling = threading.Lock()
         self._thread = _ThreadState()
         self._pool = self._create_pool()
 
@@ -123,18 +124,19 @@ class CudaGpu(Gpu):
         return array.data.ptr  # type: ignore[no-any-return]
 
     def compile(self, kernel: Kernel) -> Any:
-        with self._compiling, self.current():
-            if kernel not in self._kernels:
+        if kernel not in self._kernels:
+            with self.current():
                 module = cupy.RawModule(
                     code=_source.read(kernel.header),
-                    options=_source.OPTIONS,
+                    options=kernel.options,
                     name_expressions=[kernel.name],
                 )
                 function = module.get_function(kernel.name)
                 # Set once and to the limit, so that launches on other threads cannot disagree.
                 function.max_dynamic_shared_size_bytes = self._shared_limit
-                self._kernels[kernel] = function
-            return driver.CUfunction(self._kernels[kernel].kernel.ptr)
+            # Threads that race here all go on with the first one's.
+            self._kernels.setdefault(kernel, function)
+        return driver.CUfunction(self._kernels[kernel].kernel.ptr)
 
     def launch(self, launch: Launch, arguments: bytes) -> None:
         if _current_index() != self.index:

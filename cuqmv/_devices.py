@@ -22,6 +22,7 @@ class Facts(NamedTuple):
     processors: int
     shared_bytes: int  # The most that one block may have.
     overlap: bool  # Whether a kernel may start before the one ahead of it ends.
+    wgmma: bool  # Whether the card has it, and NVRTC can compile it.
 
 
 class Launch(NamedTuple):

@@ -1,7 +1,8 @@
 """Weight formats: weight = scale * (code - zero) + offset.
 
 A format is a code width, a group size, and a field that says how each of the three numbers of a
-group is stored. Every field class has a twin of the same name in kernels_cu/fields.cuh.
+group is stored. Every field class has a twin of the same name in kernels_cu/fields.cuh. Each lists
+its planes, decodes them to float32 on the CPU, and bounds the size of its values on any device.
 """
 
 from collections.abc import Mapping
@@ -50,6 +51,9 @@ class Fixed:
     def decode(self, streams: Mapping[str, Array], name: str, group_size: int, k: int) -> Array:
         return np.full((1, 1), self.value, np.float32)
 
+    def bound(self, streams: Mapping[str, Array], name: str) -> float:
+        return self.value
+
 
 @dataclass(frozen=True)
 class Floats:
@@ -63,6 +67,11 @@ class Floats:
 
     def decode(self, streams: Mapping[str, Array], name: str, group_size: int, k: int) -> Array:
         return from_bytes(streams[name], self.dtype).astype(np.float32)
+
+    def bound(self, streams: Mapping[str, Array], name: str) -> float:
+        # As integers, since on a GPU CuPy takes subnormals for zero.
+        bits = from_bytes(streams[name], f"u{self.dtype.itemsize}")
+        return float(np.array(int((bits << 1).max()) >> 1, bits.dtype).view(self.dtype))
 
 
 @dataclass(frozen=True)
@@ -85,6 +94,9 @@ class Integers:
         values = from_stream(streams[name], self.bits, plane.length(k))
         return (values.view(np.int8) if self.signed else values).astype(np.float32)
 
+    def bound(self, streams: Mapping[str, Array], name: str) -> float:
+        return 1 << self.bits
+
 
 @dataclass(frozen=True)
 class Stepped:
@@ -102,6 +114,9 @@ class Stepped:
         values = self.integers.decode(streams, name, group_size, k)
         steps = Floats(FLOAT16).decode(streams, f"{name}_steps", TILE_K, k)
         return values * steps.repeat(TILE_K // group_size, axis=1)[:, : values.shape[1]]
+
+    def bound(self, streams: Mapping[str, Array], name: str) -> float:
+        return self.integers.bound(streams, name) * Floats(FLOAT16).bound(streams, f"{name}_steps")
 
 
 Field: TypeAlias = Fixed | Floats | Integers | Stepped

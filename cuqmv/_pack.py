@@ -234,7 +234,7 @@ def _narrowest_floats(values: Array) -> tuple[Field, Any]:
 
 def _narrowest_zeros(values: Array, bits: int) -> tuple[Field, Any]:
     low, high = float(values.min()), float(values.max())
-    if low < 0 or high > 255 or (values != namespace(values).rint(values)).any():
+    if low < 0 or high > min(1 << bits, 255) or (values != namespace(values).rint(values)).any():
         return _narrowest_floats(values)
     if low == high < 1 << bits:
         return Fixed(int(low)), None

@@ -37,6 +37,11 @@ class Plain:
     def nbytes(self) -> int:
         return sum(stream.nbytes for stream in self.streams.values())
 
+    def bound(self) -> float:
+        """No weight is larger than this."""
+        scale, zero, offset = (f.bound(self.streams, n) for n, f in self.format.fields.items())
+        return scale * ((1 << self.format.bits) + zero) + offset
+
     def converted(self, convert: Callable[[Array], Array]) -> "Plain":
         streams = {name: convert(stream) for name, stream in self.streams.items()}
         return Plain(self.format, self.shape, streams)

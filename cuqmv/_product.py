@@ -12,10 +12,10 @@ from cuqmv._tiled import Tiled
 # The structs of kernels_cu/problem.cuh.
 _MAX_PARTS = 4
 _PROBLEM = struct.Struct("Qq2i")
-_PART = struct.Struct("Q2i" + "Q2q" + "Q3q")
+_PART = struct.Struct("Q2if" + "Q2q" + "Q3q")
 _ADDEND_TYPES = {FLOAT16: 1, BFLOAT16: 2, FLOAT32: 3}
 _NO_ADDEND = (0, 0, 0, 0)
-_UNUSED_PART = _PART.pack(0, 0, 2**31 - 1, 0, 0, 0, *_NO_ADDEND)
+_UNUSED_PART = _PART.pack(0, 0, 2**31 - 1, 1.0, 0, 0, 0, *_NO_ADDEND)
 
 
 def multiply(x: Array, w: Tiled, bias: Array | None, out: Array | None) -> Array:
@@ -56,18 +56,11 @@ def warm_up(w: Tiled, dtype: DType, max_tokens: int) -> None:
 
 
 def _launch(x: Rows, tokens: int, dtype: DType, w: Tiled, bias: Array | None, y: Rows) -> None:
-    gpu, (n, k), terms = w.gpu, w.shape, _plan.terms(dtype)
+    gpu, (n, k) = w.gpu, w.shape
     addend = _NO_ADDEND
     if bias is not None:
         addend = gpu.address(bias), 0, bias.strides[0], _ADDEND_TYPES[bias.dtype]
-    most = _plan.MATVEC_ROWS // terms
-    for first in range(0, tokens, most):
-        count = min(most, tokens - first)
-        plan = _plan.choose(Work(w.format, dtype, count, len(w.tiles), k), gpu.facts)
-        problem = _PROBLEM.pack(
-            x.address + first * terms * x.token_stride, x.token_stride, count, k
-        )
-        result = y.address + first * y.token_stride, y.token_stride, y.element_stride
-        part = _PART.pack(gpu.address(w.tiles), n, 0, *result, *addend)
-        schedule = struct.pack(f"{len(plan.schedule)}i", *plan.schedule)
-        gpu.launch(plan.launch, problem + part + _UNUSED_PART * (_MAX_PARTS - 1) + schedule)
+    plan = _plan.choose(Work(w.format, dtype, tokens, len(w.tiles), k), gpu.facts)
+    problem = _PROBLEM.pack(x.address, x.token_stride, tokens, k)
+    part = _PART.pack(gpu.address(w.tiles), n, 0, w.gain(dtype), *y, *addend)
+    gpu.launch(plan.launch, problem + part + _UNUSED_PART * (_MAX_PARTS - 1) + plan.schedule)

@@ -5,8 +5,6 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-OPTIONS = ("-std=c++17",)
-
 # A wheel has the sources inside the package, a checkout beside it.
 _PACKAGE = Path(__file__).parent
 FOLDER = _PACKAGE / "kernels_cu"
@@ -19,6 +17,10 @@ _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 class Kernel(NamedTuple):
     header: str
     name: str  # A name expression.
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        return ("-std=c++17", "-arch=sm_90a") if "Wgmma" in self.name else ("-std=c++17",)
 
 
 @cache

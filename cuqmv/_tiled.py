@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cuqmv import _layout
-from cuqmv._arrays import NUMBERS, Array, DType, Shape, ceil_div
+from cuqmv._arrays import FLOAT16, NUMBERS, Array, DType, Shape, ceil_div
 from cuqmv._devices import Gpu
 from cuqmv._formats import STRIP_CHANNELS, TILE_K, Format
 from cuqmv._plain import Plain
@@ -35,13 +35,15 @@ class Tiled:
     shape: Shape
     gpu: Gpu
     tiles: Array  # uint8, (strips, bytes of a strip)
+    exponent: int  # Every weight is below 2 ** exponent in size.
 
     @classmethod
     def from_plain(cls, plain: Plain, gpu: Gpu) -> "Tiled":
         """`plain` must be on `gpu`."""
         format, shape = plain.format, plain.shape
         tiles = gpu.empty((count_strips(shape), _layout.strip_bytes(format, shape[-1])), np.uint8)
-        tiled = cls(format, shape, gpu, tiles)
+        with gpu.current():
+            tiled = cls(format, shape, gpu, tiles, math.frexp(plain.bound())[1])
         tiled._permute(TILE, plain)
         return tiled
 
@@ -57,10 +59,16 @@ class Tiled:
     def nbytes(self) -> int:
         return int(self.tiles.nbytes)
 
+    def gain(self, dtype: DType) -> float:
+        """What the GEMM multiplies weights by before it rounds them, so that they fit the type."""
+        if dtype == FLOAT16:
+            return 2.0 ** min(15 - self.exponent, 100)
+        return 2.0 ** (max(min(self.exponent, 60), -60) - self.exponent)
+
     def expert(self, index: int) -> "Tiled":
         strips = count_strips(self.shape[1:])
         tiles = self.tiles[index * strips : (index + 1) * strips]
-        return Tiled(self.format, self.shape[1:], self.gpu, tiles)
+        return Tiled(self.format, self.shape[1:], self.gpu, tiles, self.exponent)
 
     def dense(self, dtype: DType) -> Array:
         gpu, (n, k), strips = self.gpu, self.shape[-2:], len(self.tiles)

@@ -2,7 +2,8 @@
 // consecutive kernels overlap.
 //
 // fetch_tiles() is called by a whole warp. It fills the ring's slot with `count` tiles, one after
-// another, where lane i names tile i by its strip and column.
+// another, where lane i names tile i by its strip and column. `once` says that no other block
+// will read them.
 #pragma once
 #include "ring.cuh"
 
@@ -17,7 +18,7 @@ struct Ampere {
 
   template <class Format>
   static DEVICE void fetch_tiles(const Ring& ring, int lane, int count, const u8* strip,
-                                 int column) {
+                                 int column, bool once) {
     const u64 own_codes = (u64)Format::codes_of(strip, column);
     for (int i = 0; i < count; ++i) {
       const Shared to = ring.data() + i * Format::kTileBytes;
@@ -53,17 +54,17 @@ struct Hopper {
 
   template <class Format>
   static DEVICE void fetch_tiles(const Ring& ring, int lane, int count, const u8* strip,
-                                 int column) {
+                                 int column, bool once) {
     if (lane == 0) ptx::arrive_expecting(ring.full(), count * Format::kTileBytes);
     __syncwarp();
     if (lane >= count) return;
     const Shared to = ring.data() + lane * Format::kTileBytes;
     const u8* codes = Format::codes_of(strip, column);
     if constexpr (Format::kSharedFields) {
-      ptx::copy_bulk(to, codes, Format::kCodeBytes, ring.full());
-      ptx::copy_bulk(to + Format::kCodeBytes, strip, Format::kFieldBytes, ring.full());
+      ptx::copy_bulk(to, codes, Format::kCodeBytes, ring.full(), once);
+      ptx::copy_bulk(to + Format::kCodeBytes, strip, Format::kFieldBytes, ring.full(), once);
     } else {
-      ptx::copy_bulk(to, codes, Format::kTileBytes, ring.full());
+      ptx::copy_bulk(to, codes, Format::kTileBytes, ring.full(), once);
     }
   }
 };

@@ -70,27 +70,26 @@ struct Codes {
     for (int i = 0; i < kCount; ++i) word[kFirst + i] = loaded.word[i];
   }
 
-  DEVICE u32 aligned(int step, int i) const { return Width<kBits>::align(word, 4 * step + i); }
-
-  // The two codes of word i of a step's fragment, as 16-bit integers.
-  DEVICE u32 integers(int step, int i) const { return aligned(step, i) & kMask; }
+  // Word i of a step's fragment.
+  template <class Operand>
+  DEVICE u32 biased(int step, int i) const {
+    const u32 pair = Width<kBits>::align(word, 4 * step + i);
+    if constexpr (kBits <= Operand::kMantissaBits) {
+      return Operand::kMagic ? and_or(pair, kMask, Operand::kMagic) : pair & kMask;
+    } else {
+      // Eight bits overflow bfloat16's mantissa: 128 + the low seven, less 128 or 256.
+      static_assert(kBits == 8 && Operand::kMagic == BF16::kMagic);
+      const u32 low = and_or(pair, 0x007f007f, BF16::kMagic);
+      const u32 top = and_xor(pair, 0x00800080, BF16::kMagic | 0x00800080);
+      return BF16::fma(top, BF16::round(-1, -1), low);
+    }
+  }
 
   template <class Operand>
   DEVICE WeightFragment fragment(int step) const {
     WeightFragment result;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const u32 pair = aligned(step, i);
-      if constexpr (kBits <= Operand::kMantissaBits) {
-        result.word[i] = and_or(pair, kMask, Operand::kMagic);
-      } else {
-        // Eight bits overflow bfloat16's mantissa: 128 + the low seven, less 128 or 256.
-        static_assert(kBits == 8 && Operand::kMagic == BF16::kMagic);
-        const u32 low = and_or(pair, 0x007f007f, BF16::kMagic);
-        const u32 top = and_xor(pair, 0x00800080, BF16::kMagic | 0x00800080);
-        result.word[i] = ptx::fma_bf16x2(top, BF16::round(-1, -1), low);
-      }
-    }
+    for (int i = 0; i < 4; ++i) result.word[i] = biased<Operand>(step, i);
     return result;
   }
 };

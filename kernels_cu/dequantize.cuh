@@ -38,7 +38,7 @@ __global__ void dequantize(const DequantizeArguments arguments) {
       const int word = i / 2, half = word % 2;
       const int channel = first_channel + 8 * half;
       const int at = column * kTileK + step * kStepK + 8 * (word / 2) + 2 * quad + i % 2;
-      const float code = (u16)(codes.integers(step % kUnitSteps, word) >> 16 * (i % 2));
+      const float code = (u16)(codes.template biased<F16>(step % kUnitSteps, word) >> 16 * (i % 2));
       const float weight = groups.weight(2 * (group % kUnitGroups) + half, code);
       if (channel < channels && at < k) matrix[(i64)channel * k + at] = Number::round(weight);
     }

@@ -7,6 +7,7 @@
 //   bytes(groups)       its size in a tile of that many groups, a multiple of 16
 //   Run<groups, count>  `count` neighbouring groups, from a multiple of `count` on. It holds them
 //                       as they are stored, and decodes value 2 * group + half on demand.
+//                       times(i, factor) is that value times a power of two.
 #pragma once
 #include "numbers.cuh"
 
@@ -85,7 +86,7 @@ struct U6 {
 // The same value everywhere, and nothing stored.
 template <int kConstant>
 struct Fixed {
-  static constexpr bool kFixed = true;
+  static constexpr bool kFixed = true, kIntegers = true;
   static constexpr int kValue = kConstant;
 
   static DEVICE constexpr int bytes(int) { return 0; }
@@ -94,11 +95,12 @@ struct Fixed {
   struct Run {
     DEVICE void read(const u8*, u32, u32) {}
     DEVICE float operator[](int) const { return kValue; }
+    DEVICE float times(int, float factor) const { return kValue ? kValue * factor : 0; }
   };
 };
 
 struct Stored {
-  static constexpr bool kFixed = false;
+  static constexpr bool kFixed = false, kIntegers = false;
   static constexpr int kValue = 0;
 };
 
@@ -118,11 +120,14 @@ struct Floats : Stored {
     DEVICE float operator[](int i) const {
       return Number::widen(raw.word[i * kSize / 4] >> 8 * (i * kSize % 4));
     }
+    DEVICE float times(int i, float factor) const { return ptx::mul((*this)[i], factor); }
   };
 };
 
 template <class Integer>
 struct Integers : Stored {
+  static constexpr bool kIntegers = true;
+
   static DEVICE constexpr int bytes(int groups) { return plane_bytes(groups, Integer::kBits); }
 
   template <int kGroups, int kCount>
@@ -133,6 +138,9 @@ struct Integers : Stored {
       integers.read(field, (pair * kGroups + first) * 2);
     }
     DEVICE float operator[](int i) const { return integers.biased(i) - Integer::kBias; }
+    DEVICE float times(int i, float factor) const {
+      return fmaf(integers.biased(i), factor, -Integer::kBias * factor);
+    }
   };
 };
 
@@ -153,8 +161,10 @@ struct Stepped : Stored {
       steps.read(field + Integers<Integer>::bytes(kGroups), pair, 0);
     }
     // Exact: the bias times the step, and the result, both fit in 24 bits.
-    DEVICE float operator[](int i) const {
-      return fmaf(integers.biased(i), steps[i % 2], -Integer::kBias * steps[i % 2]);
+    DEVICE float times(int i, float factor) const {
+      const float step = steps[i % 2] * factor;
+      return fmaf(integers.biased(i), step, -Integer::kBias * step);
     }
+    DEVICE float operator[](int i) const { return times(i, 1); }
   };
 };

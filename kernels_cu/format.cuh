@@ -30,6 +30,12 @@ struct Format {
   static constexpr int kPivot = kShifted ? 0 : Zero::kValue;
   static_assert(Offset::kValue == 0);
 
+  static constexpr bool kZeroIsNought = Zero::kFixed && Zero::kValue == 0;
+  // Every weight is a scale times an integer. Integer zeros are at most 2^bits, and below 256.
+  static constexpr bool kScaledIntegers = Zero::kIntegers && Offset::kFixed;
+  template <class Number>
+  static constexpr bool kScalesAre = kSame<Scale, Floats<Number>>;
+
   static DEVICE i64 strip_bytes(int columns) {
     return kSharedFields ? kFieldBytes + (i64)columns * kCodeBytes : (i64)columns * kTileBytes;
   }
@@ -54,7 +60,7 @@ struct Format {
     }
 
     DEVICE float shift(int i) const {
-      if constexpr (Zero::kFixed && Zero::kValue == 0) return offset[i];
+      if constexpr (kZeroIsNought) return offset[i];
       else return ptx::fma(-scale[i], zero[i], offset[i]);
     }
 

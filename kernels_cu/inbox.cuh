@@ -1,5 +1,5 @@
 // Where the blocks of a cluster, which split K among them, send each other their partial sums.
-// sm_90 and later.
+// Sending needs sm_90.
 #pragma once
 #include "ring.cuh"
 
@@ -25,12 +25,11 @@ class Inbox {
                      ptx::in_block(rank, ring.full()));
   }
 
-  // Block. It may end after this, since nobody has anything left to send it.
+  // The block may end after this, since nobody has anything left to send it.
+  DEVICE void wait() const { ring.wait_until_full(); }
+
   template <class Sums>
-  DEVICE const Sums* receive() const {
-    ring.wait_until_full();
-    return ptx::pointer<Sums>(ring.data());
-  }
+  DEVICE Sums* data() const { return ptx::pointer<Sums>(ring.data()); }
 
  private:
   Ring ring;

@@ -55,6 +55,11 @@ struct Matvec {
   static constexpr int kRows = kTokens * Number::kTerms;
   using Tile = MatvecTile<Format, typename Number::Operand, kRows, kFolds>;
 
+  // Told that one block must fit on an SM, the compiler spends every register on running loads
+  // ahead. That is faster, but with much to load it overshoots and spills.
+  static constexpr bool kEager = __CUDA_ARCH__ == 900 && Card::kClusters && Format::kFieldBytes <= 512 &&
+                                 !(kRows > 8 && Format::kShifted && Format::kGroups == 8);
+
   const MatvecArguments& arguments;
   const Problem& problem = arguments.problem;
   const int lane = ptx::keep(threadIdx.x % kLanes);
@@ -108,7 +113,7 @@ struct Matvec {
     for (int left = strips * columns; left > 0; left -= consumers) {
       const u8* strip = Epilogue::template find_strip<Format>(problem, first_strip + tile.strip);
       ring.wait_until_free();
-      Card::template fetch_tiles<Format>(ring, lane, lesser(left, consumers), strip, first_column + tile.column);
+      Card::template fetch_tiles<Format>(ring, lane, lesser(left, consumers), strip, first_column + tile.column, true);
       ring.advance();
       tile.advance();
     }
@@ -208,7 +213,7 @@ struct Matvec {
   DEVICE void store(u32 output, float sum) const {
     const u32 channel = output % kStripChannels, token = output / kStripChannels % kTokens;
     const u32 strip = first_strip + output / kStripChannels / kTokens;
-    if (token < tokens) Epilogue::template store<Number>(problem, token, strip, channel, sum);
+    if (token < tokens) Epilogue::template store<Number>(problem, token, strip, channel, {sum});
   }
 
   // Each block finishes a share of the outputs. Its inbox gets that share from every block.
@@ -219,7 +224,8 @@ struct Matvec {
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < outputs(); i += blockDim.x)
       inbox.send(i / share, rank * share + i % share, own_sum(i));
-    const float* received = inbox.receive<float>();
+    inbox.wait();
+    const float* received = inbox.data<float>();
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < share; i += blockDim.x) {
       float sum = received[i];
@@ -230,10 +236,8 @@ struct Matvec {
   }
 };
 
-// The bound allows 96 registers: 20 warps then fit on an SM, as one block or as the blocks of two
-// consecutive kernels.
 template <class Format, class Number, int kTokens, int kFolds, class Card, class Epilogue>
-__global__ void __launch_bounds__((kTokens * Number::kTerms > 8 ? 16 : 20) * kLanes, 1)
+__global__ void __launch_bounds__((kTokens * Number::kTerms > 8 ? 16 : 20) * kLanes, (Matvec<Format, Number, kTokens, kFolds, Card, Epilogue>::kEager))
     matvec(const __grid_constant__ MatvecArguments arguments) {
   Matvec<Format, Number, kTokens, kFolds, Card, Epilogue>{arguments}.run();
 }

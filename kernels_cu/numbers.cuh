@@ -20,11 +20,20 @@ struct F16 {
   static constexpr int kMantissaBits = 10;
   static constexpr u32 kOnes = 0x3c003c00;
 
+  // The form for arithmetic in 16 bits.
+  struct Normal {
+    static constexpr u32 kMagic = 0x64006400;
+    static constexpr int kBias = 1024, kMantissaBits = 10;
+  };
+
   static DEVICE float widen(u32 bits) { return ptx::widen_f16(bits); }
   static DEVICE u32 round(float low, float high = 0) { return ptx::round_f16x2(low, high); }
+  static DEVICE u32 fma(u32 a, u32 b, u32 c) { return ptx::fma_f16x2(a, b, c); }
   static DEVICE SumFragment mma(WeightFragment w, TokenFragment x, SumFragment sums) {
     return ptx::mma_f16(w, x, sums);
   }
+  template <class Sums>
+  static DEVICE void wgmma(Sums& sums, WeightFragment w, u64 x) { ptx::wgmma_f16(sums, w, x); }
 };
 
 struct BF16 {
@@ -37,12 +46,16 @@ struct BF16 {
   static constexpr float kUnit = 1;
   static constexpr int kMantissaBits = 7;
   static constexpr u32 kOnes = 0x3f803f80;
+  using Normal = BF16;
 
   static DEVICE float widen(u32 bits) { return __uint_as_float(bits << 16); }
   static DEVICE u32 round(float low, float high = 0) { return ptx::round_bf16x2(low, high); }
+  static DEVICE u32 fma(u32 a, u32 b, u32 c) { return ptx::fma_bf16x2(a, b, c); }
   static DEVICE SumFragment mma(WeightFragment w, TokenFragment x, SumFragment sums) {
     return ptx::mma_bf16(w, x, sums);
   }
+  template <class Sums>
+  static DEVICE void wgmma(Sums& sums, WeightFragment w, u64 x) { ptx::wgmma_bf16(sums, w, x); }
 };
 
 // A float32 token reaches the tensor cores as two neighbouring rows of bfloat16 that add up to it.

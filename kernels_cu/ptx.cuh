@@ -50,6 +50,11 @@ DEVICE float fma(float a, float b, float c) {
   return c;
 }
 
+DEVICE u32 fma_f16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
 DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
   asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
   return c;
@@ -97,7 +102,74 @@ DEVICE void load_matrices(TokenFragment& first, TokenFragment& second, Shared ro
                : "r"(row));
 }
 
-// ---- Barriers in shared memory
+// ---- Tensor cores, for a warpgroup: four warps, from a multiple of four on. sm_90a.
+
+// Describes B: rows of 128 bytes in the 128-byte swizzle, from an address aligned to 1024, of which
+// the product takes step `step`.
+DEVICE u64 describe(Shared rows, int step) {
+  return 0x40000040ull << 32 | (rows & 0x3ffff) / 16 + (0x10000 + 2 * step);
+}
+
+#define CUQMV_LIST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define CUQMV_LIST_64 CUQMV_LIST_32 \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define CUQMV_LIST_96 CUQMV_LIST_64 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define CUQMV_LIST_128 CUQMV_LIST_96 \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define CUQMV_LIST_160 CUQMV_LIST_128 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define CUQMV_OCTET(i) \
+  "+f"(d[i].value[0]), "+f"(d[i].value[1]), "+f"(d[i].value[2]), "+f"(d[i].value[3])
+#define CUQMV_FOUR(i) CUQMV_OCTET(i), CUQMV_OCTET(i + 1), CUQMV_OCTET(i + 2), CUQMV_OCTET(i + 3)
+#define CUQMV_SUMS_32 CUQMV_FOUR(0)
+#define CUQMV_SUMS_64 CUQMV_SUMS_32, CUQMV_FOUR(4)
+#define CUQMV_SUMS_96 CUQMV_SUMS_64, CUQMV_FOUR(8)
+#define CUQMV_SUMS_128 CUQMV_SUMS_96, CUQMV_FOUR(12)
+#define CUQMV_SUMS_160 CUQMV_SUMS_128, CUQMV_FOUR(16)
+#define CUQMV_WGMMA_OF(type, n, operands)                                                       \
+  DEVICE void wgmma_##type(SumFragment (&d)[n / 8], WeightFragment a, u64 b) {                  \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." #type "." #type              \
+                 " {" CUQMV_LIST_##n "}, " operands ", 1, 1, 1, 0;"                             \
+                 : CUQMV_SUMS_##n                                                               \
+                 : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]),              \
+                   "l"(b));                                                                     \
+  }
+#define CUQMV_WGMMA(n, operands) CUQMV_WGMMA_OF(f16, n, operands) CUQMV_WGMMA_OF(bf16, n, operands)
+
+// Warpgroup. wgmma_f16 and wgmma_bf16 start D += A * B, for n rows of B in shared memory.
+CUQMV_WGMMA(32, "{%16, %17, %18, %19}, %20")
+CUQMV_WGMMA(64, "{%32, %33, %34, %35}, %36")
+CUQMV_WGMMA(96, "{%48, %49, %50, %51}, %52")
+CUQMV_WGMMA(128, "{%64, %65, %66, %67}, %68")
+CUQMV_WGMMA(160, "{%80, %81, %82, %83}, %84")
+
+// Warpgroup. A batch is a fence, its products, and a commit. Waiting leaves the last few running.
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int kRunning>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kRunning) : "memory");
+}
+
+// No instruction. The compiler cannot move work on these registers past a fence or a wait.
+DEVICE void pin(WeightFragment& a) {
+  asm volatile("" : "+r"(a.word[0]), "+r"(a.word[1]), "+r"(a.word[2]), "+r"(a.word[3]));
+}
+DEVICE void pin(SumFragment& d) {
+  asm volatile("" : "+f"(d.value[0]), "+f"(d.value[1]), "+f"(d.value[2]), "+f"(d.value[3]));
+}
+
+// Warpgroup. Sets each thread's registers.
+template <int kCount>
+DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount)); }
+template <int kCount>
+DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount)); }
+
+// ---- Barriers
+
+// Like __syncthreads, for only this many of the block's warps.
+DEVICE void sync_warps(int warps) { asm volatile("bar.sync 1, %0;" ::"r"(warps * kLanes) : "memory"); }
 
 DEVICE void init_barrier(Shared barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals)
@@ -136,6 +208,8 @@ DEVICE void copy_async(Shared to, const u8* from, int bytes) {
                ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Arrives once all of this thread's copy_async calls have landed.
 DEVICE void arrive_after_copies(Shared barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier)
@@ -148,13 +222,13 @@ DEVICE void arrive_expecting(Shared barrier, int bytes) {
                ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-// sm_90. For data that is read once: it is the first to leave L2.
-DEVICE void copy_bulk(Shared to, const u8* from, int bytes, Shared barrier) {
-  constexpr u64 kEvictFirst = 0x12F0000000000000;
+// sm_90. Data that is read only once is marked to leave L2 first.
+DEVICE void copy_bulk(Shared to, const u8* from, int bytes, Shared barrier, bool once) {
+  constexpr u64 kEvictFirst = 0x12F0000000000000, kEvictNormal = 0x1000000000000000;
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%1], %2, [%3], %4;"
                ::"r"(to), "l"(from), "r"(bytes), "r"(barrier),
-                 "l"(kEvictFirst) : "memory");
+                 "l"(once ? kEvictFirst : kEvictNormal) : "memory");
 }
 
 // sm_90. Orders this thread's view of shared memory before the copy engine's and wgmma's.
@@ -182,6 +256,12 @@ DEVICE Shared in_block(u32 rank, Shared at) {
 DEVICE void store_async(Shared to, float value, Shared barrier) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];"
                ::"r"(to), "f"(value), "r"(barrier) : "memory");
+}
+DEVICE void store_async(Shared to, SumFragment d, Shared barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+               " [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(to), "f"(d.value[0]), "f"(d.value[1]), "f"(d.value[2]), "f"(d.value[3]),
+                 "r"(barrier) : "memory");
 }
 
 // ---- Overlap of consecutive kernels

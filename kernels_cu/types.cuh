@@ -31,6 +31,11 @@ struct alignas(16) SumFragment {
 
 using Shared = u32;  // An address in shared memory.
 
+template <class A, class B>
+constexpr bool kSame = false;
+template <class T>
+constexpr bool kSame<T, T> = true;
+
 template <class T>
 DEVICE constexpr T lesser(T a, T b) { return a < b ? a : b; }
 template <class T>

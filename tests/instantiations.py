@@ -14,12 +14,12 @@ from tests.nvrtc import compile_kernel
 from tests.support import DTYPES, SCHEMES, WIDTHS, pack_arguments
 
 CARDS = {
-    80: Facts(80, 108, 163 << 10, True),
-    86: Facts(86, 84, 99 << 10, True),
-    89: Facts(89, 128, 99 << 10, True),
-    90: Facts(90, 132, 227 << 10, True),
-    100: Facts(100, 148, 227 << 10, True),
-    120: Facts(120, 170, 99 << 10, True),
+    80: Facts(80, 108, 163 << 10, overlap=True, wgmma=False),
+    86: Facts(86, 84, 99 << 10, overlap=True, wgmma=False),
+    89: Facts(89, 128, 99 << 10, overlap=True, wgmma=False),
+    90: Facts(90, 132, 227 << 10, overlap=True, wgmma=True),
+    100: Facts(100, 148, 227 << 10, overlap=True, wgmma=False),
+    120: Facts(120, 170, 99 << 10, overlap=True, wgmma=False),
 }
 
 

@@ -18,8 +18,9 @@ class Compiled(NamedTuple):
 def compile_kernel(kernel, architecture):
     _, program = nvrtc.nvrtcCreateProgram(_source.read(kernel.header).encode(), b"k.cu", 0, [], [])
     nvrtc.nvrtcAddNameExpression(program, kernel.name.encode())
-    # CuPy adds the first two.
-    options = [f"-arch=sm_{architecture}", "-ftz=true", *_source.OPTIONS, "--ptxas-options=-v"]
+    options = [*kernel.options, "-ftz=true", "--ptxas-options=-v"]  # CuPy adds -ftz.
+    if "-arch=sm_90a" not in options:
+        options.append(f"-arch=sm_{architecture}")
     if nvrtc.nvrtcVersion()[1:] >= (12, 9):
         options.append("--no-cache")  # Or the log may be empty.
     (error,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])

@@ -2,6 +2,7 @@
 #pragma once
 #include "runtime.h"
 
+#define __CUDA_ARCH__ 0
 #define __device__
 #define __global__
 #define __forceinline__ inline

@@ -31,6 +31,7 @@ inline u32 fma_pair(bool bf16, u32 a, u32 b, u32 c) {
   }
   return result;
 }
+inline u32 fma_f16x2(u32 a, u32 b, u32 c) { return fma_pair(false, a, b, c); }
 inline u32 fma_bf16x2(u32 a, u32 b, u32 c) { return fma_pair(true, a, b, c); }
 
 inline float widen_f16(u16 bits) { return emulator::widen(false, bits); }
@@ -60,6 +61,32 @@ inline void load_matrices(TokenFragment& first, TokenFragment& second, Shared ro
   first = {{words[0], words[1]}}, second = {{words[2], words[3]}};
 }
 
+inline u64 describe(Shared rows, int step) { return rows + 32 * step; }
+
+// Each warp's share of a wgmma is a row of mma. It runs as late as it may, at the wait.
+inline void wgmma(emulator::Operand type, SumFragment* d, int octets, WeightFragment a, Shared b) {
+  emulator::start_wgmma(type, a.word, pointer(b), d->value, octets);
+}
+template <int kOctets>
+void wgmma_f16(SumFragment (&d)[kOctets], WeightFragment a, Shared b) {
+  wgmma(emulator::kF16, d, kOctets, a, b);
+}
+template <int kOctets>
+void wgmma_bf16(SumFragment (&d)[kOctets], WeightFragment a, Shared b) {
+  wgmma(emulator::kBF16, d, kOctets, a, b);
+}
+inline void wgmma_fence() {}
+using emulator::wgmma_commit;
+template <int kRunning>
+void wgmma_wait() { emulator::wgmma_wait(kRunning); }
+template <class Fragment>
+void pin(Fragment&) {}
+template <int>
+void shrink_registers() {}
+template <int>
+void grow_registers() {}
+
+using emulator::sync_warps;
 inline void init_barrier(Shared at, int arrivals) { emulator::init_barrier(pointer(at), arrivals); }
 inline void arrive(Shared at) { emulator::arrive(pointer(at), 0); }
 inline void arrive_expecting(Shared at, int bytes) { emulator::arrive(pointer(at), bytes); }
@@ -68,10 +95,11 @@ inline bool phase_is_over(Shared at, u32 parity) {
   return emulator::phase_is_over(pointer(at), parity);
 }
 
+inline void wait_for_copies() {}
 inline void copy_async(Shared to, const u8* from, int bytes = 16) {
   emulator::copy_async(pointer(to), from, bytes);
 }
-inline void copy_bulk(Shared to, const u8* from, int bytes, Shared barrier) {
+inline void copy_bulk(Shared to, const u8* from, int bytes, Shared barrier, bool) {
   emulator::copy_bulk(pointer(to), from, bytes, pointer(barrier));
 }
 

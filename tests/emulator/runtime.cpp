@@ -11,6 +11,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <memory>
 #include <random>
@@ -40,12 +41,22 @@ struct Phase {
   unsigned number;
 };
 
+struct Wgmma {
+  Operand type;
+  unsigned a[4];
+  const Byte* b;
+  float* d;
+  int octets, batch;
+};
+
 struct Fiber : Thread {
   jmp_buf state;
   bool started, done;
   int index, cluster_arrivals;
   std::vector<Copy> copies;
   Phase last_late_arrival;
+  std::deque<Wgmma> wgmmas;
+  int batches;
 };
 
 struct Meeting {
@@ -71,7 +82,7 @@ struct {
   std::vector<Fiber> fibers;
   std::vector<Warp> warps;
   std::map<void*, Barrier> barriers;
-  std::vector<Meeting> blocks;
+  std::vector<Meeting> blocks, parts_of_blocks;
   Grid grid;
   int arrivals;
   bool progressed;
@@ -205,7 +216,7 @@ void launch(void (*body)(const void*), const void* arguments, const Grid& grid) 
   for (unsigned first = 0; first < grid.blocks && !failure; first += grid.cluster) {
     memset(shared, 0xff, grid.cluster * stride);
     cluster = {body, arguments, std::vector<Fiber>(threads), std::vector<Warp>(threads / 32),
-               {}, std::vector<Meeting>(grid.cluster), grid};
+               {}, std::vector<Meeting>(grid.cluster), std::vector<Meeting>(grid.cluster), grid};
     for (unsigned i = 0; i < threads; ++i) {
       const unsigned rank = i / grid.threads;
       cluster.fibers[i].index = i;
@@ -243,6 +254,9 @@ Byte* in_block(unsigned rank, Byte* at) {
 void sync_block() {
   meet(cluster.blocks[fiber().index / cluster.grid.threads], cluster.grid.threads, [] {});
 }
+void sync_warps(int warps) {
+  meet(cluster.parts_of_blocks[fiber().index / cluster.grid.threads], 32 * warps, [] {});
+}
 void sync_warp() { meet(warp().meeting, 32, [] {}); }
 
 unsigned long long shuffle(unsigned long long value, int source) {
@@ -279,6 +293,28 @@ void mma(Operand type, const unsigned* a, const unsigned* b, float* c) {
       }
   });
   memcpy(c, w.sums[lane()], 16);
+}
+
+void start_wgmma(Operand type, const unsigned* a, const Byte* b, float* d, int octets) {
+  require_shared(b - (uintptr_t)b % 128, 1024 * octets, 1024);
+  fiber().wgmmas.push_back({type, {a[0], a[1], a[2], a[3]}, b, d, octets, fiber().batches});
+}
+
+void wgmma_commit() { ++fiber().batches; }
+
+void wgmma_wait(int running) {
+  auto& waiting = fiber().wgmmas;
+  for (; !waiting.empty() && waiting[0].batch < fiber().batches - running; waiting.pop_front()) {
+    const Wgmma& next = waiting[0];
+    for (int octet = 0; octet < next.octets; ++octet) {
+      unsigned b[2];
+      for (int i = 0; i < 2; ++i) {
+        const auto at = (uintptr_t)next.b + (8 * octet + lane() / 4) * 128 + 16 * i + lane() % 4 * 4;
+        b[i] = *(const unsigned*)(at ^ at / 128 % 8 * 16);
+      }
+      mma(next.type, next.a, b, next.d + 4 * octet);
+    }
+  }
 }
 
 void load_matrices(unsigned* words, const Byte* row) {

@@ -22,9 +22,13 @@ unsigned char* in_block(unsigned rank, unsigned char* at);
 
 void sync_block();
 void sync_warp();
+void sync_warps(int warps);
 unsigned long long shuffle(unsigned long long value, int lane);
 enum Operand { kF16, kBF16, kTF32 };
 void mma(Operand type, const unsigned* a, const unsigned* b, float* c);
+void start_wgmma(Operand type, const unsigned* a, const unsigned char* b, float* d, int octets);
+void wgmma_commit();
+void wgmma_wait(int running);
 void load_matrices(unsigned* words, const unsigned char* row);
 
 void init_barrier(void* barrier, int arrivals);

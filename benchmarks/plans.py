@@ -1,0 +1,56 @@
+"""Time every plan that the planner weighs, to tune its costs: python -m benchmarks.plans --help"""
+
+import argparse
+import itertools
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+from benchmarks import timing, workload
+from cuqmv import _plan
+from cuqmv._arrays import BFLOAT16
+from cuqmv._devices import find_gpu
+
+
+def sweep(product, tokens, within):
+    """(plan, microseconds), with the planner's choice first."""
+    stored = product.copies[0]._stored
+    work = _plan.Work(stored.format, BFLOAT16, tokens, len(stored.tiles), stored.shape[1])
+    plans = sorted(_plan.plans(work, find_gpu().facts), key=lambda plan: plan.cost())
+    plans = [plan for plan in plans if plan.cost() <= within * plans[0].cost()]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(find_gpu().compile, {plan.launch.kernel for plan in plans}))
+    for plan in plans:
+        with mock.patch.object(_plan, "choose", return_value=plan):
+            yield plan, product.time(tokens)
+
+
+def run(shapes, formats, token_counts, within):
+    for shape, format in itertools.product(shapes, formats):
+        product = workload.Product(shape, format)
+        for tokens in token_counts:
+            times = list(sweep(product, tokens, within))
+            best, least = min(times, key=lambda timed: timed[1])
+            print(f"{format} {shape} {tokens}: {times[0][1]:.1f} us, best {least:.1f} by {best}")
+            cell = {"format": format, "n": shape[0], "k": shape[1], "tokens": tokens}
+            yield cell | {"plans": {repr(plan): time for plan, time in times}}
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--shapes", nargs="+", metavar="NxK")
+    parser.add_argument("--formats", nargs="+", default=workload.FORMATS)
+    parser.add_argument("--tokens", nargs="+", type=int, default=workload.MATVEC_TOKENS)
+    parser.add_argument("--within", type=float, default=2, help="of the least predicted cost")
+    parser.add_argument("--json", type=Path, default=Path("build/plans.json"))
+    options = parser.parse_args()
+    shapes = [tuple(map(int, shape.split("x"))) for shape in options.shapes or []]
+    timing.REPLAYS = 3
+    cells = list(run(shapes or workload.SHAPES, options.formats, options.tokens, options.within))
+    options.json.parent.mkdir(parents=True, exist_ok=True)
+    options.json.write_text(json.dumps(cells, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,164 @@
+"""Plans for kernels_cu/gemm.cuh."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from cuqmv._arrays import NUMBERS, DType, ceil_div
+from cuqmv._devices import Facts, Launch
+from cuqmv._formats import Format
+from cuqmv._layout import tile_bytes
+from cuqmv._plan.work import (
+    SharedMemory,
+    Work,
+    card,
+    cluster_sizes,
+    log2,
+    overlaps,
+    pack_integers,
+    shared_budget,
+    terms,
+)
+from cuqmv._source import Kernel
+
+_PRODUCERS = 4
+_FRAGMENTS_BYTES = 16 * (32 + 4)  # A warp's sums of one strip and 8 rows, in the inbox.
+
+
+class Tiling(NamedTuple):
+    """What one kernel is compiled for."""
+
+    rows: int  # Of x, in a block.
+    warp_strips: int
+
+
+_WGMMA_TILINGS = [Tiling(rows, 1) for rows in (32, 64, 96, 128, 160)]
+_WGMMA_TILINGS += [Tiling(rows, 2) for rows in (96, 128, 160)]
+_MMA_TILINGS = [Tiling(32, 1), Tiling(64, 1), Tiling(96, 1), Tiling(128, 1), Tiling(64, 2)]
+
+
+@dataclass(frozen=True)
+class GemmPlan:
+    work: Work = field(repr=False)
+    facts: Facts = field(repr=False)
+    tiling: Tiling
+    consumers: int
+    ways: int  # The warps that share a strip.
+    splits: int  # The blocks of a cluster.
+    resident: int  # Blocks to an SM.
+    weight_slots: int
+    x_slots: int
+
+    @property
+    def block_strips(self) -> int:
+        return self.consumers // self.ways * self.tiling.warp_strips
+
+    @property
+    def tiles(self) -> tuple[int, int]:
+        """Along the strips, and along the tokens."""
+        work = self.work
+        rows = work.tokens * terms(work.dtype)
+        return ceil_div(work.strips, self.block_strips), ceil_div(rows, self.tiling.rows)
+
+    @cached_property
+    def launch(self) -> Launch:
+        return Launch(
+            kernel(self.work.format, self.work.dtype, self.tiling, self.facts),
+            blocks=self.tiles[0] * self.tiles[1] * self.splits,
+            threads=32 * (self.consumers + _PRODUCERS),
+            shared_bytes=self._layout[0],
+            overlap=overlaps(self.facts),
+            cluster=self.splits,
+        )
+
+    @cached_property
+    def schedule(self) -> bytes:
+        """The fields of GemmArguments that follow the problem."""
+        work, tiles = self.work, self.tiles
+        shares = work.strips, *tiles, ceil_div(work.tokens, tiles[1])
+        return pack_integers(*self._layout[1], *shares, log2(self.splits), log2(self.ways))
+
+    def cost(self) -> float:
+        work, rows = self.work, self.tiling.rows
+        blocks = self.tiles[0] * self.tiles[1] * self.splits
+        column = max(self.block_strips * max(2 * rows, 220), rows * 16 + self.block_strips * 72)
+        block = 6000 + ceil_div(work.columns, self.splits) * column
+        return ceil_div(blocks, self.facts.processors) * block
+
+    @cached_property
+    def _layout(self) -> tuple[int, tuple[int, ...]]:
+        # The inbox's barrier has a place of its own, but its sums overwrite the rings.
+        rows, warp_strips = self.tiling
+        afterwards = SharedMemory()
+        inbox = afterwards.ring(1, self.consumers * warp_strips * rows // 8 * _FRAGMENTS_BYTES)
+        memory = SharedMemory(start=inbox[0])
+        weights = memory.ring(self.weight_slots, self.block_strips * tile_bytes(self.work.format))
+        x = memory.ring(self.x_slots, 128 * rows, alignment=1024)
+        return max(memory.size, afterwards.size), (*weights, *x, *inbox)
+
+
+def tilings(dtype: DType, tokens: int, facts: Facts) -> list[Tiling]:
+    """Those that are worth weighing for this many tokens or fewer."""
+    listed = _WGMMA_TILINGS if _uses_wgmma(facts) else _MMA_TILINGS
+    if terms(dtype) > 1:  # The weights' second term takes the registers of larger tiles.
+        listed = [tiling for tiling in listed if tiling.rows * tiling.warp_strips <= 96]
+    return [tiling for tiling in listed if tiling.rows < tokens * terms(dtype) + 32]
+
+
+def kernel(format: Format, dtype: DType, tiling: Tiling, facts: Facts) -> Kernel:
+    loop = "WgmmaLoop" if _uses_wgmma(facts) else "MmaLoop"
+    loop += f"<{format.cuda}, {NUMBERS[dtype]}, {tiling.rows}, {tiling.warp_strips}>"
+    warps = _most_warps(format, dtype, tiling, facts)
+    return Kernel("gemm.cuh", f"gemm<{loop}, {card(facts)}, Linear, {warps}>")
+
+
+def plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
+    for tiling in tilings(work.dtype, work.tokens, facts):
+        # Consumers, ways, and blocks to an SM.
+        blocks = [(8, 1, 1)]
+        if not _uses_wgmma(facts):
+            blocks += [(8, 2, 1), (8, 4, 1)]
+        elif _most_warps(work.format, work.dtype, tiling, facts) == 24:
+            blocks += [(8, 1, 2), (16, 1, 1)]
+        for block, splits in itertools.product(blocks, cluster_sizes(facts, work.columns)):
+            plan = _fit(work, facts, tiling, *block, splits)
+            if plan:
+                yield plan
+
+
+def _fit(
+    work: Work, facts: Facts, tiling: Tiling, consumers: int, ways: int, resident: int, splits: int
+) -> GemmPlan | None:
+    """The deepest rings that fit. A slot of weights lasts as long as four of x."""
+    for weight_slots, x_slots in (
+        (4, 16),
+        (4, 12),
+        (3, 12),
+        (3, 8),
+        (2, 8),
+        (2, 6),
+        (2, 5),
+        (2, 4),
+        (2, 3),
+        (1, 4),
+    ):
+        plan = GemmPlan(
+            work, facts, tiling, consumers, ways, splits, resident, weight_slots, x_slots
+        )
+        if x_slots % ways == 0 and plan._layout[0] <= shared_budget(facts, resident):
+            return plan
+    return None
+
+
+def _uses_wgmma(facts: Facts) -> bool:
+    return facts.wgmma and facts.capability == 90
+
+
+def _most_warps(format: Format, dtype: DType, tiling: Tiling, facts: Facts) -> int:
+    """On an SM. With 24, each thread has 80 registers, and with 12 it has 168."""
+    light = (
+        tiling.rows <= 64 and terms(dtype) == 1 and tile_bytes(format) - 512 * format.bits <= 512
+    )
+    return 24 if light and _uses_wgmma(facts) else 12
