@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]*Version: *\([0-9]*\).*/\1/p' | head -1)
 CUDA ?= $(if $(DRIVER),$(if $(filter 10 11 12,$(DRIVER)),cuda12,cuda13))
 
-.PHONY: demo test lint spills benchmark
+.PHONY: demo test lint spills sanitize benchmark
 
 demo: $(VENV)/has-run-$(CUDA)
 	$(BIN)/cuqmv demo $(if $(FILE),"$(FILE)")
@@ -25,6 +25,11 @@ lint: $(DEV)
 
 spills: $(DEV)
 	$(BIN)/python -m tests.instantiations
+
+sanitize: $(DEV)
+	for tool in memcheck racecheck synccheck; do \
+		compute-sanitizer --tool $$tool --error-exitcode 1 $(BIN)/python -m tests.sanitize || exit; \
+	done
 
 benchmark: $(DEV)
 	$(BIN)/pip install -q -e '.[peers]'

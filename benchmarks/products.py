@@ -10,13 +10,14 @@ import cupy as cp
 import numpy as np
 
 from benchmarks import peers, workload
-from benchmarks.timing import pretending, read_bandwidth
+from benchmarks.timing import pretending, read_bandwidth, rest
 from cuqmv._formats import FORMAT_NAMES
 
 # Each is (shapes, formats, token counts).
 SUITES = {
     "matvec": (workload.SHAPES, workload.FORMATS, workload.MATVEC_TOKENS),
     "formats": ([workload.HEADLINE], [f for f in FORMAT_NAMES if f not in workload.FORMATS], [1]),
+    "gemm": (workload.GEMM_SHAPES, workload.FORMATS, workload.GEMM_TOKENS),
 }
 COLUMNS = "chained", "isolated", "float16", "pre_hopper"
 
@@ -43,10 +44,12 @@ class Rivals:
     def measure(self, shape, format, tokens):
         times = dict(self.stored.get((format, *shape, tokens), {}))
         if (shape, format) in self.humming:
+            rest(tokens)
             times["humming"] = self.humming[shape, format].time(tokens)
         if self.live and format in ("q4_k", "int4") and tokens <= 64:
             times["tinygemm"] = peers.time_tinygemm(shape, format, tokens)
         if self.live and (shape, tokens) not in self.dense:
+            rest(tokens)
             self.dense[shape, tokens] = peers.time_cublas(shape, tokens)
         return {"peers": times, "cublas": self.dense.get((shape, tokens))}
 
@@ -60,6 +63,7 @@ def run_suite(name, bandwidth, stored, live):
     cells = []
     for tokens, (shape, format) in itertools.product(token_counts, products):
         product = products[shape, format]
+        rest(tokens)
         cell = {"suite": name, "format": format, "n": shape[0], "k": shape[1], "tokens": tokens}
         cell |= {"floor": product.bytes / bandwidth} | measure(product, tokens)
         cells.append(cell | rivals.measure(shape, format, tokens))
@@ -86,9 +90,20 @@ def describe(cell):
     return line
 
 
+def run_steps():
+    """What one more row costs, at every count where a plan can change."""
+    steps = []
+    for shape, format in itertools.product(workload.GEMM_SHAPES, workload.FORMATS):
+        product = workload.Product(shape, format)
+        times = {m: [product.time(m), product.time(m + 1)] for m in workload.STEP_TOKENS}
+        print(f"{format} {shape}", *(f"{m}:{b / a:.2f}" for m, (a, b) in times.items()), flush=True)
+        steps.append({"format": format, "n": shape[0], "k": shape[1], "times": times})
+    return steps
+
+
 def main():
     parser = argparse.ArgumentParser(description="Times are microseconds for each call.")
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--suites", nargs="+", choices=[*SUITES, "steps"], default=list(SUITES))
     parser.add_argument("--json", type=Path, default=Path("build/products.json"))
     parser.add_argument("--stored", help="a CSV of peers' times: peer, format, N, K, M, us")
     parser.add_argument("--no-live-peers", action="store_true")
@@ -101,7 +116,10 @@ def main():
     report = {"card": card, "bytes_per_microsecond": bandwidth, "cells": []}
     options.json.parent.mkdir(parents=True, exist_ok=True)
     for name in options.suites:
-        report["cells"] += run_suite(name, bandwidth, stored, not options.no_live_peers)
+        if name == "steps":
+            report["steps"] = run_steps()
+        else:
+            report["cells"] += run_suite(name, bandwidth, stored, not options.no_live_peers)
         options.json.write_text(json.dumps(report, indent=1))
 
 

@@ -1,6 +1,7 @@
 """Timing by graph replay, and the memory bandwidth that sets the floor."""
 
 import statistics
+import time
 from contextlib import contextmanager
 
 import cupy as cp
@@ -9,6 +10,7 @@ from cuqmv._devices import find_gpu
 
 ROTATED_BYTES = 400e6  # Eight times the H100's L2.
 REPLAYS = 11
+ENOUGH_MILLISECONDS = 30
 
 READ_KERNEL = """
 extern "C" __global__ void read(const uint4* data, unsigned* sink) {
@@ -26,6 +28,12 @@ def count_copies(nbytes: int) -> int:
     return max(8, int(ROTATED_BYTES // nbytes) + 1)
 
 
+def rest(tokens: int) -> None:
+    """Large products throttle the card, and would slow whatever is timed next."""
+    if tokens >= 1024:
+        time.sleep(0.4)
+
+
 def time_replays(replay, stream) -> float:
     """The median microseconds of `replay`, each time queued behind an untimed one."""
     times = []
@@ -37,6 +45,8 @@ def time_replays(replay, stream) -> float:
         stop.record(stream)
         stop.synchronize()
         times.append(cp.cuda.get_elapsed_time(start, stop))
+        if len(times) >= 3 and sum(times) > ENOUGH_MILLISECONDS:
+            break
     return 1e3 * statistics.median(times)
 
 

@@ -14,6 +14,9 @@ LAYER = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # Llama-3-8B
 SHAPES = [HEADLINE, *LAYER, (2048, 2048)]
 FORMATS = ["q4_k", "q5_k", "q6_k", "int4"]
 MATVEC_TOKENS = [1, 2, 3, 4, 8, 16]
+GEMM_SHAPES = LAYER[2:]
+GEMM_TOKENS = [32, 64, 128, 256, 1024, 4096]
+STEP_TOKENS = [4, 8, 16, *range(32, 641, 32)]
 
 
 def gaussian(shape, dtype=ml_dtypes.bfloat16, scale=1.0):

@@ -16,6 +16,7 @@ from cuqmv import _source
 from cuqmv._arrays import Array, Shape
 from cuqmv._devices import Facts, Gpu, Launch, NoGpuError
 from cuqmv._source import Kernel
+from cuqmv._tiled import TILE
 
 _OLDEST_CAPABILITY = 80
 # Below this the scratch pool keeps its memory: taking it back from the driver costs 150 us.
@@ -95,19 +96,20 @@ class CudaGpu(Gpu):
             )
         if os.environ.get("CUQMV_PRE_HOPPER") == "1":
             capability = _OLDEST_CAPABILITY
-        self.facts = Facts(
-            capability,
-            processors=device.attributes["MultiProcessorCount"],
-            shared_bytes=device.attributes["MaxSharedMemoryPerBlockOptin"],
-            overlap=os.environ.get("CUQMV_PDL") != "0",
-            # Older ones refuse a second -arch, and CuPy has given the first.
-            wgmma=capability == 90 and cupy.cuda.nvrtc.getVersion() >= (12, 9),
-        )
-        self._shared_limit = self.facts.shared_bytes
+        self._shared_limit = device.attributes["MaxSharedMemoryPerBlockOptin"]
         # Graphs do not keep modules alive, so none is ever dropped.
         self._kernels: dict[Kernel, Any] = {}
         self._thread = _ThreadState()
         self._pool = self._create_pool()
+        self.facts = Facts(
+            capability,
+            processors=device.attributes["MultiProcessorCount"],
+            quads=self._count_quads() if capability >= 90 else 0,
+            shared_bytes=self._shared_limit,
+            overlap=os.environ.get("CUQMV_PDL") != "0",
+            # An older NVRTC refuses a second -arch, and CuPy has given the first.
+            wgmma=capability == 90 and cupy.cuda.nvrtc.getVersion() >= (12, 9),
+        )
 
     def holds(self, array: object) -> bool:
         return isinstance(array, cupy.ndarray) and array.data.device_id == self.index
@@ -179,6 +181,13 @@ class CudaGpu(Gpu):
             context = _call(driver.cuDevicePrimaryCtxRetain, self.index)
             _call(driver.cuCtxSetCurrent, context)
             self._thread.has_context = True
+
+    def _count_quads(self) -> int:
+        """Any kernel will do, with so much shared memory that each block needs a whole SM."""
+        launch = Launch(TILE, 4, 32, self._shared_limit, cluster=4)
+        with self.current():
+            function = self.compile(launch.kernel)
+            return int(_call(driver.cuOccupancyMaxActiveClusters, function, _configure(launch)))
 
     def _create_pool(self) -> Any:
         properties = driver.CUmemPoolProps()

@@ -20,6 +20,7 @@ class Facts(NamedTuple):
 
     capability: int  # 90 for sm_90.
     processors: int
+    quads: int  # Clusters of four SMs. It depends on which SMs of the chip are enabled.
     shared_bytes: int  # The most that one block may have.
     overlap: bool  # Whether a kernel may start before the one ahead of it ends.
     wgmma: bool  # Whether the card has it, and NVRTC can compile it.

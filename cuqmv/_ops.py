@@ -62,22 +62,21 @@ def warmup(
     if isinstance(weights, Iterable) and not hasattr(weights, "dtype"):
         listed = weights.values() if isinstance(weights, Mapping) else weights
     else:
-        _check_weight(weights)
-        listed = [weights]
+        listed = [_check_weight(weights)]
     for w in listed:
         if hasattr(w, "dtype"):
             continue
-        _check_weight(w)
-        if isinstance(w._stored, Tiled):
-            _product.warm_up(w._stored, dtype, int(max_tokens))
+        if isinstance(stored := _check_weight(w)._stored, Tiled):
+            _product.warm_up(stored, dtype, int(max_tokens))
 
 
-def _check_weight(w: object) -> None:
+def _check_weight(w: object) -> QuantizedWeight:
     if not isinstance(w, QuantizedWeight):
         raise TypeError(
             f"the weight is a {type(w).__name__}; it must be a QuantizedWeight, "
             "from load, quantize, pack or from_executorch"
         )
+    return w
 
 
 def _check_floats(device: Device, array: Array, name: str) -> None:

@@ -17,8 +17,8 @@ struct Ampere {
   static DEVICE void wait_for_previous_kernel() {}
 
   template <class Format>
-  static DEVICE void fetch_tiles(const Ring& ring, int lane, int count, const u8* strip,
-                                 int column, bool once) {
+  static DEVICE void fetch_tiles(const Ring& ring, int lane, int count, const u8* strip, int column,
+                                 bool once) {
     const u64 own_codes = (u64)Format::codes_of(strip, column);
     for (int i = 0; i < count; ++i) {
       const Shared to = ring.data() + i * Format::kTileBytes;
@@ -53,8 +53,8 @@ struct Hopper {
   static DEVICE void wait_for_previous_kernel() { ptx::wait_for_previous_kernel(); }
 
   template <class Format>
-  static DEVICE void fetch_tiles(const Ring& ring, int lane, int count, const u8* strip,
-                                 int column, bool once) {
+  static DEVICE void fetch_tiles(const Ring& ring, int lane, int count, const u8* strip, int column,
+                                 bool once) {
     if (lane == 0) ptx::arrive_expecting(ring.full(), count * Format::kTileBytes);
     __syncwarp();
     if (lane >= count) return;

@@ -99,7 +99,8 @@ struct Gemm {
 #pragma unroll 1
     for (int column = first_column; column < first_column + columns; ++column, ring.advance()) {
       ring.wait_until_free();
-      Card::template fetch_tiles<Format>(ring, lane, count, strip, column, arguments.token_tiles == 1);
+      Card::template fetch_tiles<Format>(ring, lane, count, strip, column,
+                                         arguments.token_tiles == 1);
     }
   }
 
@@ -111,7 +112,8 @@ struct Gemm {
     const int first_row = threadIdx.x % 64 / 8, piece = lane % 8;
     const int rows = own.tokens * Number::kTerms - first_row;
     const u32 at = ptx::keep(place_in_x_slot(first_row, 8 * piece));
-    const u8* x = problem.x + ((i64)own.first_token * Number::kTerms + first_row) * problem.x_stride +
+    const u8* x = problem.x +
+                  ((i64)own.first_token * Number::kTerms + first_row) * problem.x_stride +
                   2 * ((i64)first_column * kTileK + 8 * piece);
     int left = problem.k - first_column * kTileK;
     Card::wait_for_previous_kernel();
@@ -196,7 +198,8 @@ struct Gemm {
       for (u32 source = 0; source < 1 << (split_bits + way_bits); ++source)
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          const TwoRows part = inbox[2 * (fragments_at(source, octet, strip) + 4 * i + quad) + half];
+          const TwoRows part =
+              inbox[2 * (fragments_at(source, octet, strip) + 4 * i + quad) + half];
 #pragma unroll
           for (int row = 0; row < 2; ++row) {
             float& sum = sums[row / Number::kTerms][i];
@@ -218,8 +221,9 @@ struct Gemm {
   }
 };
 
+// kMostWarps is for a whole SM, and sets the registers of a thread.
 template <class Loop, class Card, class Epilogue, int kMostWarps>
-__global__ void __launch_bounds__(kMostWarps * kLanes, 1)
+__global__ void __launch_bounds__(kMostWarps* kLanes, 1)
     gemm(const __grid_constant__ GemmArguments arguments) {
   Gemm<Loop, Card, Epilogue>{arguments}.run();
 }

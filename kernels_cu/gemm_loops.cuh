@@ -41,14 +41,18 @@ struct MmaLoop {
         Dequantizer<Format, Number, 1> weights[kStrips];
 #pragma unroll
         for (int i = 0; i < kStrips; ++i) {
-          const u8* tile = ptx::pointer(stream.weights.data() + stream.tiles_at) + i * Format::kTileBytes;
+          const u8* tile =
+              ptx::pointer(stream.weights.data() + stream.tiles_at) + i * Format::kTileBytes;
           weights[i].read_groups(tile, lane, unit);
           weights[i].read_codes(tile, lane, unit);
         }
         stream.x.wait_until_full();
 #pragma unroll
-        for (int step = 0; step < kUnitSteps; step += 2)
-          multiply_two_steps(sums, weights, stream.gain, step, stream.x.data() + (line ^ 2 * step * kStepK));
+        for (int step = 0; step < kUnitSteps; step += 2) {
+          if (kRows * kStrips > 96 && step > 0) ptx::hold_loads(lane / kLanes);
+          multiply_two_steps(sums, weights, stream.gain, step,
+                             stream.x.data() + (line ^ 2 * step * kStepK));
+        }
         stream.x.release(lane);
         stream.x.advance(stream.ways);
       }
@@ -60,7 +64,8 @@ struct MmaLoop {
                                         const float* gain, int step, Shared line) {
     WeightFragment w[2][kStrips][Number::kTerms];
 #pragma unroll
-    for (int i = 0; i < 2 * kStrips; ++i) weights[i / 2].convert(w[i % 2][i / 2], step + i % 2, gain[i / 2]);
+    for (int i = 0; i < 2 * kStrips; ++i)
+      weights[i / 2].convert(w[i % 2][i / 2], step + i % 2, gain[i / 2]);
 #pragma unroll
     for (int octet = 0; octet < kRows / 8; ++octet) {
       TokenFragment x[2];
@@ -107,7 +112,8 @@ struct WgmmaLoop {
         const bool new_unit = step % kUnitSteps == 0;
 #pragma unroll
         for (int i = 0; i < kStrips; ++i) {
-          const u8* tile = ptx::pointer(stream.weights.data() + stream.tiles_at) + i * Format::kTileBytes;
+          const u8* tile =
+              ptx::pointer(stream.weights.data() + stream.tiles_at) + i * Format::kTileBytes;
           if (new_unit && unit % kUnitsPerRead == 0) weights[i].read_groups(tile, lane, unit);
           if (new_unit) weights[i].read_codes(tile, lane, unit);
           WeightFragment w[2][Number::kTerms];

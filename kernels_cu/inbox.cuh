@@ -29,7 +29,9 @@ class Inbox {
   DEVICE void wait() const { ring.wait_until_full(); }
 
   template <class Sums>
-  DEVICE Sums* data() const { return ptx::pointer<Sums>(ring.data()); }
+  DEVICE Sums* data() const {
+    return ptx::pointer<Sums>(ring.data());
+  }
 
  private:
   Ring ring;

@@ -37,8 +37,11 @@ struct TileCursor {
   const u32 strips, strip_step, column_step;
 
   DEVICE TileCursor(u32 first, u32 consumers, u32 strips)
-      : strip(first % strips), column(first / strips), strips(strips),
-        strip_step(consumers % strips), column_step(consumers / strips) {}
+      : strip(first % strips),
+        column(first / strips),
+        strips(strips),
+        strip_step(consumers % strips),
+        column_step(consumers / strips) {}
 
   // Returns the number of columns moved.
   DEVICE u32 advance() {
@@ -54,11 +57,6 @@ template <class Format, class Number, int kTokens, int kFolds, class Card, class
 struct Matvec {
   static constexpr int kRows = kTokens * Number::kTerms;
   using Tile = MatvecTile<Format, typename Number::Operand, kRows, kFolds>;
-
-  // Told that one block must fit on an SM, the compiler spends every register on running loads
-  // ahead. That is faster, but with much to load it overshoots and spills.
-  static constexpr bool kEager = __CUDA_ARCH__ == 900 && Card::kClusters && Format::kFieldBytes <= 512 &&
-                                 !(kRows > 8 && Format::kShifted && Format::kGroups == 8);
 
   const MatvecArguments& arguments;
   const Problem& problem = arguments.problem;
@@ -100,9 +98,11 @@ struct Matvec {
     Ring(arguments.x).init(kLanes, strips);
     Card::publish_barriers();
     if constexpr (Card::kClusters)
-      if (split_bits) Inbox(arguments.inbox).open(outputs() * sizeof(float)), Inbox::allow_sending();
+      if (split_bits)
+        Inbox(arguments.inbox).open(outputs() * sizeof(float)), Inbox::allow_sending();
 #pragma unroll 1
-    for (int at = arguments.zeros_at + 16 * threadIdx.x; at < arguments.sums_end; at += 16 * blockDim.x)
+    for (int at = arguments.zeros_at + 16 * threadIdx.x; at < arguments.sums_end;
+         at += 16 * blockDim.x)
       *ptx::pointer<Words<16>>(ptx::shared_start() + at) = {};
   }
 
@@ -113,7 +113,8 @@ struct Matvec {
     for (int left = strips * columns; left > 0; left -= consumers) {
       const u8* strip = Epilogue::template find_strip<Format>(problem, first_strip + tile.strip);
       ring.wait_until_free();
-      Card::template fetch_tiles<Format>(ring, lane, lesser(left, consumers), strip, first_column + tile.column, true);
+      Card::template fetch_tiles<Format>(ring, lane, lesser(left, consumers), strip,
+                                         first_column + tile.column, true);
       ring.advance();
       tile.advance();
     }
@@ -168,7 +169,8 @@ struct Matvec {
       SumFragment product[Tile::kOctets];
       weights.wait_until_full();
       x.wait_until_full();
-      multiplier.multiply(product, ptx::pointer(weights.data() + warp * Format::kTileBytes), x.data());
+      multiplier.multiply(product, ptx::pointer(weights.data() + warp * Format::kTileBytes),
+                          x.data());
       x.release(lane);
 
       round_before.wait_until_released();
@@ -199,12 +201,14 @@ struct Matvec {
     float sum = 0;
 #pragma unroll 1
     for (int start = 0; start < consumers; start += 4 * strips)
-      // Four copies at a time, without a branch, so that their loads overlap.
+    // Four copies at a time, without a branch, so that their loads overlap.
 #pragma unroll
       for (int i = 0; i < 4 * Number::kTerms; ++i) {
         const int copy = start + i / Number::kTerms * strips;
-        const auto* stored = ptx::pointer<SumFragment>(first + (copy < consumers) * copy * kSumBytes);
-        const float part = Tile::read_sum(stored, token * Number::kTerms + i % Number::kTerms, channel);
+        const auto* stored =
+            ptx::pointer<SumFragment>(first + (copy < consumers) * copy * kSumBytes);
+        const float part =
+            Tile::read_sum(stored, token * Number::kTerms + i % Number::kTerms, channel);
         if (copy < consumers) sum = ptx::add(sum, part);
       }
     return sum;
@@ -236,8 +240,10 @@ struct Matvec {
   }
 };
 
-template <class Format, class Number, int kTokens, int kFolds, class Card, class Epilogue>
-__global__ void __launch_bounds__((kTokens * Number::kTerms > 8 ? 16 : 20) * kLanes, (Matvec<Format, Number, kTokens, kFolds, Card, Epilogue>::kEager))
+// kMostWarps is for a whole SM, and sets the registers of a thread.
+template <class Format, class Number, int kTokens, int kFolds, class Card, class Epilogue,
+          int kMostWarps>
+__global__ void __launch_bounds__(kMostWarps* kLanes, 1)
     matvec(const __grid_constant__ MatvecArguments arguments) {
   Matvec<Format, Number, kTokens, kFolds, Card, Epilogue>{arguments}.run();
 }

@@ -13,7 +13,8 @@ class ShiftProduct {
   // row `pair`, each in two parts.
   DEVICE void add_x(const TokenFragment* steps, int group, u32 pair) {
     const u32 ones = pair == group ? Operand::kOnes : 0;
-    const WeightFragment x{{steps[0].word[0], steps[0].word[1], steps[1].word[0], steps[1].word[1]}};
+    const WeightFragment x{
+        {steps[0].word[0], steps[0].word[1], steps[1].word[0], steps[1].word[1]}};
     x_sums = Operand::mma(x, {{ones, ones}}, x_sums);
   }
 
@@ -28,13 +29,15 @@ class ShiftProduct {
     TokenFragment x, x_rest;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float shift = kBias ? ptx::fma(-kBias, groups.scale[i], groups.shift(i)) : groups.shift(i);
+      const float shift =
+          kBias ? ptx::fma(-kBias, groups.scale[i], groups.shift(i)) : groups.shift(i);
       split(shift, shifts.word[i], shifts_rest.word[i]);
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       split(ptx::add(x_sums.value[i], x_sums.value[i + 2]), x.word[i], x_rest.word[i]);
-    return ptx::mma_tf32(shifts, x, ptx::mma_tf32(shifts, x_rest, ptx::mma_tf32(shifts_rest, x, {})));
+    return ptx::mma_tf32(shifts, x,
+                         ptx::mma_tf32(shifts, x_rest, ptx::mma_tf32(shifts_rest, x, {})));
   }
 
  private:

@@ -70,8 +70,6 @@ struct MatvecTile {
   // Warp.
   DEVICE void multiply(SumFragment (&sums)[kOctets], const u8* tile, Shared x) const {
     typename Format::LaneCodes codes[kTileUnits];
-#pragma unroll
-    for (int unit = 0; unit < kTileUnits; ++unit) codes[unit].read(tile, lane, unit);
     const u8* fields = tile + Format::kCodeBytes;
     typename Format::template Groups<kGroupsPerRead> groups;
 
@@ -84,6 +82,10 @@ struct MatvecTile {
 #pragma unroll
     for (int start = 0; start < kFoldSteps; start += kRunSteps) {
       const int group = start / kGroupSteps;
+      if (start > 0 && start % kPieceSteps == 0) ptx::hold_loads(lane / kLanes);
+#pragma unroll
+      for (int unit = 0; unit < kTileUnits; ++unit)
+        if (unit * kUnitSteps % kFoldSteps == start) codes[unit].read(tile, lane, unit);
       if (start % (kGroupSteps * kGroupsPerRead) == 0)
         groups.read(fields, pair, first_fold * kFoldGroups + group);
 
@@ -155,6 +157,12 @@ struct MatvecTile {
   static constexpr bool kShiftsByMma = Format::kShifted && Format::kGroups == 8 && kFolds == 1;
   static constexpr bool kNeedsXSum = (kExcess || Format::kShifted) && !kShiftsByMma;
 
+  // With much to load, a tile goes in pieces.
+  static constexpr int kPieceSteps = Format::kFieldBytes > 512 ? 4
+                                     : kShiftsByMma && (kOctets > 1 || Format::kCodeBytes > 3072)
+                                         ? 8
+                                         : 16;
+
   u32 lane, pair, first_fold, in_fold[kFolds];
   u32 line[2];  // Where in a slot this lane points for the first two loads.
   Shared zeros;
@@ -162,7 +170,8 @@ struct MatvecTile {
 
   // One load brings two steps.
   DEVICE void load(TokenFragment (&x)[kFoldSteps], int step, Shared slot) const {
-    if (step % 2 == 0) ptx::load_matrices(x[step], x[step + 1], slot + line[step / 2 % 2] + step / 4 * 128);
+    if (step % 2 == 0)
+      ptx::load_matrices(x[step], x[step + 1], slot + line[step / 2 % 2] + step / 4 * 128);
   }
 
   static DEVICE void multiply_add(float& sum, float a, float b) { sum = ptx::fma(a, b, sum); }

@@ -33,7 +33,9 @@ struct F16 {
     return ptx::mma_f16(w, x, sums);
   }
   template <class Sums>
-  static DEVICE void wgmma(Sums& sums, WeightFragment w, u64 x) { ptx::wgmma_f16(sums, w, x); }
+  static DEVICE void wgmma(Sums& sums, WeightFragment w, u64 x) {
+    ptx::wgmma_f16(sums, w, x);
+  }
 };
 
 struct BF16 {
@@ -55,7 +57,9 @@ struct BF16 {
     return ptx::mma_bf16(w, x, sums);
   }
   template <class Sums>
-  static DEVICE void wgmma(Sums& sums, WeightFragment w, u64 x) { ptx::wgmma_bf16(sums, w, x); }
+  static DEVICE void wgmma(Sums& sums, WeightFragment w, u64 x) {
+    ptx::wgmma_bf16(sums, w, x);
+  }
 };
 
 // A float32 token reaches the tensor cores as two neighbouring rows of bfloat16 that add up to it.

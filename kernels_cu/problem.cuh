@@ -17,7 +17,8 @@ struct Addend {
     if (type == kAbsent) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const u8* at = data + token * token_stride + lesser(channel + i, channels - 1) * channel_stride;
+      const u8* at =
+          data + token * token_stride + lesser(channel + i, channels - 1) * channel_stride;
       const u32 bits = type == kF32 ? *(const u32*)at : *(const u16*)at;
       sums[i] = ptx::add(sums[i], type == kF32   ? F32::widen(bits)
                                   : type == kF16 ? F16::widen(bits)
@@ -78,7 +79,9 @@ struct Linear {
     return part.tiles + (strip - part.first_strip) * Format::strip_bytes(problem.columns());
   }
 
-  static DEVICE float gain(const Problem& problem, int strip) { return problem.part_of(strip).gain; }
+  static DEVICE float gain(const Problem& problem, int strip) {
+    return problem.part_of(strip).gain;
+  }
 
   // The sums of kCount neighbouring channels, from a multiple of kCount on.
   template <class Number, int kCount>

@@ -1,6 +1,7 @@
 // All inline PTX, an instruction per function. tests/emulator/ptx.cuh is the host twin.
 // "Warp" marks a function that all 32 lanes must call together.
 #pragma once
+// clang-format off
 #include "types.cuh"
 
 namespace ptx {
@@ -22,6 +23,14 @@ DEVICE u32 keep(u32 value) {
 
 // Warp. Likewise for a value that all lanes share, which may then live in a uniform register.
 DEVICE u32 keep_uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
+
+// A branch that is never taken, given a `zero` that the compiler cannot see through. Loads are not
+// moved across it; left free, the compiler runs so many of them ahead that it spills.
+DEVICE void hold_loads(u32 zero) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0;"
+               " again: @p nanosleep.u32 0; @p bra.uni again; }"
+               ::"r"(zero) : "memory");
+}
 
 // ---- Bits
 
@@ -162,14 +171,20 @@ DEVICE void pin(SumFragment& d) {
 
 // Warpgroup. Sets each thread's registers.
 template <int kCount>
-DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount)); }
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
 template <int kCount>
-DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount)); }
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
 
 // ---- Barriers
 
 // Like __syncthreads, for only this many of the block's warps.
-DEVICE void sync_warps(int warps) { asm volatile("bar.sync 1, %0;" ::"r"(warps * kLanes) : "memory"); }
+DEVICE void sync_warps(int warps) {
+  asm volatile("bar.sync 1, %0;" ::"r"(warps * kLanes) : "memory");
+}
 
 DEVICE void init_barrier(Shared barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals)

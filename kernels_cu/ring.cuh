@@ -13,7 +13,8 @@ class Ring {
  public:
   // Warp.
   DEVICE explicit Ring(const RingLayout& layout)
-      : slot(ptx::keep_uniform(ptx::shared_start() + layout.start)), end(slot + layout.size),
+      : slot(ptx::keep_uniform(ptx::shared_start() + layout.start)),
+        end(slot + layout.size),
         layout(layout) {}
 
   // Block, which must then synchronize. Setting up a barrier is slow, so the warps share the work.
@@ -62,6 +63,7 @@ class Ring {
   RingLayout layout;
 
   static DEVICE void wait(Shared barrier, u32 parity) {
-    while (!ptx::phase_is_over(barrier, parity)) {}
+    while (!ptx::phase_is_over(barrier, parity)) {
+    }
   }
 };

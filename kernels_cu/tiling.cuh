@@ -25,7 +25,8 @@ __global__ void tile(const TilingArguments a) {
   const int word = index % a.tile_words, column = index / a.tile_words % a.columns;
   const int first_channel = strip % a.matrix_strips() * kStripChannels;
   const int rows = lesser(a.channels - first_channel, kStripChannels);
-  const u8* plain = a.plain + (strip / a.matrix_strips() * a.channels + first_channel) * a.row_bytes;
+  const u8* plain =
+      a.plain + (strip / a.matrix_strips() * a.channels + first_channel) * a.row_bytes;
 
   u32 bits = 0;
   for (int bit = 0; bit < 32; ++bit) {

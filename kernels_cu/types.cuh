@@ -37,9 +37,13 @@ template <class T>
 constexpr bool kSame<T, T> = true;
 
 template <class T>
-DEVICE constexpr T lesser(T a, T b) { return a < b ? a : b; }
+DEVICE constexpr T lesser(T a, T b) {
+  return a < b ? a : b;
+}
 template <class T>
-DEVICE constexpr T greater(T a, T b) { return a < b ? b : a; }
+DEVICE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 // A run of bytes that moves in the widest loads its size allows, and must be aligned to match.

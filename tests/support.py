@@ -1,16 +1,30 @@
 """Operands and references. References are float64 NumPy, and use nothing of the kernels."""
 
+import itertools
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import cuqmv
+from cuqmv import _plan
 from cuqmv._arrays import BFLOAT16, FLOAT16, FLOAT32, to_numpy
+from cuqmv._devices import Facts
+from cuqmv._formats import GGML_FORMATS, GROUP_SIZES, Format, Integers, Stepped
 from cuqmv.testing import assert_snr
 
 DTYPES = [BFLOAT16, FLOAT16, FLOAT32]
 PROMISED_DB = {BFLOAT16: 50, FLOAT16: 60, FLOAT32: 60}
 WIDTHS = [4, 5, 6, 8]
+
+CARDS = {
+    80: Facts(80, 108, 0, 163 << 10, overlap=True, wgmma=False),
+    86: Facts(86, 84, 0, 99 << 10, overlap=True, wgmma=False),
+    89: Facts(89, 128, 0, 99 << 10, overlap=True, wgmma=False),
+    90: Facts(90, 132, 32, 227 << 10, overlap=True, wgmma=True),
+    100: Facts(100, 148, 33, 227 << 10, overlap=True, wgmma=False),
+    120: Facts(120, 170, 40, 99 << 10, overlap=True, wgmma=False),
+}
 
 
 class Scheme(NamedTuple):
@@ -73,6 +87,17 @@ def pack_arguments(n, k, bits, group_size, scheme, seed=1):
     return arguments
 
 
+def all_formats():
+    two_level = Stepped(Integers(8))
+    formats = [*GGML_FORMATS.values()]
+    formats += [Format(f"int{bits}", bits, 32, two_level, two_level) for bits in (4, 5)]
+    for bits, group_size, scheme in itertools.product(WIDTHS, GROUP_SIZES, SCHEMES):
+        formats.append(
+            cuqmv.pack(**pack_arguments(16, 256, bits, group_size, scheme))._stored.format
+        )
+    return formats
+
+
 def packed(device, **arguments):
     return cuqmv.pack(**arguments).to(device), formula(**arguments)
 
@@ -83,6 +108,16 @@ def multiply(x, w):
     out = device.upload(np.full((*x.shape[:-1], w.shape[0]), np.nan, x.dtype))
     assert cuqmv.linear(device.upload(x), w, out=out) is out
     return to_numpy(out)
+
+
+def each_plan(w, x):
+    """Forces one plan after another on the body of a loop."""
+    stored = w._stored
+    work = _plan.Work(stored.format, x.dtype, len(x), len(stored.tiles), w.shape[1])
+    for plan in _plan.plans(work, stored.gpu.facts):
+        with mock.patch.object(_plan, "choose", return_value=plan) as choose:
+            yield plan
+        choose.assert_called_with(work, stored.gpu.facts)
 
 
 def check(y, x, dense, bias=0.0):

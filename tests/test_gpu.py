@@ -132,7 +132,7 @@ def test_a_pool_full_of_nans(gpu):
     check(cuqmv.linear(gpu.upload(x), w), x, dense)
 
 
-@pytest.mark.parametrize(("tokens", "n"), [(2, 248320), (65536, 24), (70000, 40)])
+@pytest.mark.parametrize(("tokens", "n"), [(2, 248320), (65536, 24), (70000, 300)])
 def test_sizes_beyond_a_grid_axis(gpu, tokens, n):
     w, dense = quantized(n, 64, "int4", gpu)
     x = gaussian((tokens, 64), FLOAT16)

@@ -31,7 +31,6 @@ def kernels(format: Format, dtype: DType, max_tokens: int, facts: Facts) -> list
     most = matvec.most_tokens(dtype)
     found = [matvec.kernel(format, dtype, m, facts) for m in range(1, min(max_tokens, most) + 1)]
     if max_tokens > most:
-        found += [
-            gemm.kernel(format, dtype, t, facts) for t in gemm.tilings(dtype, max_tokens, facts)
-        ]
+        tilings = gemm.tilings(format, dtype, max_tokens, facts)
+        found += [gemm.kernel(format, dtype, tiling, facts) for tiling in tilings]
     return list(dict.fromkeys(found))

@@ -11,20 +11,26 @@ from cuqmv._devices import Facts, Launch
 from cuqmv._formats import Format
 from cuqmv._layout import tile_bytes
 from cuqmv._plan.work import (
+    L2_BYTES_PER_NS,
     SharedMemory,
     Work,
     card,
     cluster_sizes,
+    has_heavy_fields,
     log2,
     overlaps,
     pack_integers,
     shared_budget,
     terms,
+    usable_processors,
 )
 from cuqmv._source import Kernel
 
 _PRODUCERS = 4
 _FRAGMENTS_BYTES = 16 * (32 + 4)  # A warp's sums of one strip and 8 rows, in the inbox.
+
+# Slots of weights and of x, the best first. One of weights lasts as long as four of x.
+_DEPTHS = ((4, 16), (4, 12), (3, 12), (3, 8), (2, 8), (2, 6), (2, 5), (2, 4), (2, 3), (1, 4))
 
 
 class Tiling(NamedTuple):
@@ -81,11 +87,23 @@ class GemmPlan:
         return pack_integers(*self._layout[1], *shares, log2(self.splits), log2(self.ways))
 
     def cost(self) -> float:
-        work, rows = self.work, self.tiling.rows
-        blocks = self.tiles[0] * self.tiles[1] * self.splits
-        column = max(self.block_strips * max(2 * rows, 220), rows * 16 + self.block_strips * 72)
-        block = 6000 + ceil_div(work.columns, self.splits) * column
-        return ceil_div(blocks, self.facts.processors) * block
+        work, rows, strips = self.work, self.tiling.rows, self.block_strips
+        blocks, tile = self.tiles[0] * self.tiles[1] * self.splits, tile_bytes(work.format)
+        turns = ceil_div(blocks, usable_processors(self.facts, self.splits))
+        together = min(turns, self.resident)
+
+        # One column of a block. Dequantizing and multiplying overlap, but not fully.
+        dequantizing = strips * 125 * (1 + 4 / (self.consumers * together))
+        multiplying = strips * rows * terms(work.dtype) * (1.15 if _uses_wgmma(self.facts) else 2.3)
+        x_bytes = 512 * min(rows, work.tokens * terms(work.dtype))
+        arriving = (strips * tile + x_bytes) / L2_BYTES_PER_NS
+        column = sum(time**4 for time in (dequantizing, multiplying, arriving)) ** 0.25
+        if self.weight_slots == 1:
+            column += 1500
+
+        ending = strips * rows * self.ways * (1.6 if self.splits > 1 else 0.8)
+        block = ceil_div(work.columns, self.splits) * column + ending + 3000 / together
+        return float(turns * block)
 
     @cached_property
     def _layout(self) -> tuple[int, tuple[int, ...]]:
@@ -99,10 +117,11 @@ class GemmPlan:
         return max(memory.size, afterwards.size), (*weights, *x, *inbox)
 
 
-def tilings(dtype: DType, tokens: int, facts: Facts) -> list[Tiling]:
+def tilings(format: Format, dtype: DType, tokens: int, facts: Facts) -> list[Tiling]:
     """Those that are worth weighing for this many tokens or fewer."""
     listed = _WGMMA_TILINGS if _uses_wgmma(facts) else _MMA_TILINGS
-    if terms(dtype) > 1:  # The weights' second term takes the registers of larger tiles.
+    if terms(dtype) > 1 or (has_heavy_fields(format) and not _uses_wgmma(facts)):
+        # A second term, or many scales, take the registers that larger tiles need.
         listed = [tiling for tiling in listed if tiling.rows * tiling.warp_strips <= 96]
     return [tiling for tiling in listed if tiling.rows < tokens * terms(dtype) + 32]
 
@@ -115,13 +134,13 @@ def kernel(format: Format, dtype: DType, tiling: Tiling, facts: Facts) -> Kernel
 
 
 def plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
-    for tiling in tilings(work.dtype, work.tokens, facts):
+    for tiling in tilings(work.format, work.dtype, work.tokens, facts):
         # Consumers, ways, and blocks to an SM.
         blocks = [(8, 1, 1)]
         if not _uses_wgmma(facts):
             blocks += [(8, 2, 1), (8, 4, 1)]
         elif _most_warps(work.format, work.dtype, tiling, facts) == 24:
-            blocks += [(8, 1, 2), (16, 1, 1)]
+            blocks += [(4, 1, 3), (8, 1, 2), (12, 1, 1), (16, 1, 1)]
         for block, splits in itertools.product(blocks, cluster_sizes(facts, work.columns)):
             plan = _fit(work, facts, tiling, *block, splits)
             if plan:
@@ -131,19 +150,8 @@ def plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
 def _fit(
     work: Work, facts: Facts, tiling: Tiling, consumers: int, ways: int, resident: int, splits: int
 ) -> GemmPlan | None:
-    """The deepest rings that fit. A slot of weights lasts as long as four of x."""
-    for weight_slots, x_slots in (
-        (4, 16),
-        (4, 12),
-        (3, 12),
-        (3, 8),
-        (2, 8),
-        (2, 6),
-        (2, 5),
-        (2, 4),
-        (2, 3),
-        (1, 4),
-    ):
+    """The deepest rings that fit."""
+    for weight_slots, x_slots in _DEPTHS:
         plan = GemmPlan(
             work, facts, tiling, consumers, ways, splits, resident, weight_slots, x_slots
         )
@@ -158,7 +166,5 @@ def _uses_wgmma(facts: Facts) -> bool:
 
 def _most_warps(format: Format, dtype: DType, tiling: Tiling, facts: Facts) -> int:
     """On an SM. With 24, each thread has 80 registers, and with 12 it has 168."""
-    light = (
-        tiling.rows <= 64 and terms(dtype) == 1 and tile_bytes(format) - 512 * format.bits <= 512
-    )
+    light = tiling.rows <= 64 and terms(dtype) == 1 and not has_heavy_fields(format)
     return 24 if light and _uses_wgmma(facts) else 12

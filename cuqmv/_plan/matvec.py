@@ -10,20 +10,26 @@ from cuqmv._devices import Facts, Launch
 from cuqmv._formats import TILE_K, Format
 from cuqmv._layout import tile_bytes
 from cuqmv._plan.work import (
+    L2_BYTES_PER_NS,
+    MEMORY_BYTES_PER_NS,
     SharedMemory,
     Work,
     card,
     cluster_sizes,
+    has_heavy_fields,
     log2,
     overlaps,
     pack_integers,
     shared_budget,
     terms,
+    usable_processors,
 )
 from cuqmv._source import Kernel
 
 _TOKEN_BUCKETS = (1, 2, 3, 4, 8, 16)
 _PRODUCERS = 2
+# Consumers, and blocks to an SM. The smallest are for cards with little shared memory.
+_BLOCKS = ((8, 2), (8, 1), (12, 1), (16, 1), (4, 1), (2, 1))
 _SUMS_BYTES = 20 << 10  # More than this would crowd out the rings.
 _X_ROUNDS = 3  # x queues behind the weights, so it too must be asked for well ahead.
 
@@ -35,6 +41,7 @@ class MatvecPlan:
     clusters: int
     splits: int  # The blocks of a cluster.
     consumers: int
+    resident: int  # Blocks to an SM. With two, the next kernel's fits beside this one's.
     weight_slots: int
     x_slots: int
 
@@ -57,7 +64,27 @@ class MatvecPlan:
         return pack_integers(*self._layout[1], *shares, log2(self.splits))
 
     def cost(self) -> float:
-        return 0
+        work, rows, tile = self.work, _rows(self.work), tile_bytes(self.work.format)
+        strips, columns = ceil_div(work.strips, self.clusters), ceil_div(work.columns, self.splits)
+        blocks = self.clusters * self.splits
+        waves = ceil_div(blocks, self.facts.processors)
+        rounds = ceil_div(strips * columns, self.consumers)
+
+        # A warp's tile takes a fixed latency, and its share of the SM's instruction slots.
+        share = (23 + 4.5 * work.format.bits) * (1 + rows / 20) * (1 + work.format.tile_groups / 64)
+        multiplying = rounds * (200 + max(self.consumers, 6) * share)
+        reading = strips * columns * tile * blocks / waves / MEMORY_BYTES_PER_NS
+        if self.weight_slots < rounds:  # Too few bytes in flight leave the memory idle.
+            reading *= 1 + 4000 / (tile * self.consumers * (self.weight_slots - 1))
+        arriving = columns * (strips * tile + _x_slot_bytes(work)) / L2_BYTES_PER_NS
+        if self.x_slots < columns:
+            arriving = max(arriving, 1500 * columns / self.x_slots)
+        busy = sum(time**4 for time in (multiplying, reading, arriving)) ** 0.25
+
+        # A kernel that shares the SM with the one before it has part of its weights already.
+        hidden = self.resident > 1 and overlaps(self.facts)
+        start = 1500 * (1 - self.weight_slots / rounds if hidden else 1)
+        return float(waves * (busy + start + 1500 + 400 * (self.splits > 1)))
 
     @cached_property
     def _layout(self) -> tuple[int, tuple[int, ...]]:
@@ -78,27 +105,32 @@ def most_tokens(dtype: DType) -> int:
 
 def kernel(format: Format, dtype: DType, tokens: int, facts: Facts) -> Kernel:
     bucket = _bucket(tokens)
-    folds = _folds(format, bucket * terms(dtype))
-    name = f"matvec<{format.cuda}, {NUMBERS[dtype]}, {bucket}, {folds}, {card(facts)}, Linear>"
-    return Kernel("matvec.cuh", name)
+    rows = bucket * terms(dtype)
+    name = f"matvec<{format.cuda}, {NUMBERS[dtype]}, {bucket}, {_folds(format, rows)}, "
+    return Kernel("matvec.cuh", f"{name}{card(facts)}, Linear, {_most_warps(format, rows, facts)}>")
 
 
 def plans(work: Work, facts: Facts) -> Iterator[MatvecPlan]:
-    # Consumers, and blocks to an SM. With two, the next kernel's fits beside this one's.
-    blocks = [(8, 1), (12, 1), (4, 1)]
-    if _rows(work) <= 8:
-        blocks = [(8, 2), *blocks, (16, 1)]
+    most_warps = _most_warps(work.format, _rows(work), facts)
     for (consumers, resident), splits in itertools.product(
-        blocks, cluster_sizes(facts, work.columns)
+        _BLOCKS, cluster_sizes(facts, work.columns)
     ):
-        plan = _fit(work, facts, consumers, splits, shared_budget(facts, resident))
-        if plan:
-            yield plan
+        if (consumers + _PRODUCERS) * resident <= most_warps:
+            plan = _fit(work, facts, consumers, resident, splits)
+            if plan:
+                yield plan
 
 
-def _fit(work: Work, facts: Facts, consumers: int, splits: int, budget: int) -> MatvecPlan | None:
-    """The deepest rings within `budget` bytes of shared memory."""
-    wave = facts.processors // splits
+def _most_warps(format: Format, rows: int, facts: Facts) -> int:
+    """On an SM. With 20, 16 and 12 warps, a thread has 96, 128 and 168 registers."""
+    if facts.capability != 90 or has_heavy_fields(format):
+        return 12
+    return 20 if rows <= 8 else 16
+
+
+def _fit(work: Work, facts: Facts, consumers: int, resident: int, splits: int) -> MatvecPlan | None:
+    """The deepest rings that fit."""
+    budget, wave = shared_budget(facts, resident), usable_processors(facts, splits) // splits
     waves = ceil_div(work.strips * _sum_slot_bytes(work), wave * _SUMS_BYTES)
     clusters = min(work.strips, waves * wave)
     columns, strips = ceil_div(work.columns, splits), ceil_div(work.strips, clusters)
@@ -109,7 +141,9 @@ def _fit(work: Work, facts: Facts, consumers: int, splits: int, budget: int) -> 
     most = min(rounds, budget // (consumers * tile_bytes(work.format)))
     for slots in range(most, min(rounds, 2) - 1, -1):
         x_slots = max(ceil_div(min(slots, _X_ROUNDS) * consumers, strips) + 1, fewest_x)
-        plan = MatvecPlan(work, facts, clusters, splits, consumers, slots, min(x_slots, columns))
+        plan = MatvecPlan(
+            work, facts, clusters, splits, consumers, resident, slots, min(x_slots, columns)
+        )
         spare = budget - plan._layout[0]
         if spare >= 0:
             # Every slot costs time to set up, and 32 are plenty.

@@ -5,10 +5,15 @@ from typing import NamedTuple
 
 from cuqmv._arrays import FLOAT32, DType, ceil_div
 from cuqmv._devices import Facts
-from cuqmv._formats import TILE_K, Format
+from cuqmv._formats import STRIP_CHANNELS, TILE_K, Format
+from cuqmv._layout import tile_bytes
 
 _BARRIER_BYTES = 16
 _RESERVED_BYTES = 1024  # The shared memory that the system keeps for each block.
+
+# Costs are in nanoseconds on an H100. Only their order matters, so they serve other cards too.
+MEMORY_BYTES_PER_NS = 3000
+L2_BYTES_PER_NS = 45  # Into one SM.
 
 
 class Work(NamedTuple):
@@ -38,12 +43,23 @@ def overlaps(facts: Facts) -> bool:
 
 
 def cluster_sizes(facts: Facts, columns: int) -> list[int]:
-    return [size for size in (1, 2, 4) if size <= (columns if facts.capability >= 90 else 1)]
+    if facts.capability < 90:
+        return [1]
+    return [size for size in (1, 2, 4) if size <= min(columns, usable_processors(facts, size))]
 
 
 def shared_budget(facts: Facts, resident: int) -> int:
     """The shared memory for each of this many blocks on an SM."""
     return (facts.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
+
+
+def has_heavy_fields(format: Format) -> bool:
+    """Whether a tile's scales take so many registers that a kernel needs a larger share."""
+    return tile_bytes(format) - STRIP_CHANNELS * TILE_K * format.bits // 8 > 512
+
+
+def usable_processors(facts: Facts, splits: int) -> int:
+    return 4 * facts.quads if splits == 4 else facts.processors
 
 
 def log2(power: int) -> int:

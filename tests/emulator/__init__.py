@@ -62,7 +62,7 @@ class Emulator(Gpu):
     def __init__(self, edit=lambda text: text):
         # So few processors that small weights already give each block several strips.
         self.facts = Facts(
-            capability=90, processors=4, shared_bytes=227 << 10, overlap=True, wgmma=True
+            capability=90, processors=4, quads=1, shared_bytes=227 << 10, overlap=True, wgmma=True
         )
         self.edit = edit
         self.kernels = {}

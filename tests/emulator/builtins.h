@@ -2,7 +2,6 @@
 #pragma once
 #include "runtime.h"
 
-#define __CUDA_ARCH__ 0
 #define __device__
 #define __global__
 #define __forceinline__ inline
@@ -38,7 +37,7 @@ inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
 
 // Returns false, and runs nothing, unless the host has packed as many bytes as the kernel takes.
 template <class Arguments>
-bool launch_kernel(void (*kernel)(Arguments), const void* bytes, unsigned size, 
+bool launch_kernel(void (*kernel)(Arguments), const void* bytes, unsigned size,
                    const emulator::Grid& grid) {
   constexpr unsigned kAlignment = alignof(Arguments);
   if ((size + kAlignment - 1) / kAlignment * kAlignment != sizeof(Arguments)) return false;

@@ -6,10 +6,13 @@ namespace ptx {
 
 inline Shared shared_start() { return 0; }
 template <class T = u8>
-inline T* pointer(Shared address) { return (T*)(emulator::running->shared + address); }
+inline T* pointer(Shared address) {
+  return (T*)(emulator::running->shared + address);
+}
 
 inline u32 keep(u32 value) { return emulator::shuffle(value, threadIdx.x % kLanes); }
 inline u32 keep_uniform(u32 value) { return emulator::shuffle(value, 0); }
+inline void hold_loads(u32) {}
 
 template <int kTable>
 u32 logic(u32 a, u32 b, u32 c) {
@@ -78,7 +81,9 @@ void wgmma_bf16(SumFragment (&d)[kOctets], WeightFragment a, Shared b) {
 inline void wgmma_fence() {}
 using emulator::wgmma_commit;
 template <int kRunning>
-void wgmma_wait() { emulator::wgmma_wait(kRunning); }
+void wgmma_wait() {
+  emulator::wgmma_wait(kRunning);
+}
 template <class Fragment>
 void pin(Fragment&) {}
 template <int>

@@ -108,7 +108,8 @@ void require(bool condition, const char* message) {
 
 void require_shared(const void* at, int bytes, int alignment) {
   const auto offset = (const Byte*)at - running->shared;
-  require(offset >= 0 && offset + bytes <= cluster.grid.shared_bytes, "access outside shared memory");
+  require(offset >= 0 && offset + bytes <= cluster.grid.shared_bytes,
+          "access outside shared memory");
   require(offset % alignment == 0, "misaligned shared address");
 }
 
@@ -215,13 +216,22 @@ void launch(void (*body)(const void*), const void* arguments, const Grid& grid) 
   Byte* shared = memory.data() + -(uintptr_t)memory.data() % 1024;
   for (unsigned first = 0; first < grid.blocks && !failure; first += grid.cluster) {
     memset(shared, 0xff, grid.cluster * stride);
-    cluster = {body, arguments, std::vector<Fiber>(threads), std::vector<Warp>(threads / 32),
-               {}, std::vector<Meeting>(grid.cluster), std::vector<Meeting>(grid.cluster), grid};
+    cluster = {body,
+               arguments,
+               std::vector<Fiber>(threads),
+               std::vector<Warp>(threads / 32),
+               {},
+               std::vector<Meeting>(grid.cluster),
+               std::vector<Meeting>(grid.cluster),
+               grid};
     for (unsigned i = 0; i < threads; ++i) {
       const unsigned rank = i / grid.threads;
       cluster.fibers[i].index = i;
-      static_cast<Thread&>(cluster.fibers[i]) = {
-          {i % grid.threads}, {first + rank}, {grid.threads}, {grid.blocks}, shared + rank * stride};
+      static_cast<Thread&>(cluster.fibers[i]) = {{i % grid.threads},
+                                                 {first + rank},
+                                                 {grid.threads},
+                                                 {grid.blocks},
+                                                 shared + rank * stride};
     }
     run_cluster();
     for (unsigned rank = 0; rank < grid.cluster; ++rank)
@@ -257,7 +267,9 @@ void sync_block() {
 void sync_warps(int warps) {
   meet(cluster.parts_of_blocks[fiber().index / cluster.grid.threads], 32 * warps, [] {});
 }
-void sync_warp() { meet(warp().meeting, 32, [] {}); }
+void sync_warp() {
+  meet(warp().meeting, 32, [] {});
+}
 
 unsigned long long shuffle(unsigned long long value, int source) {
   Warp& w = warp();
@@ -288,7 +300,8 @@ void mma(Operand type, const unsigned* a, const unsigned* b, float* c) {
     for (int l = 0; l < 32; ++l)
       for (int i = 0; i < 4; ++i) {
         double sum = w.sums[l][i];
-        for (int k = 0; k < 16; ++k) sum += left[l / 4 + i / 2 * 8][k] * right[l % 4 * 2 + i % 2][k];
+        for (int k = 0; k < 16; ++k)
+          sum += left[l / 4 + i / 2 * 8][k] * right[l % 4 * 2 + i % 2][k];
         w.sums[l][i] = sum;
       }
   });
@@ -309,7 +322,8 @@ void wgmma_wait(int running) {
     for (int octet = 0; octet < next.octets; ++octet) {
       unsigned b[2];
       for (int i = 0; i < 2; ++i) {
-        const auto at = (uintptr_t)next.b + (8 * octet + lane() / 4) * 128 + 16 * i + lane() % 4 * 4;
+        const auto at =
+            (uintptr_t)next.b + (8 * octet + lane() / 4) * 128 + 16 * i + lane() % 4 * 4;
         b[i] = *(const unsigned*)(at ^ at / 128 % 8 * 16);
       }
       mma(next.type, next.a, b, next.d + 4 * octet);
@@ -323,7 +337,8 @@ void load_matrices(unsigned* words, const Byte* row) {
   w.given[lane()][0] = (uintptr_t)row;
   meet(w.meeting, 32, [&] {
     for (int l = 0; l < 32; ++l)
-      for (int i = 0; i < 4; ++i) w.taken[l][i] = ((const unsigned*)w.given[8 * i + l / 4][0])[l % 4];
+      for (int i = 0; i < 4; ++i)
+        w.taken[l][i] = ((const unsigned*)w.given[8 * i + l / 4][0])[l % 4];
   });
   for (int i = 0; i < 4; ++i) words[i] = w.taken[lane()][i];
 }

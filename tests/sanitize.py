@@ -1,0 +1,33 @@
+"""Launch every kind of kernel and plan, for compute-sanitizer: see `make sanitize`."""
+
+import cupy
+
+import cuqmv
+from cuqmv._arrays import BFLOAT16, FLOAT32
+from cuqmv._devices import find_gpu
+from tests.support import check, each_plan, gaussian, pack_arguments, packed, quantized, strided
+
+
+def main():
+    cupy.cuda.set_allocator(None)  # A pool would hide reads past the end of an array.
+    gpu, launches = find_gpu(), 0
+    whole_row = packed(gpu, **pack_arguments(37, 1032, 5, -1, "integer zero"))
+    k_quant = quantized(37, 1280, "q4_k", gpu)
+    for capability in gpu.facts.capability, 80:
+        gpu.facts = gpu.facts._replace(capability=capability)
+        for (w, dense), tokens in (whole_row, 1), (k_quant, 11), (whole_row, 19), (k_quant, 99):
+            x = gaussian((tokens, w.shape[1]), BFLOAT16)
+            for _ in each_plan(w, x):
+                check(cuqmv.linear(gpu.upload(x), w), x, dense)
+                launches += 1
+
+    w, dense = whole_row
+    x = gaussian((2, 2, w.shape[1]))
+    out = strided(gaussian((2, 2, 37), FLOAT32), "spread", gpu)[0]
+    check(cuqmv.linear(strided(x, "fortran", gpu)[0], w, out=out), x, dense)
+    assert (cuqmv.dequantize(w).get() == cuqmv.dequantize(w.to("cpu"))).all()
+    print(f"{launches} plans gave right results")
+
+
+if __name__ == "__main__":
+    main()

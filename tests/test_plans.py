@@ -1,0 +1,105 @@
+"""The planner, and every plan that it could choose, forced on ragged shapes."""
+
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cuqmv
+from cuqmv import _plan
+from cuqmv._arrays import BFLOAT16, FLOAT16, FLOAT32
+from cuqmv._formats import GGML_FORMATS
+from tests.support import (
+    CARDS,
+    DTYPES,
+    all_formats,
+    check,
+    each_plan,
+    gaussian,
+    multiply,
+    quantized,
+)
+
+FORMATS = all_formats()
+
+
+@pytest.mark.parametrize(
+    ("format", "n", "k", "tokens", "dtype"),
+    [
+        ("q4_k", 150, 1280, 1, BFLOAT16),
+        ("q5_0", 5, 2400, 3, FLOAT16),
+        ("int6", 530, 1030, 7, BFLOAT16),
+        ("q5_k", 70, 2304, 13, BFLOAT16),
+        ("int4", 270, 1030, 19, FLOAT16),
+        ("q6_k", 21, 1024, 35, FLOAT32),
+        ("q4_0", 37, 800, 163, BFLOAT16),
+    ],
+    ids=str,
+)
+def test_every_plan(kernels, format, n, k, tokens, dtype):
+    w, dense = quantized(n, k, format, kernels)
+    x = gaussian((tokens, k), dtype)
+    plans = 0
+    for _ in each_plan(w, x):
+        check(multiply(x, w), x, dense)
+        plans += 1
+    assert plans > 1
+
+
+@pytest.mark.parametrize("tokens", [20, 70])
+def test_every_mma_plan_with_clusters(kernels, monkeypatch, tokens):
+    """As on sm_100 and sm_120, and on Hopper with an NVRTC before 12.9."""
+    monkeypatch.setattr(kernels, "facts", kernels.facts._replace(wgmma=False))
+    w, dense = quantized(45, 1030, "int5", kernels)
+    x = gaussian((tokens, 1030), BFLOAT16)
+    for plan in each_plan(w, x):
+        assert "MmaLoop" in plan.launch.kernel.name
+        check(multiply(x, w), x, dense)
+
+
+@pytest.mark.parametrize("threshold", [4, 8, 16, 32, 48, 64, 96, 128, 160, 256])
+@settings(max_examples=3)
+@given(n=st.integers(1, 140), k=st.integers(1, 600), dtype=st.sampled_from(DTYPES))
+def test_both_sides_of_each_threshold(kernels, threshold, n, k, dtype):
+    w, dense = quantized(n, k, "int4", kernels)
+    for tokens in threshold - 1, threshold, threshold + 1:
+        x = gaussian((tokens, k), dtype, tokens)
+        check(multiply(x, w), x, dense)
+
+
+def test_more_token_tiles_than_a_band(kernels):
+    w, dense = quantized(270, 40, "int4", kernels)
+    x = gaussian((1450, 40), FLOAT16)
+    check(multiply(x, w), x, dense)
+
+
+@settings(max_examples=1000)
+@given(
+    format=st.sampled_from(FORMATS),
+    dtype=st.sampled_from(DTYPES),
+    tokens=st.integers(1, 20) | st.integers(1, 70000),
+    strips=st.integers(1, 600) | st.integers(1, 20000),
+    k=st.integers(1, 70000),
+    facts=st.sampled_from(list(CARDS.values())),
+)
+def test_there_is_always_a_plan_that_fits_the_card(format, dtype, tokens, strips, k, facts):
+    launch = _plan.choose(_plan.Work(format, dtype, tokens, strips, k), facts).launch
+    assert launch.shared_bytes <= facts.shared_bytes
+    assert launch.kernel in _plan.kernels(format, dtype, tokens, facts)
+    assert facts.capability >= 90 or (launch.cluster, launch.overlap) == (1, False)
+
+
+def test_a_format_and_dtype_need_at_most_16_kernels():
+    staging = 2
+    for format, dtype, facts in itertools.product(GGML_FORMATS.values(), DTYPES, CARDS.values()):
+        assert len(_plan.kernels(format, dtype, 4096, facts)) + staging <= 16
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
+def test_scratch_is_only_for_awkward_arrays(kernels, monkeypatch, dtype):
+    sizes, scratch = [], kernels.scratch
+    monkeypatch.setattr(kernels, "scratch", lambda size: (sizes.append(size), scratch(size))[1])
+    x = kernels.upload(gaussian((40, 2048), dtype))
+    cuqmv.linear(x, quantized(32, 2048, "q4_k", kernels)[0])
+    assert sizes == ([x.nbytes] if dtype == FLOAT32 else [])
