@@ -42,7 +42,7 @@ class Tiling(NamedTuple):
 
 _WGMMA_TILINGS = [Tiling(rows, 1) for rows in (32, 64, 96, 128, 160)]
 _WGMMA_TILINGS += [Tiling(rows, 2) for rows in (96, 128, 160)]
-_MMA_TILINGS = [Tiling(32, 1), Tiling(64, 1), Tiling(96, 1), Tiling(128, 1), Tiling(64, 2)]
+_MMA_TILINGS = [Tiling(32, 1), Tiling(64, 1), Tiling(96, 1), Tiling(64, 2)]
 
 
 @dataclass(frozen=True)
