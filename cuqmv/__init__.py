@@ -2,7 +2,8 @@
 
 from cuqmv import testing
 from cuqmv._checkpoints import CheckpointError, load
-from cuqmv._ops import dequantize, linear, warmup
+from cuqmv._fused import FusedWeight, fuse
+from cuqmv._ops import dequantize, gather_linear, glu, linear, take, warmup
 from cuqmv._pack import from_executorch, pack
 from cuqmv._quantize import quantize
 from cuqmv._weight import QuantizedWeight
@@ -11,13 +12,18 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CheckpointError",
+    "FusedWeight",
     "QuantizedWeight",
     "dequantize",
     "from_executorch",
+    "fuse",
+    "gather_linear",
+    "glu",
     "linear",
     "load",
     "pack",
     "quantize",
+    "take",
     "testing",
     "warmup",
 ]

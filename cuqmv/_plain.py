@@ -66,8 +66,11 @@ class Plain:
             dense += offsets
         return dense.reshape(len(codes), -1)[:, :k]
 
-    def dense(self, dtype: DType) -> Array:
-        dense = np.empty((math.prod(self.shape[:-1]), self.shape[-1]), dtype)
-        for rows in row_slices(len(dense), self.shape[-1], np):
-            dense[rows] = self.dense_rows(rows)
-        return dense.reshape(self.shape)
+    def dense(self, dtype: DType, ids: Array | None = None) -> Array:
+        """All rows, or those that `ids` names."""
+        k = self.shape[-1]
+        dense = np.empty(self.shape if ids is None else (*ids.shape, k), dtype)
+        flat, chosen = dense.reshape(-1, k), None if ids is None else ids.ravel()
+        for rows in row_slices(len(flat), k, np):
+            flat[rows] = self.dense_rows(rows if chosen is None else chosen[rows])
+        return dense

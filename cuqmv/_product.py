@@ -1,66 +1,165 @@
-"""A product on a GPU: stage what is awkward, plan, and launch."""
+"""Products on a GPU: stage what is awkward, plan, and launch. The twin of _numpy_path.py."""
 
 import struct
-from contextlib import ExitStack
+from collections.abc import Sequence
 
-from cuqmv import _plan, _rows
-from cuqmv._arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType, ceil_div
+from cuqmv import _plan
+from cuqmv._activations import ACTIVATIONS
+from cuqmv._arrays import FLOAT32, NUMBERS, Array, DType
+from cuqmv._devices import Launch
 from cuqmv._plan import Work
-from cuqmv._rows import Rows
-from cuqmv._tiled import Tiled
+from cuqmv._plan.gemm import GemmPlan
+from cuqmv._problem import MAX_PARTS, NO_ADDEND, ROUTES, Part, pack_addend, pack_problem
+from cuqmv._rows import Rows, Stage, staging_kernels
+from cuqmv._source import Kernel
+from cuqmv._tiled import Tiled, count_strips
 
-# The structs of kernels_cu/problem.cuh.
-_MAX_PARTS = 4
-_PROBLEM = struct.Struct("Qq2i")
-_PART = struct.Struct("Q2if" + "Q2q" + "Q3q")
-_ADDEND_TYPES = {FLOAT16: 1, BFLOAT16: 2, FLOAT32: 3}
-_NO_ADDEND = (0, 0, 0, 0)
-_UNUSED_PART = _PART.pack(0, 0, 2**31 - 1, 1.0, 0, 0, 0, *_NO_ADDEND)
+GROUP_BY_EXPERT = Kernel("routes.cuh", "group_by_expert")
+
+_MAX_SEGMENTS = 3  # Each adds its whole code to the kernel.
+_GATE_ARGUMENTS = struct.Struct("3Q3q2i")
+_BATCH_BYTES = 12
 
 
-def multiply(x: Array, w: Tiled, bias: Array | None, out: Array | None) -> Array:
-    gpu, (n, k), dtype = w.gpu, w.shape, x.dtype
-    y = gpu.empty((*x.shape[:-1], n), dtype) if out is None else out
+def gate_kernel(dtype: DType) -> Kernel:
+    return Kernel("activations.cuh", f"gate<{NUMBERS[dtype]}>")
+
+
+def linear(
+    x: Array,
+    weights: Sequence[Tiled],
+    biases: Sequence[Array | None],
+    residual: Array | None,
+    outs: Sequence[Array],
+    are_new: bool,
+) -> None:
+    with Stage(weights[0].gpu) as stage:
+        operands = stage.operands(x)
+        packed = [_addend(stage, bias) for bias in biases]
+        added = _addend(stage, residual, outs[0])
+        results = [stage.result(out, are_new) for out in outs]
+        _multiply(operands, x, list(map(Part, weights, results, packed)), added)
+
+
+def glu(
+    x: Array,
+    weights: Sequence[Tiled],
+    biases: Sequence[Array | None],
+    activation: str,
+    out: Array,
+    is_new: bool,
+) -> None:
+    gate, up = weights
+    gpu, (n, k), number = gate.gpu, gate.shape, list(ACTIVATIONS).index(activation)
     tokens = x.size // k
-    if tokens == 0:
-        return y
+    with Stage(gpu) as stage:
+        operands = stage.operands(x)
+        packed = [_addend(stage, bias) for bias in biases]
+        y = stage.result(out, is_new)
+        if gate.format.cuda == up.format.cuda:
+            plan = _plan.choose(_work(weights, x.dtype, tokens)._replace(epilogue="Glu"), gpu.facts)
+            parts = list(map(Part, weights, (y, y), packed))
+            problem = pack_problem(operands, tokens, x.dtype, parts, activation=number)
+            gpu.launch(plan.launch, problem + plan.schedule)
+            return
+        # A block multiplies only one format, so these sums have to meet in memory.
+        sums = [Rows(stage.scratch(4 * out.size), 4 * n, 4) for _ in weights]
+        _multiply(operands, x, list(map(Part, weights, sums, packed)), result=FLOAT32)
+        arguments = _GATE_ARGUMENTS.pack(sums[0].address, sums[1].address, *y, tokens, n, number)
+        gpu.launch_threads(gate_kernel(x.dtype), out.size, arguments)
 
-    x_rows, y_rows = _rows.as_rows(gpu, x), _rows.as_rows(gpu, y)
-    if dtype == FLOAT32 or not (x_rows and _rows.is_operand(x_rows)):
-        x_rows = None
-    if out is not None and _rows.may_overlap(gpu, out, [x] if bias is None else [x, bias]):
-        y_rows = None
-    if x_rows and y_rows:
-        _launch(x_rows, tokens, dtype, w, bias, y_rows)
-        return y
 
-    with ExitStack() as scratch:
-        if not x_rows:
-            stride = ceil_div(k, 8) * 16
-            size = tokens * _plan.terms(dtype) * stride
-            x_rows = Rows(scratch.enter_context(gpu.scratch(size)), stride, 2)
-            _rows.stage(gpu, x, x_rows)
-        target = y_rows or Rows(
-            scratch.enter_context(gpu.scratch(y.nbytes)), n * y.itemsize, y.itemsize
+def gather_linear(x: Array, w: Tiled, ids: Array, out: Array, is_new: bool) -> None:
+    gpu, experts, rows = w.gpu, w.shape[0], ids.size
+    plan = _plan.choose(_work([w], x.dtype, rows), gpu.facts)
+    with Stage(gpu) as stage:
+        operands = stage.operands(x)
+        stage.reads(ids)
+        y = stage.result(out, is_new)
+        order = batches = 0
+        if isinstance(plan, GemmPlan):
+            order = stage.scratch(4 * rows + _BATCH_BYTES * plan.tiles[1])
+            batches = order + 4 * rows
+        routes = ROUTES.pack(
+            *(gpu.address(ids), *ids.strides, order, batches),
+            *(ids.shape[1], ids.itemsize, experts, ids.shape[1] if x.ndim == 2 else 1),
         )
-        _launch(x_rows, tokens, dtype, w, bias, target)
-        if not y_rows:
-            _rows.unstage(gpu, target, y)
-    return y
+        if isinstance(plan, GemmPlan):
+            counts = struct.pack("3i", rows, plan.tile_tokens, plan.tiles[1])
+            gpu.launch(Launch(GROUP_BY_EXPERT, 1, 1024, 4 * (experts + 1)), routes + counts)
+        problem = pack_problem(operands, rows, x.dtype, [Part(w, y)], routes=routes)
+        gpu.launch(plan.launch, problem + plan.schedule)
 
 
-def warm_up(w: Tiled, dtype: DType, max_tokens: int) -> None:
-    staging = [_rows.staging_kernel(name, dtype) for name in ("stage", "unstage")]
-    for kernel in staging + _plan.kernels(w.format, dtype, max_tokens, w.gpu.facts):
-        w.gpu.compile(kernel)
+def warm_up(weights: Sequence[Tiled], dtype: DType, tokens: int) -> None:
+    """For the parts of one weight. Two of the same shape may also be a gate and an up."""
+    gpu, kernels = weights[0].gpu, staging_kernels(dtype)
+    launches = [
+        [_work([weights[i] for i in segment], dtype, tokens) for segment in launch]
+        for launch in _arrange(weights)
+    ]
+    if len(weights[0].shape) == 3:
+        kernels.append(GROUP_BY_EXPERT)
+        launches = [[launches[0][0]._replace(tokens=tokens * weights[0].shape[0])]]
+    elif len(weights) == 2 and weights[0].shape == weights[1].shape:
+        (works,) = launches
+        if len(works) == 1:
+            launches.append([works[0]._replace(epilogue="Glu")])
+        else:
+            kernels.append(gate_kernel(dtype))
+            launches.append([work._replace(result=FLOAT32) for work in works])
+    for kernel in kernels + [k for works in launches for k in _plan.kernels(works, gpu.facts)]:
+        gpu.compile(kernel)
 
 
-def _launch(x: Rows, tokens: int, dtype: DType, w: Tiled, bias: Array | None, y: Rows) -> None:
-    gpu, (n, k) = w.gpu, w.shape
-    addend = _NO_ADDEND
-    if bias is not None:
-        addend = gpu.address(bias), 0, bias.strides[0], _ADDEND_TYPES[bias.dtype]
-    plan = _plan.choose(Work(w.format, dtype, tokens, len(w.tiles), k), gpu.facts)
-    problem = _PROBLEM.pack(x.address, x.token_stride, tokens, k)
-    part = _PART.pack(gpu.address(w.tiles), n, 0, w.gain(dtype), *y, *addend)
-    gpu.launch(plan.launch, problem + part + _UNUSED_PART * (_MAX_PARTS - 1) + plan.schedule)
+def _addend(stage: Stage, array: Array | None, out: Array | None = None) -> bytes:
+    return NO_ADDEND if array is None else pack_addend(stage.addend(array, out), array.dtype)
+
+
+def _work(weights: Sequence[Tiled], dtype: DType, tokens: int) -> Work:
+    """For weights that the kernels see as one format."""
+    first = weights[0]
+    strips = sum(count_strips(w.shape[-2:]) for w in weights)
+    work = Work(first.format, dtype, tokens, strips, first.shape[-1])
+    if len(first.shape) == 3:
+        return work._replace(epilogue="Experts", experts=first.shape[0])
+    return work
+
+
+def _arrange(weights: Sequence[Tiled]) -> list[list[list[int]]]:
+    """Indices by launch and by segment. A segment's parts have one format."""
+    by_format: dict[str, list[int]] = {}
+    for index, w in enumerate(weights):
+        by_format.setdefault(w.format.cuda, []).append(index)
+    segments = [
+        same[i : i + MAX_PARTS]
+        for same in by_format.values()
+        for i in range(0, len(same), MAX_PARTS)
+    ]
+    return [segments[i : i + _MAX_SEGMENTS] for i in range(0, len(segments), _MAX_SEGMENTS)]
+
+
+def _multiply(
+    operands: Rows,
+    x: Array,
+    parts: Sequence[Part],
+    residual: bytes = NO_ADDEND,
+    result: DType | None = None,
+) -> None:
+    gpu, tokens = parts[0].w.gpu, x.size // x.shape[-1]
+    for indices in _arrange([part.w for part in parts]):
+        segments = [[parts[i] for i in segment] for segment in indices]
+        works = tuple(
+            _work([p.w for p in s], x.dtype, tokens)._replace(result=result) for s in segments
+        )
+        plans: Sequence[_plan.Plan]
+        if len(works) == 1:
+            plans = [_plan.choose(works[0], gpu.facts)]
+            launch = plans[0].launch
+        else:
+            launch, plans = _plan.choose_together(works, gpu.facts)
+        arguments = (
+            pack_problem(operands, tokens, x.dtype, segment, residual) + plan.schedule
+            for segment, plan in zip(segments, plans, strict=True)
+        )
+        gpu.launch(launch, b"".join(arguments))

@@ -2,14 +2,17 @@
 
 import struct
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
-from cuqmv._arrays import NUMBERS, Array, DType
+from cuqmv._arrays import FLOAT32, Array, DType, ceil_div
 from cuqmv._devices import Gpu
 from cuqmv._source import Kernel
 
 _MAX_AXES = 31
-_STAGING_ARGUMENTS = struct.Struct(f"2Q5q{2 * _MAX_AXES}q")
+_WALK = struct.Struct(f"Qq{2 * _MAX_AXES}q")
+_STAGING_ARGUMENTS = struct.Struct("Q5q")
+_SPLIT = Kernel("staging.cuh", "split")
 
 
 class Rows(NamedTuple):
@@ -20,10 +23,10 @@ class Rows(NamedTuple):
     element_stride: int
 
 
-def leading_axes(array: Array) -> list[tuple[int, int]]:
-    """Size and stride of all axes but the last, innermost first, merged where they can be."""
+def merged_axes(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
+    """Size and stride of each axis, innermost first, merged where they can be."""
     axes: list[tuple[int, int]] = []
-    for size, stride in zip(array.shape[-2::-1], array.strides[-2::-1], strict=True):
+    for size, stride in zip(shape[::-1], strides[::-1], strict=True):
         if axes and stride == axes[-1][0] * axes[-1][1]:
             axes[-1] = size * axes[-1][0], axes[-1][1]
         elif size != 1:
@@ -31,54 +34,107 @@ def leading_axes(array: Array) -> list[tuple[int, int]]:
     return axes
 
 
-def as_rows(gpu: Gpu, array: Array) -> Rows | None:
-    """None if the rows are not evenly spaced."""
-    axes = leading_axes(array)
-    if len(axes) > 1:
-        return None
-    return Rows(gpu.address(array), axes[0][1] if axes else 0, array.strides[-1])
+def pack_walk(address: int, axes: list[tuple[int, int]]) -> bytes:
+    """Strided, in kernels_cu/strided.cuh."""
+    padded = axes + [(0, 0)] * (_MAX_AXES - len(axes))
+    return _WALK.pack(address, len(axes), *(number for axis in padded for number in axis))
 
 
-def is_operand(rows: Rows) -> bool:
-    """Whether the products can copy these rows 16 bytes at a time."""
-    return rows.element_stride == 2 and (rows.address | rows.token_stride) % 16 == 0
+def staging_kernels(dtype: DType) -> list[Kernel]:
+    return [_copy_kernel(dtype), _SPLIT] if dtype == FLOAT32 else [_copy_kernel(dtype)]
 
 
-def may_overlap(gpu: Gpu, array: Array, others: Sequence[Array]) -> bool:
-    start, end = _extent(gpu, array)
-    return any(low < end and start < high for low, high in (_extent(gpu, a) for a in others))
+class Stage(ExitStack):
+    """Gives each array of a call as Rows, in scratch memory if it must.
+
+    Results that went to scratch memory are copied to their arrays when the context ends.
+    """
+
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__()
+        self.gpu = gpu
+        self._read_in_place: list[Array] = []
+
+    def scratch(self, size: int) -> int:
+        return self.enter_context(self.gpu.scratch(size))
+
+    def reads(self, array: Array) -> None:
+        self._read_in_place.append(array)
+
+    def operands(self, x: Array) -> Rows:
+        """16-bit rows that can be copied 16 bytes at a time."""
+        rows = self._in_place(x)
+        if rows and x.itemsize == rows.element_stride == 2 and (rows[0] | rows[1]) % 16 == 0:
+            self.reads(x)
+            return rows
+        k = x.shape[-1]
+        stride = ceil_div(k, 8) * 16
+        rows = Rows(self.scratch(x.nbytes // (2 * k) * stride), stride, 2)
+        self._copy(_SPLIT if x.dtype == FLOAT32 else _copy_kernel(x.dtype), x, rows)
+        return rows
+
+    def addend(self, array: Array, out: Array | None) -> Rows:
+        """It may be `out` itself, since one thread reads an element and then writes it."""
+        rows = self._in_place(array)
+        if not rows:
+            rows = self._plain_rows(array)
+            self._copy(_copy_kernel(array.dtype), array, rows)
+        elif out is None or (rows, array.dtype) != (self._in_place(out), out.dtype):
+            self.reads(array)
+        return rows
+
+    def result(self, y: Array, is_new: bool) -> Rows:
+        """Call this after the inputs have been given."""
+        rows = self._in_place(y)
+        if rows and (is_new or not self._may_overlap_input(y)):
+            return rows
+        plain = self._plain_rows(y)
+
+        def copy_back(failure: object, *_: object) -> None:
+            if failure is None:
+                self._copy(_copy_kernel(y.dtype), y, plain, to_array=True)
+
+        self.push(copy_back)
+        return plain
+
+    def _in_place(self, array: Array) -> Rows | None:
+        """None if the rows are not evenly spaced."""
+        axes = merged_axes(array.shape[:-1], array.strides[:-1])
+        if len(axes) > 1:
+            return None
+        return Rows(self.gpu.address(array), axes[0][1] if axes else 0, array.strides[-1])
+
+    def _plain_rows(self, like: Array) -> Rows:
+        return Rows(self.scratch(like.nbytes), like.shape[-1] * like.itemsize, like.itemsize)
+
+    def _copy(self, kernel: Kernel, array: Array, rows: Rows, to_array: bool = False) -> None:
+        length = array.shape[-1]
+        walk = pack_walk(self.gpu.address(array), merged_axes(array.shape[:-1], array.strides[:-1]))
+        arguments = _STAGING_ARGUMENTS.pack(
+            rows.address,
+            rows.token_stride,
+            array.strides[-1],
+            array.size // length,
+            length,
+            to_array,
+        )
+        self.gpu.launch_threads(kernel, array.size, walk + arguments)
+
+    def _may_overlap_input(self, array: Array) -> bool:
+        start, end = self._extent(array)
+        return any(
+            low < end and start < high for low, high in map(self._extent, self._read_in_place)
+        )
+
+    def _extent(self, array: Array) -> tuple[int, int]:
+        start = end = self.gpu.address(array)
+        for size, stride in zip(array.shape, array.strides, strict=True):
+            if stride < 0:
+                start += (size - 1) * stride
+            else:
+                end += (size - 1) * stride
+        return start, end + array.itemsize
 
 
-def staging_kernel(name: str, dtype: DType) -> Kernel:
-    return Kernel("staging.cuh", f"{name}<{NUMBERS[dtype]}>")
-
-
-def stage(gpu: Gpu, array: Array, rows: Rows) -> None:
-    """Copy x into rows of 16-bit operands."""
-    _copy("stage", gpu, array, rows)
-
-
-def unstage(gpu: Gpu, rows: Rows, array: Array) -> None:
-    """Copy contiguous rows of results into `array`."""
-    _copy("unstage", gpu, array, rows)
-
-
-def _copy(name: str, gpu: Gpu, array: Array, rows: Rows) -> None:
-    axes, length = leading_axes(array), array.shape[-1]
-    arguments = _STAGING_ARGUMENTS.pack(
-        *(gpu.address(array), rows.address, rows.token_stride, array.strides[-1]),
-        *(array.size // length, length, len(axes)),
-        *(number for axis in axes for number in axis),
-        *(0, 0) * (_MAX_AXES - len(axes)),
-    )
-    gpu.launch_threads(staging_kernel(name, array.dtype), array.size, arguments)
-
-
-def _extent(gpu: Gpu, array: Array) -> tuple[int, int]:
-    start = end = gpu.address(array)
-    for size, stride in zip(array.shape, array.strides, strict=True):
-        if stride < 0:
-            start += (size - 1) * stride
-        else:
-            end += (size - 1) * stride
-    return start, end + array.itemsize
+def _copy_kernel(dtype: DType) -> Kernel:
+    return Kernel("staging.cuh", f"copy<u{8 * dtype.itemsize}>")

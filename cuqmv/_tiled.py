@@ -11,13 +11,14 @@ from cuqmv._arrays import FLOAT16, NUMBERS, Array, DType, Shape, ceil_div
 from cuqmv._devices import Gpu
 from cuqmv._formats import STRIP_CHANNELS, TILE_K, Format
 from cuqmv._plain import Plain
+from cuqmv._rows import merged_axes, pack_walk
 from cuqmv._source import Kernel
 
 TILE = Kernel("tiling.cuh", "tile")
 UNTILE = Kernel("tiling.cuh", "untile")
 
 _TILING_ARGUMENTS = struct.Struct("3Q3q5i4x")
-_DEQUANTIZE_ARGUMENTS = struct.Struct("2Qq2i")
+_DEQUANTIZE_ARGUMENTS = struct.Struct("2Qq3i")
 
 
 def dequantize_kernel(format: Format, dtype: DType) -> Kernel:
@@ -70,15 +71,23 @@ class Tiled:
         tiles = self.tiles[index * strips : (index + 1) * strips]
         return Tiled(self.format, self.shape[1:], self.gpu, tiles, self.exponent)
 
-    def dense(self, dtype: DType) -> Array:
-        gpu, (n, k), strips = self.gpu, self.shape[-2:], len(self.tiles)
-        dense = gpu.empty(self.shape, dtype)
-        arguments = (gpu.address(self.tiles), gpu.address(dense), strips, n, k)
-        gpu.launch_threads(
-            dequantize_kernel(self.format, dtype),
-            32 * strips * ceil_div(k, TILE_K),
-            _DEQUANTIZE_ARGUMENTS.pack(*arguments),
-        )
+    def dense(self, dtype: DType, ids: Array | None = None) -> Array:
+        """All rows, or those that `ids` names."""
+        gpu, (n, k) = self.gpu, self.shape[-2:]
+        dense = gpu.empty(self.shape if ids is None else (*ids.shape, k), dtype)
+        rows, id_bytes = dense.size // k, 0 if ids is None else ids.itemsize
+        if rows:
+            walk = (
+                pack_walk(0, [])
+                if ids is None
+                else pack_walk(gpu.address(ids), merged_axes(ids.shape, ids.strides))
+            )
+            arguments = gpu.address(self.tiles), gpu.address(dense), rows, n, k, id_bytes
+            gpu.launch_threads(
+                dequantize_kernel(self.format, dtype),
+                4 * rows * ceil_div(k, TILE_K),
+                walk + _DEQUANTIZE_ARGUMENTS.pack(*arguments),
+            )
         return dense
 
     def _permute(self, kernel: Kernel, plain: Plain) -> None:

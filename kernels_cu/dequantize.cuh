@@ -1,46 +1,52 @@
-// Tiles to a dense array, one warp for each tile.
+// Rows of a tiled weight to a dense array: all of them, or those that ids name.
 #pragma once
 #include "format.cuh"
+#include "routes.cuh"
+#include "strided.cuh"
 
 struct DequantizeArguments {
+  Strided ids;
   const u8* tiles;
-  u8* dense;  // (matrices, channels, k), contiguous.
-  i64 strips;
+  u8* dense;  // (rows, k), contiguous.
+  i64 rows;
   int channels, k;
+  int id_bytes;  // 0 without ids.
 };
 
+// Four threads write 256 k of a row. Each plays the lane that holds those codes in an mma.
 template <class Format, class Number>
-__global__ void dequantize(const DequantizeArguments arguments) {
-  const auto [tiles, dense, strips, channels, k] = arguments;
-  const int lane = threadIdx.x % kLanes, pair = lane / 4, quad = lane % 4;
-  const int columns = ceil_div(k, kTileK), matrix_strips = ceil_div(channels, kStripChannels);
-  const i64 tile = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / kLanes;
-  const i64 strip = tile / columns;
-  if (strip >= strips) return;
+__global__ void dequantize(const __grid_constant__ DequantizeArguments a) {
+  const int columns = ceil_div(a.k, kTileK), quad = threadIdx.x % 4;
+  const i64 piece = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / 4, row = piece / columns;
+  if (row >= a.rows) return;
 
-  const int column = tile % columns;
-  const int first_channel = strip % matrix_strips * kStripChannels + pair;
-  auto* matrix = (typename Number::Storage*)dense + strip / matrix_strips * channels * k;
-  const u8* source = tiles + strip * Format::strip_bytes(columns);
-  typename Format::LaneCodes codes;
+  const i64 id = a.id_bytes ? read_id(a.ids[row], a.id_bytes) : row % a.channels;
+  const bool valid = id >= 0 && id < a.channels;
+  const int channel = valid ? id : 0, pair = channel % 8, column = piece % columns;
+  const bool upper = channel % kStripChannels >= 8;
+  const i64 matrix = a.id_bytes ? 0 : row / a.channels;
+  const i64 strip = matrix * ceil_div(a.channels, kStripChannels) + channel / kStripChannels;
+  const u8* source = a.tiles + strip * Format::strip_bytes(columns);
+  auto* dense = (typename Number::Storage*)a.dense + row * a.k;
 
-  constexpr int kUnitGroups = ceil_div(kUnitK, Format::kGroupK);
-  typename Format::template Groups<kUnitGroups> groups;
+#pragma unroll 1
+  for (int unit = 0; unit < kTileUnits; ++unit) {
+    typename Format::LaneCodes codes;
+    typename Format::template Groups<ceil_div(kUnitK, Format::kGroupK)> groups;
+    codes.read(Format::codes_of(source, column), 4 * pair + quad, unit);
+    groups.read(Format::fields_of(source, column), pair, unit * kUnitK / Format::kGroupK);
 #pragma unroll
-  for (int step = 0; step < kTileK / kStepK; ++step) {
-    const int group = step * kStepK / Format::kGroupK;
-    if (step % kUnitSteps == 0) {
-      codes.read(Format::codes_of(source, column), lane, step / kUnitSteps);
-      groups.read(Format::fields_of(source, column), pair, group);
-    }
+    for (int i = 0; i < 4 * kUnitSteps; ++i) {
+      const int step = i / 4, word = i % 4 / 2 * 2, group = step * kStepK / Format::kGroupK;
+      float weights[2];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int word = i / 2, half = word % 2;
-      const int channel = first_channel + 8 * half;
-      const int at = column * kTileK + step * kStepK + 8 * (word / 2) + 2 * quad + i % 2;
-      const float code = (u16)(codes.template biased<F16>(step % kUnitSteps, word) >> 16 * (i % 2));
-      const float weight = groups.weight(2 * (group % kUnitGroups) + half, code);
-      if (channel < channels && at < k) matrix[(i64)channel * k + at] = Number::round(weight);
+      for (int half = 0; half < 2; ++half) {
+        const u16 code = codes.template biased<F16>(step, word + half) >> 16 * (i % 2);
+        weights[half] = groups.weight(2 * group + half, code);
+      }
+      const int k = column * kTileK + unit * kUnitK + i / 2 * 8 + 2 * quad + i % 2;
+      if (k < a.k)
+        dense[k] = Number::round(!valid ? not_a_number() : upper ? weights[1] : weights[0]);
     }
   }
 }

@@ -11,14 +11,15 @@
 // fixed order. From there they also leave in rows, as y wants them.
 #pragma once
 #include "cards.cuh"
+#include "epilogues.cuh"
 #include "gemm_loops.cuh"
 #include "inbox.cuh"
-#include "problem.cuh"
+#include "segments.cuh"
 
 struct GemmArguments {
   Problem problem;
   RingLayout weights, x, inbox;
-  int strips, strip_tiles, token_tiles;
+  int blocks, strips, strip_tiles, token_tiles;
   int tile_tokens;  // Tokens are shared out evenly, so this may be less than the kernel holds.
   int split_bits;   // A cluster has 2^split_bits blocks.
   int way_bits;     // A strip has 2^way_bits warps.
@@ -31,8 +32,12 @@ struct Gemm {
   using Format = typename Loop::Format;
   using Number = typename Loop::Number;
   static constexpr int kOctets = Loop::kRows / 8, kWarpStrips = Loop::kStrips;
+  static constexpr int kJoined = Epilogue::kStrips;
 
-  const GemmArguments& arguments;
+  using Arguments = GemmArguments;
+
+  const Arguments& arguments;
+  const u32 block;
   const Problem& problem = arguments.problem;
   const int lane = ptx::keep(threadIdx.x % kLanes);
   const int warp = ptx::keep_uniform(threadIdx.x / kLanes);
@@ -40,29 +45,34 @@ struct Gemm {
 
   const int split_bits = Card::kClusters ? arguments.split_bits : 0;
   const int way_bits = Loop::kWays ? arguments.way_bits : 0;
-  const int rank = blockIdx.x & (1 << split_bits) - 1;
+  const int rank = block & (1 << split_bits) - 1;
   const int first_column = rank * problem.columns() >> split_bits;
   const int columns = ((rank + 1) * problem.columns() >> split_bits) - first_column;
   const int strips = (consumers >> way_bits) * kWarpStrips;
 
   struct Place {
-    int first_strip, first_token, tokens;
+    int first_strip;
+    Batch batch;
   };
 
   // Blocks walk along the strips in bands of 8 token tiles, so that those which run together share
   // both their weights and their x in L2.
   DEVICE Place place() const {
     constexpr u32 kBand = 8;
-    const u32 tile = blockIdx.x >> split_bits, band = tile / (kBand * arguments.strip_tiles);
+    const u32 tile = block >> split_bits, band = tile / (kBand * arguments.strip_tiles);
     const u32 height = lesser(kBand, arguments.token_tiles - band * kBand);
     const u32 within = tile - band * kBand * arguments.strip_tiles;
-    const int first_token = (band * kBand + within % height) * arguments.tile_tokens;
-    return {int(within / height) * strips, first_token,
-            lesser(arguments.tile_tokens, problem.tokens - first_token)};
+    return {int(within / height) * strips,
+            Epilogue::batch(problem, band * kBand + within % height, arguments.tile_tokens)};
   }
 
   DEVICE void run() const {
     Card::let_next_kernel_start();
+    if constexpr (Epilogue::kRouted) {
+      // The grid has room for the worst routing, so many tiles are empty.
+      Card::wait_for_previous_kernel();
+      if (place().batch.tokens == 0) return;
+    }
     set_up();
     __syncthreads();
     if (warp >= consumers) {
@@ -93,9 +103,10 @@ struct Gemm {
   // Past the last strip nothing is fetched. Those warps multiply whatever is there, for nobody.
   DEVICE void fetch_weights() const {
     Ring ring(arguments.weights);
-    const int first_strip = place().first_strip;
+    const auto [first_strip, batch] = place();
     const int count = lesser(strips, arguments.strips - first_strip);
-    const u8* strip = Epilogue::template find_strip<Format>(problem, first_strip + lane);
+    const u8* strip = Epilogue::find_strip(problem, batch, first_strip + lane,
+                                           Format::strip_bytes(problem.columns()));
 #pragma unroll 1
     for (int column = first_column; column < first_column + columns; ++column, ring.advance()) {
       ring.wait_until_free();
@@ -108,33 +119,47 @@ struct Gemm {
   // they write zeros.
   DEVICE void fetch_x() const {
     Ring ring(arguments.x);
-    const Place own = place();
+    const Batch batch = place().batch;
     const int first_row = threadIdx.x % 64 / 8, piece = lane % 8;
-    const int rows = own.tokens * Number::kTerms - first_row;
+    const int rows = batch.tokens * Number::kTerms - first_row;
     const u32 at = ptx::keep(place_in_x_slot(first_row, 8 * piece));
-    const u8* x = problem.x +
-                  ((i64)own.first_token * Number::kTerms + first_row) * problem.x_stride +
-                  2 * ((i64)first_column * kTileK + 8 * piece);
+    const u8* x = problem.x + 2 * ((i64)first_column * kTileK + 8 * piece);
     int left = problem.k - first_column * kTileK;
     Card::wait_for_previous_kernel();
+
+    // Rows in order are 8 apart. Routed ones are looked up once, and kept in registers.
+    const i64 first_at = x_row_at(batch, first_row);
+    i64 routed_at[Epilogue::kRouted ? kOctets : 1];
+    if constexpr (Epilogue::kRouted)
+#pragma unroll
+      for (int i = 0; i < kOctets; ++i) routed_at[i] = x_row_at(batch, first_row + 8 * i);
 
 #pragma unroll 1
     for (int unit = 0; unit < columns * kTileUnits; ++unit, left -= kUnitK, x += kXRowBytes) {
       ring.wait_until_free();
-      const u8* from = x;
       if (left >= kUnitK) {
-#pragma unroll 4
-        for (int row = 0; row < Loop::kRows; row += 8, from += 8 * problem.x_stride)
-          if (row < rows) ptx::copy_async(ring.data() + at + row * kXRowBytes, from);
+        const u8* from = x + first_at;
+#pragma unroll(Epilogue::kRouted ? kOctets : 4)
+        for (int i = 0; i < kOctets; ++i, from += 8 * problem.x_stride) {
+          if constexpr (Epilogue::kRouted) from = x + routed_at[i];
+          if (8 * i < rows) ptx::copy_async(ring.data() + at + 8 * i * kXRowBytes, from);
+        }
       } else {
         const int bytes = 2 * lesser(greater(left - 8 * piece, 0), 8);
 #pragma unroll 1
-        for (int row = 0; row < rows; row += 8, from += 8 * problem.x_stride)
-          ptx::copy_async(ring.data() + at + row * kXRowBytes, bytes ? from : problem.x, bytes);
+        for (int row = 0; row < rows; row += 8)
+          ptx::copy_async(ring.data() + at + row * kXRowBytes,
+                          bytes ? x + x_row_at(batch, first_row + row) : problem.x, bytes);
       }
       ptx::arrive_after_copies(ring.full());
       ring.advance();
     }
+  }
+
+  DEVICE i64 x_row_at(Batch batch, int row) const {
+    const int position = batch.first + lesser(row / Number::kTerms, batch.tokens - 1);
+    const i64 token = Epilogue::x_token(problem, position);
+    return (token * Number::kTerms + row % Number::kTerms) * problem.x_stride;
   }
 
   DEVICE int warp_strip() const { return (warp >> way_bits) * kWarpStrips; }
@@ -146,7 +171,8 @@ struct Gemm {
     stream.columns = columns, stream.way = way(), stream.ways = 1 << way_bits;
     const int first_strip = place().first_strip + warp_strip();
 #pragma unroll
-    for (int i = 0; i < kWarpStrips; ++i) stream.gain[i] = Epilogue::gain(problem, first_strip + i);
+    for (int i = 0; i < kWarpStrips; ++i)
+      stream.gain[i] = Epilogue::part_of(problem, first_strip + i).gain;
     Loop::run(sums, stream, lane);
   }
 
@@ -182,48 +208,45 @@ struct Gemm {
       }
   }
 
-  // A thread takes 8 neighbouring channels of two rows.
-  DEVICE void store() const {
-    struct alignas(8) TwoRows {
-      float value[2];
-    };
-    const TwoRows* inbox = Inbox(arguments.inbox).data<TwoRows>();
-    const Place own = place();
-    const u32 half = lane % 2, quad = lane / 2 % 4, strip = threadIdx.x / 8 % strips;
-    const u32 octet_step = consumers * kLanes / 8 / strips;
-#pragma unroll 1
-    for (u32 octet = threadIdx.x / 8 / strips; octet < kOctets >> split_bits; octet += octet_step) {
-      float sums[2][8] = {};
-#pragma unroll 1
-      for (u32 source = 0; source < 1 << (split_bits + way_bits); ++source)
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          const TwoRows part =
-              inbox[2 * (fragments_at(source, octet, strip) + 4 * i + quad) + half];
-#pragma unroll
-          for (int row = 0; row < 2; ++row) {
-            float& sum = sums[row / Number::kTerms][i];
-            sum = ptx::add(sum, part.value[row]);
-          }
-        }
+  struct alignas(8) TwoRows {
+    float value[2];
+  };
 
-      const int first_token = (((octet << split_bits) + rank) * 8 + 2 * quad) / Number::kTerms;
-      const float undo_gain = 1 / Epilogue::gain(problem, own.first_strip + strip);
+  // A thread takes 8 neighbouring channels of two rows, from each of the strips that make a result.
+  DEVICE void store() const {
+    const auto [first_strip, batch] = place();
+    const TwoRows* inbox = Inbox(arguments.inbox).data<TwoRows>() + lane % 8;
+    const u32 results = strips / kJoined, strip = threadIdx.x / 8 % results * kJoined;
+#pragma unroll 1
+    for (u32 octet = threadIdx.x / 8 / results; octet < kOctets >> split_bits;
+         octet += consumers * kLanes / 8 / results) {
+      float sums[kTokensOfTwoRows][kJoined][8] = {};
 #pragma unroll
-      for (int i = 0; i < 2 / Number::kTerms; ++i) {
+      for (int j = 0; j < kJoined; ++j) add_up(sums, inbox, j, octet, strip + j, first_strip);
+      const int token = (((octet << split_bits) + rank) * 8 + lane / 2 % 4 * 2) / Number::kTerms;
 #pragma unroll
-        for (float& sum : sums[i]) sum = ptx::mul(sum, undo_gain);
-        if (first_token + i < own.tokens)
-          Epilogue::template store<Number>(problem, own.first_token + first_token + i,
-                                           own.first_strip + strip, 8 * half, sums[i]);
-      }
+      for (int i = 0; i < kTokensOfTwoRows; ++i)
+        if (token + i < batch.tokens)
+          Epilogue::store(problem, batch, batch.first + token + i, first_strip + strip,
+                          lane % 2 * 8, sums[i]);
     }
   }
-};
 
-// kMostWarps is for a whole SM, and sets the registers of a thread.
-template <class Loop, class Card, class Epilogue, int kMostWarps>
-__global__ void __launch_bounds__(kMostWarps* kLanes, 1)
-    gemm(const __grid_constant__ GemmArguments arguments) {
-  Gemm<Loop, Card, Epilogue>{arguments}.run();
-}
+  static constexpr int kTokensOfTwoRows = 2 / Number::kTerms;
+
+  DEVICE void add_up(float (&sums)[kTokensOfTwoRows][kJoined][8], const TwoRows* inbox, int member,
+                     u32 octet, u32 strip, int first_strip) const {
+    const float undo_gain = __frcp_rn(Epilogue::part_of(problem, first_strip + strip).gain);
+#pragma unroll 1
+    for (u32 source = 0; source < 1 << (split_bits + way_bits); ++source)
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const TwoRows part = inbox[2 * (fragments_at(source, octet, strip) + 4 * i)];
+#pragma unroll
+        for (int row = 0; row < 2; ++row) {
+          float& sum = sums[row / Number::kTerms][member][i];
+          sum = ptx::fma(part.value[row], undo_gain, sum);
+        }
+      }
+  }
+};

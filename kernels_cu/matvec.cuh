@@ -19,16 +19,18 @@
 // then pool their strips and split the columns.
 #pragma once
 #include "cards.cuh"
+#include "epilogues.cuh"
 #include "inbox.cuh"
 #include "matvec_tile.cuh"
-#include "problem.cuh"
+#include "segments.cuh"
 
 struct MatvecArguments {
   Problem problem;
   RingLayout weights, x, inbox;
-  int zeros_at, sums_at, sums_end;  // A slot of zeros for masking x, and then the sums.
-  int strips_per_cluster, clusters_with_one_more;
-  int split_bits;  // A cluster has 2^split_bits blocks.
+  int zeros_at, sums_at, sums_end;    // A slot of zeros for masking x, and then the sums.
+  int blocks, clusters;               // In all, and for each batch.
+  int share, clusters_with_one_more;  // In units of the epilogue's strips.
+  int split_bits;                     // A cluster has 2^split_bits blocks.
 };
 
 // A position in a block's walk, which moves on by one round at a time.
@@ -55,10 +57,14 @@ struct TileCursor {
 
 template <class Format, class Number, int kTokens, int kFolds, class Card, class Epilogue>
 struct Matvec {
+  static constexpr int kJoined = Epilogue::kStrips;
   static constexpr int kRows = kTokens * Number::kTerms;
   using Tile = MatvecTile<Format, typename Number::Operand, kRows, kFolds>;
 
-  const MatvecArguments& arguments;
+  using Arguments = MatvecArguments;
+
+  const Arguments& arguments;
+  const u32 block;
   const Problem& problem = arguments.problem;
   const int lane = ptx::keep(threadIdx.x % kLanes);
   const int warp = ptx::keep_uniform(threadIdx.x / kLanes);
@@ -67,16 +73,21 @@ struct Matvec {
   const int tokens = kTokens <= 4 ? kTokens : problem.tokens;
 
   const int split_bits = Card::kClusters ? arguments.split_bits : 0;
-  const int cluster = blockIdx.x >> split_bits, rank = blockIdx.x - (cluster << split_bits);
+  const int rank = block & (1 << split_bits) - 1;
+  const int batch_index = Epilogue::kRouted ? (block >> split_bits) / arguments.clusters : 0;
+  const int cluster = (block >> split_bits) - batch_index * arguments.clusters;
   const int first_strip =
-      cluster * arguments.strips_per_cluster + lesser(cluster, arguments.clusters_with_one_more);
-  const int strips = arguments.strips_per_cluster + (cluster < arguments.clusters_with_one_more);
+      kJoined * (cluster * arguments.share + lesser(cluster, arguments.clusters_with_one_more));
+  const int strips = kJoined * (arguments.share + (cluster < arguments.clusters_with_one_more));
   const int first_column = rank * problem.columns() >> split_bits;
   const int columns = ((rank + 1) * problem.columns() >> split_bits) - first_column;
   const Shared sums = ptx::shared_start() + arguments.sums_at;
 
   static constexpr int kSumBytes = Tile::kSumFragments * sizeof(SumFragment);
   DEVICE u32 sum_slots() const { return (consumers + strips - 1u) / strips * strips; }
+
+  // Routed tokens come one to a batch, and ungrouped: a batch's number is its position.
+  DEVICE Batch find_batch() const { return Epilogue::batch(problem, batch_index, tokens); }
 
   DEVICE void run() const {
     Card::let_next_kernel_start();
@@ -90,7 +101,12 @@ struct Matvec {
     if constexpr (Card::kClusters)
       if (split_bits) return store_together();
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < outputs(); i += blockDim.x) store(i, own_sum(i));
+    for (u32 i = threadIdx.x; i < outputs(); i += blockDim.x) {
+      float results[kJoined][1];
+#pragma unroll
+      for (int j = 0; j < kJoined; ++j) results[j][0] = own_sum(i, j);
+      store(i, results);
+    }
   }
 
   DEVICE void set_up() const {
@@ -99,7 +115,7 @@ struct Matvec {
     Card::publish_barriers();
     if constexpr (Card::kClusters)
       if (split_bits)
-        Inbox(arguments.inbox).open(outputs() * sizeof(float)), Inbox::allow_sending();
+        Inbox(arguments.inbox).open(kJoined * outputs() * sizeof(float)), Inbox::allow_sending();
 #pragma unroll 1
     for (int at = arguments.zeros_at + 16 * threadIdx.x; at < arguments.sums_end;
          at += 16 * blockDim.x)
@@ -109,9 +125,12 @@ struct Matvec {
   DEVICE void fetch_weights() const {
     Ring ring(arguments.weights);
     TileCursor tile(lane, consumers, strips);
+    if (Epilogue::kRouted) Card::wait_for_previous_kernel();
+    const Batch batch = find_batch();
 #pragma unroll 1
     for (int left = strips * columns; left > 0; left -= consumers) {
-      const u8* strip = Epilogue::template find_strip<Format>(problem, first_strip + tile.strip);
+      const u8* strip = Epilogue::find_strip(problem, batch, first_strip + tile.strip,
+                                             Format::strip_bytes(problem.columns()));
       ring.wait_until_free();
       Card::template fetch_tiles<Format>(ring, lane, lesser(left, consumers), strip,
                                          first_column + tile.column, true);
@@ -128,7 +147,9 @@ struct Matvec {
 #pragma unroll
     for (int row = 0; row < lesser(kRows, 8); ++row)
       places[row] = ptx::keep(Tile::place_in_slot(row, 8 * lane));
-    const u8* x = problem.x + (i64)first_column * Tile::kRowBytes + 16 * lane;
+    const i64 first_row = (i64)Epilogue::x_token(problem, batch_index) * Number::kTerms;
+    const u8* x =
+        problem.x + first_row * problem.x_stride + (i64)first_column * Tile::kRowBytes + 16 * lane;
     const int k = lesser(columns * kTileK, problem.k - first_column * kTileK);
     Card::wait_for_previous_kernel();
 
@@ -192,12 +213,12 @@ struct Matvec {
     }
   }
 
-  // Outputs are numbered [strip][token][channel].
-  DEVICE u32 outputs() const { return strips * kTokens * kStripChannels; }
+  // Outputs are numbered [strip][token][channel]. Each takes a sum from kJoined strips.
+  DEVICE u32 outputs() const { return strips / kJoined * kTokens * kStripChannels; }
 
-  DEVICE float own_sum(u32 output) const {
+  DEVICE float own_sum(u32 output, int member) const {
     const u32 channel = output % kStripChannels, token = output / kStripChannels % kTokens;
-    const Shared first = sums + output / kStripChannels / kTokens * kSumBytes;
+    const Shared first = sums + (output / kStripChannels / kTokens * kJoined + member) * kSumBytes;
     float sum = 0;
 #pragma unroll 1
     for (int start = 0; start < consumers; start += 4 * strips)
@@ -214,10 +235,12 @@ struct Matvec {
     return sum;
   }
 
-  DEVICE void store(u32 output, float sum) const {
+  DEVICE void store(u32 output, float (&results)[kJoined][1]) const {
     const u32 channel = output % kStripChannels, token = output / kStripChannels % kTokens;
-    const u32 strip = first_strip + output / kStripChannels / kTokens;
-    if (token < tokens) Epilogue::template store<Number>(problem, token, strip, channel, {sum});
+    const u32 strip = first_strip + output / kStripChannels / kTokens * kJoined;
+    const Batch batch = find_batch();
+    if (token < tokens)
+      Epilogue::store(problem, batch, batch.first + token, strip, channel, results);
   }
 
   // Each block finishes a share of the outputs. Its inbox gets that share from every block.
@@ -227,23 +250,19 @@ struct Matvec {
     Inbox::wait_until_allowed();
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < outputs(); i += blockDim.x)
-      inbox.send(i / share, rank * share + i % share, own_sum(i));
+#pragma unroll
+      for (int j = 0; j < kJoined; ++j)
+        inbox.send(i / share, (rank * share + i % share) * kJoined + j, own_sum(i, j));
     inbox.wait();
-    const float* received = inbox.data<float>();
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < share; i += blockDim.x) {
-      float sum = received[i];
+      float results[kJoined][1] = {};
 #pragma unroll 1
-      for (u32 at = share + i; at < outputs(); at += share) sum = ptx::add(sum, received[at]);
-      store(rank * share + i, sum);
+      for (u32 at = i; at < outputs(); at += share)
+#pragma unroll
+        for (int j = 0; j < kJoined; ++j)
+          results[j][0] = ptx::add(results[j][0], inbox.data<float>()[at * kJoined + j]);
+      store(rank * share + i, results);
     }
   }
 };
-
-// kMostWarps is for a whole SM, and sets the registers of a thread.
-template <class Format, class Number, int kTokens, int kFolds, class Card, class Epilogue,
-          int kMostWarps>
-__global__ void __launch_bounds__(kMostWarps* kLanes, 1)
-    matvec(const __grid_constant__ MatvecArguments arguments) {
-  Matvec<Format, Number, kTokens, kFolds, Card, Epilogue>{arguments}.run();
-}

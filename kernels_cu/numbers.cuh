@@ -5,6 +5,8 @@
 DEVICE u32 and_or(u32 a, u32 b, u32 c) { return ptx::logic<(0xf0 & 0xcc) | 0xaa>(a, b, c); }
 DEVICE u32 and_xor(u32 a, u32 b, u32 c) { return ptx::logic<(0xf0 & 0xcc) ^ 0xaa>(a, b, c); }
 
+DEVICE float not_a_number() { return __uint_as_float(0x7fc00000); }
+
 // A 16-bit type is also an operand of the tensor cores. There a code q is not converted but
 // dropped into the mantissa of kMagic, where it stands for (kBias + q) * kUnit.
 

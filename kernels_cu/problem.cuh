@@ -1,6 +1,7 @@
-// The arguments of a product, and what becomes of its sums. cuqmv/_product.py packs these structs.
+// The arguments of a product. cuqmv/_problem.py packs these structs.
 #pragma once
-#include "numbers.cuh"
+#include "activations.cuh"
+#include "routes.cuh"
 
 constexpr int kMaxParts = 4;
 
@@ -60,39 +61,9 @@ struct Problem {
   i64 x_stride;
   int tokens, k;
   Part parts[kMaxParts];
+  Addend residual;
+  Routes routes;
+  Activation activation;
 
   DEVICE int columns() const { return ceil_div(k, kTileK); }
-
-  DEVICE const Part& part_of(int strip) const {
-    int index = 0;
-#pragma unroll
-    for (int i = 1; i < kMaxParts; ++i) index += strip >= parts[i].first_strip;
-    return parts[index];
-  }
-};
-
-// The epilogue y = sum + bias. An epilogue also says where each strip's tiles are.
-struct Linear {
-  template <class Format>
-  static DEVICE const u8* find_strip(const Problem& problem, int strip) {
-    const Part& part = problem.part_of(strip);
-    return part.tiles + (strip - part.first_strip) * Format::strip_bytes(problem.columns());
-  }
-
-  static DEVICE float gain(const Problem& problem, int strip) {
-    return problem.part_of(strip).gain;
-  }
-
-  // The sums of kCount neighbouring channels, from a multiple of kCount on.
-  template <class Number, int kCount>
-  static DEVICE void store(const Problem& problem, i64 token, int strip, int row,
-                           const float (&sums)[kCount]) {
-    const Part& part = problem.part_of(strip);
-    const int channel = (strip - part.first_strip) * kStripChannels + row;
-    float values[kCount];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = sums[i];
-    part.bias.add_to(values, token, channel, part.channels);
-    part.write<Number>(values, token, channel);
-  }
 };

@@ -6,27 +6,34 @@ from concurrent.futures import ProcessPoolExecutor
 
 from rich.progress import track
 
-from cuqmv import _plan, _rows, _tiled
+from cuqmv import _plan, _product, _rows, _tiled
+from cuqmv._formats import GGML_FORMATS
 from tests.nvrtc import compile_kernel
 from tests.support import CARDS, DTYPES, all_formats
 
+EPILOGUES = {"Linear": {}, "Glu": {}, "Experts": {"experts": 8}}
 
-def product_kernels(format, dtype, card):
-    return _plan.kernels(format, dtype, 1 << 30, CARDS[card])
+
+def product_kernels(format, dtype, card, epilogue="Linear", beside=()):
+    """`beside` names the formats of further segments."""
+    work = _plan.Work(format, dtype, 1 << 30, 0, 0, epilogue, **EPILOGUES[epilogue])
+    return _plan.kernels([work, *(work._replace(format=other) for other in beside)], CARDS[card])
 
 
 def covering_set():
     """Every kernel template, card, dtype and token count, over formats of every kind."""
     every = all_formats()
     formats, chosen = itertools.cycle(every[:10] + every[10::5]), []
+    mixed = "Linear", [GGML_FORMATS["q6_k"]]
+    uses = itertools.cycle([["Linear"], ["Glu"], ["Linear"], ["Experts"], mixed])
     for turn, (card, dtype) in enumerate(itertools.product(CARDS, DTYPES)):
         for index in range(len(product_kernels(every[0], dtype, card))):
             if card == 90 or (index + turn) % 2:
-                kernels = product_kernels(next(formats), dtype, card)
+                kernels = product_kernels(next(formats), dtype, card, *next(uses))
                 chosen.append((kernels[index % len(kernels)], card))
-    others = [_tiled.TILE, _tiled.UNTILE]
+    others = [_tiled.TILE, _tiled.UNTILE, _product.GROUP_BY_EXPERT]
     for dtype in DTYPES:
-        others += [_rows.staging_kernel(name, dtype) for name in ("stage", "unstage")]
+        others += [*_rows.staging_kernels(dtype), _product.gate_kernel(dtype)]
         others.append(_tiled.dequantize_kernel(next(formats), dtype))
     return chosen + list(zip(others, itertools.cycle(CARDS)))
 
@@ -40,7 +47,8 @@ def main():
     cards = [int(argument) for argument in sys.argv[1:]] or CARDS
     jobs = {}
     for card, format, dtype in itertools.product(cards, all_formats(), DTYPES):
-        kernels = *product_kernels(format, dtype, card), _tiled.dequantize_kernel(format, dtype)
+        kernels = [k for name in EPILOGUES for k in product_kernels(format, dtype, card, name)]
+        kernels.append(_tiled.dequantize_kernel(format, dtype))
         jobs |= {(kernel, card): None for kernel in kernels}
     spilled = 0
     with ProcessPoolExecutor() as pool:

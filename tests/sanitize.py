@@ -1,6 +1,7 @@
 """Launch every kind of kernel and plan, for compute-sanitizer: see `make sanitize`."""
 
 import cupy
+import numpy as np
 
 import cuqmv
 from cuqmv._arrays import BFLOAT16, FLOAT32
@@ -26,6 +27,15 @@ def main():
     out = strided(gaussian((2, 2, 37), FLOAT32), "spread", gpu)[0]
     check(cuqmv.linear(strided(x, "fortran", gpu)[0], w, out=out), x, dense)
     assert (cuqmv.dequantize(w).get() == cuqmv.dequantize(w.to("cpu"))).all()
+    experts = cuqmv.quantize(gaussian((3, 21, 296)), "int4").to(gpu)
+    for tokens in 2, 600:
+        ids = gpu.upload(np.arange(2 * tokens).reshape(-1, 2) % 5 - 1)
+        y = cuqmv.gather_linear(gpu.upload(gaussian((tokens, 296), BFLOAT16)), experts, ids)
+        assert (np.isnan(y.get().astype(FLOAT32)).all(axis=2) == (ids.get() % 4 == 3)).all()
+        cuqmv.take(experts[0], 20 * ids)
+    x = gpu.upload(gaussian((3, 1280), BFLOAT16))
+    for up in k_quant[0], quantized(37, 1280, "q6_k", gpu)[0]:
+        assert np.isfinite(cuqmv.glu(x, cuqmv.fuse(k_quant[0], up)).get().astype(FLOAT32)).all()
     print(f"{launches} plans gave right results")
 
 

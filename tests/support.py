@@ -110,10 +110,11 @@ def multiply(x, w):
     return to_numpy(out)
 
 
-def each_plan(w, x):
+def each_plan(w, x, **changes):
     """Forces one plan after another on the body of a loop."""
     stored = w._stored
     work = _plan.Work(stored.format, x.dtype, len(x), len(stored.tiles), w.shape[1])
+    work = work._replace(**changes)
     for plan in _plan.plans(work, stored.gpu.facts):
         with mock.patch.object(_plan, "choose", return_value=plan) as choose:
             yield plan

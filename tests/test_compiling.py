@@ -1,5 +1,7 @@
 """Kernels compile for every card, and keep to their registers."""
 
+import itertools
+
 import pytest
 
 import cuqmv
@@ -40,9 +42,12 @@ def test_nothing_compiles_after_warmup(kernels, monkeypatch, dtype):
     compiled, compile = set(), kernels.compile
     monkeypatch.setattr(kernels, "compile", lambda k: (compiled.add(k), compile(k))[1])
     w, dense = quantized(48, 256, "q4_k", kernels)
-    cuqmv.warmup({"w": w, "norm": dense[0]}, dtype, 70)
+    pairs = cuqmv.fuse(w, w), cuqmv.fuse(w, quantized(48, 256, "q6_k", kernels)[0])
+    cuqmv.warmup({"w": w, "norm": dense[0], "pairs": pairs}, dtype, 70)
     warmed = set(compiled)
     for tokens in 1, 2, 3, 4, 5, 9, 17, 33, 70:
         x = gaussian((tokens, 256), dtype)
         check(multiply(x, w), x, dense)
+        for pair, operation in itertools.product(pairs, (cuqmv.linear, cuqmv.glu)):
+            operation(kernels.upload(x), pair)
     assert compiled == warmed

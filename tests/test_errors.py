@@ -7,7 +7,19 @@ import numpy as np
 import pytest
 
 import cuqmv
-from cuqmv import dequantize, from_executorch, linear, pack, quantize, warmup
+from cuqmv import (
+    dequantize,
+    from_executorch,
+    fuse,
+    gather_linear,
+    glu,
+    linear,
+    pack,
+    quantize,
+    take,
+    warmup,
+)
+from tests.emulator import Emulator
 from tests.support import gaussian
 
 DENSE = gaussian((4, 64))
@@ -39,6 +51,10 @@ WRONG_TYPES = {
     "take an index": lambda: W[0],
     "comes from load": cuqmv.QuantizedWeight,
     "max_tokens is 1.5": lambda: warmup(W, np.float16, 1.5),
+    "part 1 is a ndarray": lambda: fuse(W, DENSE),
+    "tuple of 2": lambda: linear(X, fuse(W, W), bias=Y[0]),
+    r"glu needs fuse\(gate, up\)": lambda: glu(X, W),
+    "ids is uint8": lambda: take(W, CODES),
     "weight is a str": lambda: warmup([W, "w"], np.float16, 1),
 }
 
@@ -71,6 +87,18 @@ WRONG_VALUES = {
     "needs zero_step": lambda: from_executorch(QL, BYTES, scale_step=STEPS, zero=BYTES),
     "takes no zero": lambda: from_executorch(QL, SCALES, zero=BYTES),
     r"qh has shape \(4, 2\)": lambda: from_executorch(QL, BYTES, qh=BYTES),
+    "part 1 has K = 32": lambda: fuse(W, quantize(DENSE[:, :32], "int4")),
+    "part 1 is on emulator": lambda: fuse(W, W.to(Emulator())),
+    "given no weights": fuse,
+    "out has 1 entries": lambda: linear(X, fuse(W, W), out=(Y,)),
+    "residual was given": lambda: linear(X, fuse(W, W), residual=Y),
+    r"residual has shape \(4,\)": lambda: linear(X, W, residual=Y[0]),
+    "needs two, of the same shape": lambda: glu(X, fuse(W, quantize(DENSE[:3], "int4"))),
+    "activation is 'tanh'": lambda: glu(X, fuse(W, W), activation="tanh"),
+    r"it must be \(E, N, K\)": lambda: gather_linear(X, W, np.zeros((2, 1), int)),
+    r"and ids \(3, 1\)": lambda: gather_linear(
+        X, quantize(DENSE[None], "int4"), np.zeros((3, 1), int)
+    ),
     "device is 'gpu'": lambda: W.to("gpu"),
     "max_tokens is 0": lambda: warmup(W, np.float16, 0),
 }

@@ -74,26 +74,38 @@ def test_more_token_tiles_than_a_band(kernels):
     check(multiply(x, w), x, dense)
 
 
-@settings(max_examples=1000)
+@settings(max_examples=500)
 @given(
     format=st.sampled_from(FORMATS),
+    other=st.sampled_from(FORMATS),
     dtype=st.sampled_from(DTYPES),
     tokens=st.integers(1, 20) | st.integers(1, 70000),
     strips=st.integers(1, 600) | st.integers(1, 20000),
     k=st.integers(1, 70000),
     facts=st.sampled_from(list(CARDS.values())),
 )
-def test_there_is_always_a_plan_that_fits_the_card(format, dtype, tokens, strips, k, facts):
-    launch = _plan.choose(_plan.Work(format, dtype, tokens, strips, k), facts).launch
+def test_there_is_always_a_plan_that_fits_the_card(format, other, dtype, tokens, strips, k, facts):
+    work = _plan.Work(format, dtype, tokens, strips, k)
+    launch = _plan.choose(work, facts).launch
     assert launch.shared_bytes <= facts.shared_bytes
-    assert launch.kernel in _plan.kernels(format, dtype, tokens, facts)
+    assert launch.kernel in _plan.kernels([work], facts)
     assert facts.capability >= 90 or (launch.cluster, launch.overlap) == (1, False)
+
+    others = [
+        work._replace(epilogue="Glu", strips=2 * strips),
+        work._replace(epilogue="Experts", experts=64),
+    ]
+    launches = [_plan.choose(each, facts).launch for each in others]
+    launches.append(
+        _plan.choose_together((work, work._replace(format=other, strips=k // 64 + 1)), facts).launch
+    )
+    assert all(launch.shared_bytes <= facts.shared_bytes for launch in launches)
 
 
 def test_a_format_and_dtype_need_at_most_16_kernels():
     staging = 2
     for format, dtype, facts in itertools.product(GGML_FORMATS.values(), DTYPES, CARDS.values()):
-        assert len(_plan.kernels(format, dtype, 4096, facts)) + staging <= 16
+        assert len(_plan.kernels([_plan.Work(format, dtype, 4096, 0, 0)], facts)) + staging <= 16
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)

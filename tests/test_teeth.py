@@ -21,7 +21,7 @@ FAULTS = {
 
 def product(k, old, new):
     def edit(text):
-        assert old in text or "matvec(" not in text
+        assert old in text or "struct Matvec " not in text
         return text.replace(old, new)
 
     device, arguments = Emulator(edit), pack_arguments(256, k, 4, 32, "symmetric")

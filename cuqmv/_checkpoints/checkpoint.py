@@ -13,7 +13,7 @@ class Entry(NamedTuple):
 
     shape: Shape
     type: str
-    quantized: bool  # Whether `read` gives a QuantizedWeight.
+    quantized: bool  # Whether `read` gives a single QuantizedWeight.
     read: Callable[[Device], Any]
 
 

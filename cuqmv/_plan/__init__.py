@@ -1,23 +1,34 @@
 """Planning: pure functions from a problem and a GPU's facts to a way to launch it."""
 
+import math
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from cuqmv._arrays import DType
-from cuqmv._devices import Facts
-from cuqmv._formats import Format
+from cuqmv._devices import Facts, Launch
+from cuqmv._layout import tile_bytes
 from cuqmv._plan import gemm, matvec
-from cuqmv._plan.work import Work, terms
+from cuqmv._plan.work import Work, has_heavy_fields, terms
 from cuqmv._source import Kernel
 
-__all__ = ["Plan", "Work", "choose", "kernels", "plans", "terms"]
+__all__ = ["Plan", "Work", "choose", "choose_together", "kernels", "plans", "terms"]
 
 Plan: TypeAlias = matvec.MatvecPlan | gemm.GemmPlan
+
+_GROUPING_BYTES = 16 << 20  # What could be read in the time that grouping by expert takes.
+_MOST_UNGROUPED = 1024  # Beyond this, a block for each token costs more than its reading.
+
+
+class Together(NamedTuple):
+    """One launch for several formats: see kernels_cu/segments.cuh."""
+
+    launch: Launch
+    segments: Sequence[Plan]
 
 
 def plans(work: Work, facts: Facts) -> list[Plan]:
     """Every plan that `choose` weighs."""
-    planner = matvec if work.tokens <= matvec.most_tokens(work.dtype) else gemm
+    planner = gemm if _needs_gemm(work, facts) else matvec
     return list(planner.plans(work, facts))
 
 
@@ -26,11 +37,50 @@ def choose(work: Work, facts: Facts) -> Plan:
     return min(plans(work, facts), key=lambda plan: plan.cost())
 
 
-def kernels(format: Format, dtype: DType, max_tokens: int, facts: Facts) -> list[Kernel]:
-    """All that `choose` can ask for, for any shape."""
-    most = matvec.most_tokens(dtype)
-    found = [matvec.kernel(format, dtype, m, facts) for m in range(1, min(max_tokens, most) + 1)]
-    if max_tokens > most:
-        tilings = gemm.tilings(format, dtype, max_tokens, facts)
-        found += [gemm.kernel(format, dtype, tiling, facts) for tiling in tilings]
+@lru_cache(maxsize=4096)
+def choose_together(works: tuple[Work, ...], facts: Facts) -> Together:
+    """Plan as if all strips had the most demanding format, and divide that plan."""
+    whole = _most_demanding(works)._replace(strips=sum(work.strips for work in works))
+    for plan in sorted(plans(whole, facts), key=lambda plan: plan.cost()):
+        segments = [segment for segment in plan.divided(works) if segment]
+        if len(segments) < len(works):
+            continue
+        if isinstance(plan, gemm.GemmPlan):
+            kernel = gemm.kernel(works, plan.tiling, facts)
+        else:
+            kernel = matvec.kernel(works, facts)
+        blocks = sum(segment.launch.blocks for segment in segments)
+        shared = max(segment.launch.shared_bytes for segment in segments)
+        return Together(
+            plan.launch._replace(kernel=kernel, blocks=blocks, shared_bytes=shared), segments
+        )
+    raise RuntimeError(f"no plan fits {works} on {facts}")
+
+
+def kernels(works: Sequence[Work], facts: Facts) -> list[Kernel]:
+    """All that can be chosen for these segments, for any shape and up to their count of tokens."""
+    work = _most_demanding(works)
+    most = matvec.most_tokens(work.dtype)
+    found = [
+        matvec.kernel([w._replace(tokens=tokens) for w in works], facts)
+        for tokens in range(1, min(work.tokens, most) + 1)
+    ]
+    if work.tokens > most:
+        found += [gemm.kernel(works, tiling, facts) for tiling in gemm.tilings(work, facts)]
     return list(dict.fromkeys(found))
+
+
+def _most_demanding(works: Sequence[Work]) -> Work:
+    return max(works, key=lambda work: (has_heavy_fields(work.format), tile_bytes(work.format)))
+
+
+def _needs_gemm(work: Work, facts: Facts) -> bool:
+    if work.tokens <= matvec.most_tokens(work.dtype):
+        return False
+    if not work.experts:
+        return True
+    # The matvec reads an expert for each token. The GEMM reads each once, a little more slowly.
+    distinct = work.experts * -math.expm1(-work.tokens / work.experts)
+    saved = (work.tokens - 1.3 * distinct) * work.strips * work.columns * tile_bytes(work.format)
+    can_count = 4 * (work.experts + 1) <= facts.shared_bytes
+    return can_count and (saved > _GROUPING_BYTES or work.tokens > _MOST_UNGROUPED)

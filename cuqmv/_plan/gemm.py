@@ -1,7 +1,8 @@
 """Plans for kernels_cu/gemm.cuh."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from cuqmv._plan.work import (
     log2,
     overlaps,
     pack_integers,
+    product_kernel,
     shared_budget,
     terms,
     usable_processors,
@@ -64,14 +66,23 @@ class GemmPlan:
     @property
     def tiles(self) -> tuple[int, int]:
         """Along the strips, and along the tokens."""
-        work = self.work
-        rows = work.tokens * terms(work.dtype)
-        return ceil_div(work.strips, self.block_strips), ceil_div(rows, self.tiling.rows)
+        work, most = self.work, self.tiling.rows // terms(self.work.dtype)
+        if work.experts:  # Each expert, and the ids out of range, may end in a part of a tile.
+            token_tiles = min(work.tokens // most + work.experts + 1, work.tokens)
+        else:
+            token_tiles = ceil_div(work.tokens, most)
+        return ceil_div(work.strips, self.block_strips), token_tiles
+
+    @property
+    def tile_tokens(self) -> int:
+        if self.work.experts:
+            return self.tiling.rows // terms(self.work.dtype)
+        return ceil_div(self.work.tokens, self.tiles[1])
 
     @cached_property
     def launch(self) -> Launch:
         return Launch(
-            kernel(self.work.format, self.work.dtype, self.tiling, self.facts),
+            kernel([self.work], self.tiling, self.facts),
             blocks=self.tiles[0] * self.tiles[1] * self.splits,
             threads=32 * (self.consumers + _PRODUCERS),
             shared_bytes=self._layout[0],
@@ -82,20 +93,29 @@ class GemmPlan:
     @cached_property
     def schedule(self) -> bytes:
         """The fields of GemmArguments that follow the problem."""
-        work, tiles = self.work, self.tiles
-        shares = work.strips, *tiles, ceil_div(work.tokens, tiles[1])
+        shares = self.launch.blocks, self.work.strips, *self.tiles, self.tile_tokens
         return pack_integers(*self._layout[1], *shares, log2(self.splits), log2(self.ways))
+
+    def divided(self, works: Sequence[Work]) -> "list[GemmPlan | None]":
+        """Plans with the same blocks for the segments of this work."""
+        block = self.consumers, self.ways, self.resident, self.splits
+        return [_fit(work, self.facts, self.tiling, *block) for work in works]
 
     def cost(self) -> float:
         work, rows, strips = self.work, self.tiling.rows, self.block_strips
-        blocks, tile = self.tiles[0] * self.tiles[1] * self.splits, tile_bytes(work.format)
+        token_tiles, tokens = self.tiles[1], work.tokens
+        if work.experts:  # Expect even routing, in which most experts are near the mean.
+            mean = work.tokens / work.experts
+            tokens = math.ceil(mean + math.sqrt(mean))
+            token_tiles = min(work.experts, work.tokens) * ceil_div(tokens, self.tile_tokens)
+        blocks, tile = self.tiles[0] * token_tiles * self.splits, tile_bytes(work.format)
         turns = ceil_div(blocks, usable_processors(self.facts, self.splits))
         together = min(turns, self.resident)
 
         # One column of a block. Dequantizing and multiplying overlap, but not fully.
         dequantizing = strips * 125 * (1 + 4 / (self.consumers * together))
         multiplying = strips * rows * terms(work.dtype) * (1.15 if _uses_wgmma(self.facts) else 2.3)
-        x_bytes = 512 * min(rows, work.tokens * terms(work.dtype))
+        x_bytes = 512 * min(rows, tokens * terms(work.dtype))
         arriving = (strips * tile + x_bytes) / L2_BYTES_PER_NS
         column = sum(time**4 for time in (dequantizing, multiplying, arriving)) ** 0.25
         if self.weight_slots == 1:
@@ -117,24 +137,30 @@ class GemmPlan:
         return max(memory.size, afterwards.size), (*weights, *x, *inbox)
 
 
-def tilings(format: Format, dtype: DType, tokens: int, facts: Facts) -> list[Tiling]:
+def tilings(work: Work, facts: Facts) -> list[Tiling]:
     """Those that are worth weighing for this many tokens or fewer."""
     listed = _WGMMA_TILINGS if _uses_wgmma(facts) else _MMA_TILINGS
-    if terms(dtype) > 1 or (has_heavy_fields(format) and not _uses_wgmma(facts)):
+    if terms(work.dtype) > 1 or (has_heavy_fields(work.format) and not _uses_wgmma(facts)):
         # A second term, or many scales, take the registers that larger tiles need.
         listed = [tiling for tiling in listed if tiling.rows * tiling.warp_strips <= 96]
-    return [tiling for tiling in listed if tiling.rows < tokens * terms(dtype) + 32]
+    if work.experts:  # Their producers keep a register for each row, and have none to give away.
+        listed = [tiling for tiling in listed if tiling.warp_strips == 1]
+    return [tiling for tiling in listed if tiling.rows < work.tokens * terms(work.dtype) + 32]
 
 
-def kernel(format: Format, dtype: DType, tiling: Tiling, facts: Facts) -> Kernel:
+def kernel(works: Sequence[Work], tiling: Tiling, facts: Facts) -> Kernel:
     loop = "WgmmaLoop" if _uses_wgmma(facts) else "MmaLoop"
-    loop += f"<{format.cuda}, {NUMBERS[dtype]}, {tiling.rows}, {tiling.warp_strips}>"
-    warps = _most_warps(format, dtype, tiling, facts)
-    return Kernel("gemm.cuh", f"gemm<{loop}, {card(facts)}, Linear, {warps}>")
+    jobs = [
+        f"Gemm<{loop}<{w.format.cuda}, {NUMBERS[w.dtype]}, {tiling.rows}, {tiling.warp_strips}>, "
+        f"{card(facts)}, {w.cuda_epilogue}>"
+        for w in works
+    ]
+    warps = min(_most_warps(work.format, work.dtype, tiling, facts) for work in works)
+    return product_kernel("gemm.cuh", warps, jobs)
 
 
 def plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
-    for tiling in tilings(work.format, work.dtype, work.tokens, facts):
+    for tiling in tilings(work, facts):
         # Consumers, ways, and blocks to an SM.
         blocks = [(8, 1, 1)]
         if not _uses_wgmma(facts):

@@ -1,7 +1,6 @@
 """Plans for kernels_cu/matvec.cuh."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -20,6 +19,7 @@ from cuqmv._plan.work import (
     log2,
     overlaps,
     pack_integers,
+    product_kernel,
     shared_budget,
     terms,
     usable_processors,
@@ -38,19 +38,22 @@ _X_ROUNDS = 3  # x queues behind the weights, so it too must be asked for well a
 class MatvecPlan:
     work: Work = field(repr=False)
     facts: Facts = field(repr=False)
-    clusters: int
+    clusters: int  # For each batch.
     splits: int  # The blocks of a cluster.
     consumers: int
     resident: int  # Blocks to an SM. With two, the next kernel's fits beside this one's.
     weight_slots: int
     x_slots: int
 
+    @property
+    def blocks(self) -> int:
+        return _batches(self.work) * self.clusters * self.splits
+
     @cached_property
     def launch(self) -> Launch:
-        work = self.work
         return Launch(
-            kernel(work.format, work.dtype, work.tokens, self.facts),
-            blocks=self.clusters * self.splits,
+            kernel([self.work], self.facts),
+            blocks=self.blocks,
             threads=32 * (self.consumers + _PRODUCERS),
             shared_bytes=self._layout[0],
             overlap=overlaps(self.facts),
@@ -60,13 +63,30 @@ class MatvecPlan:
     @cached_property
     def schedule(self) -> bytes:
         """The fields of MatvecArguments that follow the problem."""
-        shares = divmod(self.work.strips, self.clusters)
-        return pack_integers(*self._layout[1], *shares, log2(self.splits))
+        shares = divmod(self.work.strips // self.work.joined, self.clusters)
+        return pack_integers(
+            *self._layout[1], self.blocks, self.clusters, *shares, log2(self.splits)
+        )
+
+    def divided(self, works: Sequence[Work]) -> "list[MatvecPlan | None]":
+        """Plans with the same blocks for the segments of this work, which get clusters by need."""
+        clusters = [1] * len(works)
+
+        def load(i: int) -> tuple[bool, int]:
+            strips = ceil_div(works[i].strips, clusters[i])
+            return strips > 1, strips * tile_bytes(works[i].format)
+
+        for _ in range(self.clusters - len(works)):
+            clusters[max(range(len(works)), key=load)] += 1
+        return [
+            _fit(work, self.facts, count, self.splits, self.consumers, self.resident)
+            for work, count in zip(works, clusters, strict=True)
+        ]
 
     def cost(self) -> float:
         work, rows, tile = self.work, _rows(self.work), tile_bytes(self.work.format)
-        strips, columns = ceil_div(work.strips, self.clusters), ceil_div(work.columns, self.splits)
-        blocks = self.clusters * self.splits
+        strips, columns = _shares(work, self.clusters)[1], ceil_div(work.columns, self.splits)
+        blocks = self.blocks
         waves = ceil_div(blocks, self.facts.processors)
         rounds = ceil_div(strips * columns, self.consumers)
 
@@ -89,10 +109,10 @@ class MatvecPlan:
     @cached_property
     def _layout(self) -> tuple[int, tuple[int, ...]]:
         work, memory = self.work, SharedMemory()
-        shares = work.strips // self.clusters, ceil_div(work.strips, self.clusters)
+        shares = _shares(work, self.clusters)
         weights = memory.ring(self.weight_slots, self.consumers * tile_bytes(work.format))
         x = memory.ring(self.x_slots, _x_slot_bytes(work))
-        inbox = memory.ring(1, shares[1] * _bucket(work.tokens) * 64 if self.splits > 1 else 0)
+        inbox = memory.ring(1, shares[1] * _bucket(work) * 64 if self.splits > 1 else 0)
         zeros_at = memory.take(_x_slot_bytes(work) if _folds(work.format, _rows(work)) > 1 else 0)
         sum_slots = max(ceil_div(self.consumers, strips) * strips for strips in shares)
         sums_at = memory.take(sum_slots * _sum_slot_bytes(work))
@@ -103,22 +123,30 @@ def most_tokens(dtype: DType) -> int:
     return _TOKEN_BUCKETS[-1] // terms(dtype)
 
 
-def kernel(format: Format, dtype: DType, tokens: int, facts: Facts) -> Kernel:
-    bucket = _bucket(tokens)
-    rows = bucket * terms(dtype)
-    name = f"matvec<{format.cuda}, {NUMBERS[dtype]}, {bucket}, {_folds(format, rows)}, "
-    return Kernel("matvec.cuh", f"{name}{card(facts)}, Linear, {_most_warps(format, rows, facts)}>")
+def kernel(works: Sequence[Work], facts: Facts) -> Kernel:
+    jobs = [
+        f"Matvec<{w.format.cuda}, {NUMBERS[w.dtype]}, {_bucket(w)}, {_folds(w.format, _rows(w))}, "
+        f"{card(facts)}, {w.cuda_epilogue}>"
+        for w in works
+    ]
+    warps = min(_most_warps(work.format, _rows(work), facts) for work in works)
+    return product_kernel("matvec.cuh", warps, jobs)
 
 
 def plans(work: Work, facts: Facts) -> Iterator[MatvecPlan]:
     most_warps = _most_warps(work.format, _rows(work), facts)
-    for (consumers, resident), splits in itertools.product(
-        _BLOCKS, cluster_sizes(facts, work.columns)
-    ):
-        if (consumers + _PRODUCERS) * resident <= most_warps:
-            plan = _fit(work, facts, consumers, resident, splits)
-            if plan:
-                yield plan
+    for splits in cluster_sizes(facts, work.columns):
+        # Whole waves of blocks, as few as leave room for each block's sums.
+        wave, batches = usable_processors(facts, splits) // splits, _batches(work)
+        fewest = ceil_div(work.strips * _sum_slot_bytes(work), _SUMS_BYTES)
+        clusters = min(
+            ceil_div(fewest * batches, wave) * wave // batches, work.strips // work.joined
+        )
+        for consumers, resident in _BLOCKS:
+            if (consumers + _PRODUCERS) * resident <= most_warps:
+                plan = _fit(work, facts, clusters, splits, consumers, resident)
+                if plan:
+                    yield plan
 
 
 def _most_warps(format: Format, rows: int, facts: Facts) -> int:
@@ -128,15 +156,15 @@ def _most_warps(format: Format, rows: int, facts: Facts) -> int:
     return 20 if rows <= 8 else 16
 
 
-def _fit(work: Work, facts: Facts, consumers: int, resident: int, splits: int) -> MatvecPlan | None:
+def _fit(
+    work: Work, facts: Facts, clusters: int, splits: int, consumers: int, resident: int
+) -> MatvecPlan | None:
     """The deepest rings that fit."""
-    budget, wave = shared_budget(facts, resident), usable_processors(facts, splits) // splits
-    waves = ceil_div(work.strips * _sum_slot_bytes(work), wave * _SUMS_BYTES)
-    clusters = min(work.strips, waves * wave)
-    columns, strips = ceil_div(work.columns, splits), ceil_div(work.strips, clusters)
+    budget, columns = shared_budget(facts, resident), ceil_div(work.columns, splits)
+    fewest_strips, strips = _shares(work, clusters)
     rounds = ceil_div(strips * columns, consumers)
     # The kernel needs a slot of x for each column of a round.
-    fewest_x = ceil_div(consumers, work.strips // clusters)
+    fewest_x = ceil_div(consumers, fewest_strips)
 
     most = min(rounds, budget // (consumers * tile_bytes(work.format)))
     for slots in range(most, min(rounds, 2) - 1, -1):
@@ -152,12 +180,23 @@ def _fit(work: Work, facts: Facts, consumers: int, resident: int, splits: int) -
     return None
 
 
-def _bucket(tokens: int) -> int:
-    return next(bucket for bucket in _TOKEN_BUCKETS if bucket >= tokens)
+def _batches(work: Work) -> int:
+    """With experts, each token is a batch of its own."""
+    return work.tokens if work.experts else 1
+
+
+def _shares(work: Work, clusters: int) -> tuple[int, int]:
+    """The fewest and the most strips of a cluster."""
+    results = work.strips // work.joined
+    return results // clusters * work.joined, ceil_div(results, clusters) * work.joined
+
+
+def _bucket(work: Work) -> int:
+    return next(bucket for bucket in _TOKEN_BUCKETS if bucket * _batches(work) >= work.tokens)
 
 
 def _rows(work: Work) -> int:
-    return _bucket(work.tokens) * terms(work.dtype)
+    return _bucket(work) * terms(work.dtype)
 
 
 def _folds(format: Format, rows: int) -> int:

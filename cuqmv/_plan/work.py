@@ -1,12 +1,14 @@
 """What both planners start from."""
 
 import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from cuqmv._arrays import FLOAT32, DType, ceil_div
+from cuqmv._arrays import FLOAT32, NUMBERS, DType, ceil_div
 from cuqmv._devices import Facts
 from cuqmv._formats import STRIP_CHANNELS, TILE_K, Format
 from cuqmv._layout import tile_bytes
+from cuqmv._source import Kernel
 
 _BARRIER_BYTES = 16
 _RESERVED_BYTES = 1024  # The shared memory that the system keeps for each block.
@@ -22,6 +24,18 @@ class Work(NamedTuple):
     tokens: int
     strips: int
     k: int
+    epilogue: str = "Linear"  # A struct in kernels_cu/epilogues.cuh.
+    result: DType | None = None  # If it is not x's dtype.
+    experts: int = 0  # With experts, `tokens` counts the rows of the result, `strips` one expert's.
+
+    @property
+    def joined(self) -> int:
+        """The strips that make one result, and so must stay in one block."""
+        return 2 if self.epilogue == "Glu" else 1
+
+    @property
+    def cuda_epilogue(self) -> str:
+        return f"{self.epilogue}<{NUMBERS[self.result or self.dtype]}>"
 
     @property
     def columns(self) -> int:
@@ -67,7 +81,13 @@ def log2(power: int) -> int:
 
 
 def pack_integers(*values: int) -> bytes:
-    return struct.pack(f"{len(values)}i", *values)
+    """With the padding that ends a kernel's arguments."""
+    return struct.pack(f"{len(values)}i0q", *values)
+
+
+def product_kernel(header: str, most_warps: int, jobs: Iterable[str]) -> Kernel:
+    """See kernels_cu/segments.cuh."""
+    return Kernel(header, f"product<{most_warps}, {', '.join(jobs)}>")
 
 
 class SharedMemory:

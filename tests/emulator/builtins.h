@@ -18,6 +18,11 @@
 #define __uint_as_float(bits) __builtin_bit_cast(float, unsigned(bits))
 #define __float_as_uint(value) __builtin_bit_cast(unsigned, float(value))
 #define fmaf __builtin_fmaf
+#define erfcf __builtin_erfcf
+#define __expf __builtin_expf
+#define __fdividef(a, b) ((a) / (b))
+#define __frcp_rn(a) (1 / (a))
+#define atomicAdd(at, value) __atomic_fetch_add(at, value, __ATOMIC_RELAXED)
 
 template <class T>
 T __shfl_sync(unsigned, T value, int lane) {

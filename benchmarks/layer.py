@@ -1,0 +1,118 @@
+"""Time a transformer layer's products, and experts: python -m benchmarks.layer"""
+
+import argparse
+import json
+from pathlib import Path
+
+import cupy as cp
+import ml_dtypes
+import numpy as np
+
+import cuqmv
+from benchmarks.timing import count_copies, pretending, read_bandwidth, time_calls, time_replays
+from benchmarks.workload import Product, clone, gaussian, random_weight, stored_bytes
+from cuqmv.testing import assert_snr
+
+# Llama-3-8B, with V in Q6_K as in a Q4_K_M file.
+LAYER = {"q": (4096, 4096), "k": (1024, 4096), "v": (1024, 4096), "o": (4096, 4096)}
+LAYER |= {"gate": (14336, 4096), "up": (14336, 4096), "down": (4096, 14336)}
+EXPERTS, CHOSEN = (256, 1024, 2048), 8
+
+
+def empty(*shape):
+    return cp.empty(shape, ml_dtypes.bfloat16)
+
+
+def exact(x, w):
+    return x.astype(cp.float64) @ cuqmv.dequantize(w).astype(cp.float64).T
+
+
+def time_layer(layers, tokens):
+    x, stream = gaussian((tokens, 4096)), gaussian((tokens, 4096), scale=2)
+    y = {name: empty(tokens, shape[0]) for name, shape in LAYER.items()}
+
+    def qkv(w):
+        cuqmv.linear(x, cuqmv.fuse(w["q"], w["k"], w["v"]), out=(y["q"], y["k"], y["v"]))
+
+    def fused(w):
+        qkv(w)
+        cuqmv.linear(y["q"], w["o"], residual=stream, out=y["o"])
+        cuqmv.glu(y["o"], cuqmv.fuse(w["gate"], w["up"]), out=y["up"])
+        cuqmv.linear(y["up"], w["down"], residual=y["o"], out=y["down"])
+
+    def unfused(w):
+        for name in LAYER:
+            cuqmv.linear(y["up"] if name == "down" else x, w[name], out=y[name])
+
+    def poison():
+        for array in y.values():
+            array.view(cp.uint8).fill(0xFF)
+
+    times = {"unfused": time_calls(unfused, layers)}
+    with pretending(overlap=False):
+        times["isolated"] = time_calls(fused, layers)
+    times["fused"] = time_calls(fused, layers, poison)
+    assert_snr(y["v"], exact(x, layers[0]["v"]))
+    assert_snr(y["down"], exact(y["up"], layers[0]["down"]) + y["o"].astype(cp.float64))
+
+    # What a second format costs: against one weight of one format and as many bytes.
+    parts = [{name: layers[0][name] for name in "qkv"}]
+    nbytes = sum(w.nbytes for w in parts[0].values())
+    parts += [{name: clone(w) for name, w in parts[0].items()} for _ in range(count_copies(nbytes))]
+    times["mixed_qkv"] = time_calls(qkv, parts)
+    times["one_format"] = Product((nbytes // 2304 // 16 * 16, 4096), "q4_k").time(tokens)
+    return times
+
+
+def time_experts():
+    (count, n, k), random = EXPERTS, np.random.default_rng(0)
+    first = random_weight(EXPERTS, "q4_k")
+    x, y = gaussian((1, k)), empty(1, CHOSEN, n)
+    # Every expert of two copies once, so that none stays in L2.
+    routes = cp.asarray(random.permutation(count).reshape(-1, 1, CHOSEN))
+    calls = [(w, ids) for w in (first, clone(first)) for ids in routes]
+    times = {"one_token": time_calls(lambda call: cuqmv.gather_linear(x, *call, out=y), calls)}
+    assert_snr(y[0, -1], exact(x[0], first[int(routes[-1, 0, -1])]))
+    with pretending(overlap=False):
+        times["isolated_linear"] = Product((CHOSEN * n, k), "q4_k").time(1)
+
+    x, y = gaussian((2048, k)), empty(2048, CHOSEN, n)
+    host_ids = np.argsort(random.random((2048, count)))[:, :CHOSEN]
+    ids = cp.asarray(host_ids)
+    members = [(first[e], *map(cp.asarray, np.nonzero(host_ids == e))) for e in range(count)]
+    looped = empty(*y.shape)
+
+    def loop():
+        for w, tokens, slots in members:
+            looped[tokens, slots] = cuqmv.linear(x[tokens], w)
+
+    stream = cp.cuda.get_current_stream()
+    times["many_tokens"] = time_replays(lambda: cuqmv.gather_linear(x, first, ids, out=y), stream)
+    times["python_loop"] = time_replays(loop, stream)
+    assert_snr(y[:64], looped[:64])
+    return times
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Times are microseconds.")
+    parser.add_argument("--json", type=Path, default=Path("build/layer.json"))
+    path = parser.parse_args().json
+    first = {name: random_weight(s, "q6_k" if name == "v" else "q4_k") for name, s in LAYER.items()}
+    layers = [{name: clone(w) for name, w in first.items()} for _ in range(8)]
+    floor = sum(map(stored_bytes, first.values())) / read_bandwidth()
+    card = cp.cuda.runtime.getDeviceProperties(cp.cuda.Device().id)["name"].decode()
+    print(f"{card}: the layer's floor is {floor:.1f}")
+    report = {"card": card, "floor": floor, "layer": {}}
+    for tokens in 1, 4, 8, 64:
+        times = report["layer"][tokens] = time_layer(layers, tokens)
+        print(
+            f"M={tokens} {floor / times['fused']:.0%}", *(f"{n} {t:.1f}" for n, t in times.items())
+        )
+    report["experts"] = time_experts()
+    print("experts", *(f"{name} {time:.1f}" for name, time in report["experts"].items()))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(report, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""The structs of kernels_cu/problem.cuh and routes.cuh, as bytes."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cuqmv._arrays import BFLOAT16, FLOAT16, FLOAT32, DType
+from cuqmv._rows import Rows
+from cuqmv._tiled import Tiled, count_strips
+
+MAX_PARTS = 4
+
+ROUTES = struct.Struct("Q2q2Q4i")
+_HEAD = struct.Struct("Qq2i")
+_PART = struct.Struct("Q2ifQ2q")
+_ADDEND = struct.Struct("Q3q")
+_ACTIVATION = struct.Struct("i0q")
+_ADDEND_TYPES = {FLOAT16: 1, BFLOAT16: 2, FLOAT32: 3}
+
+NO_ADDEND = bytes(_ADDEND.size)
+_NO_ROUTES = bytes(ROUTES.size)
+_UNUSED_PART = _PART.pack(0, 0, 2**31 - 1, 1.0, 0, 0, 0) + NO_ADDEND
+
+
+class Part(NamedTuple):
+    w: Tiled
+    y: Rows
+    bias: bytes = NO_ADDEND
+
+
+def pack_addend(rows: Rows, dtype: DType) -> bytes:
+    return _ADDEND.pack(*rows, _ADDEND_TYPES[dtype])
+
+
+def pack_problem(
+    x: Rows,
+    tokens: int,
+    dtype: DType,
+    parts: Sequence[Part],
+    residual: bytes = NO_ADDEND,
+    routes: bytes = _NO_ROUTES,
+    activation: int = 0,
+) -> bytes:
+    packed, first_strip = _HEAD.pack(x.address, x.token_stride, tokens, parts[0].w.shape[-1]), 0
+    for w, y, bias in parts:
+        packed += (
+            _PART.pack(w.gpu.address(w.tiles), w.shape[-2], first_strip, w.gain(dtype), *y) + bias
+        )
+        first_strip += count_strips(w.shape[-2:])
+    packed += _UNUSED_PART * (MAX_PARTS - len(parts))
+    return packed + residual + routes + _ACTIVATION.pack(activation)
