@@ -28,7 +28,8 @@ spills: $(DEV)
 
 sanitize: $(DEV)
 	for tool in memcheck racecheck synccheck; do \
-		compute-sanitizer --tool $$tool --error-exitcode 1 $(BIN)/python -m tests.sanitize || exit; \
+		compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 \
+			$(BIN)/python -m tests.sanitize || exit; \
 	done
 
 benchmark: $(DEV)

@@ -17,7 +17,19 @@ struct GemmStream {
   float gain[kStrips];
 };
 
-// mma.sync, for every card.
+// Tensor cores cut their sums short where they should round, and over a long K that adds up. For
+// float32, the sums move on to a properly rounded total after every column.
+template <int kStrips, int kOctets>
+DEVICE void move_sums(SumFragment (&from)[kStrips][kOctets], SumFragment (&to)[kStrips][kOctets]) {
+#pragma unroll
+  for (int i = 0; i < kStrips * kOctets * 4; ++i) {
+    float& part = from[i / 4 / kOctets][i / 4 % kOctets].value[i % 4];
+    float& total = to[i / 4 / kOctets][i / 4 % kOctets].value[i % 4];
+    total = ptx::add(total, part), part = 0;
+  }
+}
+
+// mma.sync, for every card and every type.
 template <class WeightFormat, class XNumber, int kXRows, int kWarpStrips>
 struct MmaLoop {
   using Format = WeightFormat;
@@ -30,7 +42,9 @@ struct MmaLoop {
   static DEVICE void take_registers() {}
 
   // The planner gives x a multiple of `ways` slots, so a warp sees every lap of the slots it uses.
-  static DEVICE void run(Sums& sums, GemmStream<kStrips>& stream, u32 lane) {
+  static DEVICE void run(Sums& totals, GemmStream<kStrips>& stream, u32 lane) {
+    Sums recent = {};
+    Sums& sums = Number::kTerms > 1 ? recent : totals;
     const u32 line = ptx::keep(place_in_x_slot(lane % 8, lane / 8 * 8));
     stream.x.advance(stream.way);
 #pragma unroll 1
@@ -57,6 +71,7 @@ struct MmaLoop {
         stream.x.advance(stream.ways);
       }
       stream.weights.release(lane);
+      if constexpr (Number::kTerms > 1) move_sums(sums, totals);
     }
   }
 
@@ -87,6 +102,7 @@ struct WgmmaLoop {
   using Number = XNumber;
   static constexpr int kRows = kXRows, kStrips = kWarpStrips;
   static constexpr bool kWays = false;
+  static_assert(Number::kTerms == 1);
   using Sums = SumFragment[kStrips][kRows / 8];
 
   // Two strips' sums need more than an even share among three warpgroups, which is 168.
@@ -116,7 +132,7 @@ struct WgmmaLoop {
               ptx::pointer(stream.weights.data() + stream.tiles_at) + i * Format::kTileBytes;
           if (new_unit && unit % kUnitsPerRead == 0) weights[i].read_groups(tile, lane, unit);
           if (new_unit) weights[i].read_codes(tile, lane, unit);
-          WeightFragment w[2][Number::kTerms];
+          WeightFragment w[2][1];
 #pragma unroll
           for (int j = 0; j < 2; ++j)
             weights[i].convert(w[j], step % (kUnitsPerRead * kUnitSteps) + j, stream.gain[i]);
@@ -141,14 +157,12 @@ struct WgmmaLoop {
       for (SumFragment& sum : strip) ptx::pin(sum);
   }
 
-  static DEVICE void start_two_steps(SumFragment (&sums)[kRows / 8],
-                                     WeightFragment (&w)[2][Number::kTerms], Shared x, int step) {
-#pragma unroll
-    for (int i = 0; i < 2 * Number::kTerms; ++i) ptx::pin(w[i % 2][i / 2]);
+  static DEVICE void start_two_steps(SumFragment (&sums)[kRows / 8], WeightFragment (&w)[2][1],
+                                     Shared x, int step) {
+    ptx::pin(w[0][0]), ptx::pin(w[1][0]);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < 2 * Number::kTerms; ++i)
-      Number::Operand::wgmma(sums, w[i % 2][i / 2], ptx::describe(x, step + i % 2));
+    for (int i = 0; i < 2; ++i) Number::wgmma(sums, w[i][0], ptx::describe(x, step + i));
     ptx::wgmma_commit();
   }
 };

@@ -2,9 +2,11 @@
 #pragma once
 #include "ptx.cuh"
 
-// The planner lays out shared memory. The 16 bytes before each slot hold its two barriers.
+// The planner lays out shared memory. Barriers lie apart from the slots, whose memory may be used
+// again: the hardware caches a barrier, and can write it back over whatever took its place.
 struct RingLayout {
   u32 start, slot_stride, size;
+  u32 barriers, barriers_size;
 };
 
 // A thread's position in a ring. Each slot has a `full` and an `empty` barrier, whose phases
@@ -15,38 +17,39 @@ class Ring {
   DEVICE explicit Ring(const RingLayout& layout)
       : slot(ptx::keep_uniform(ptx::shared_start() + layout.start)),
         end(slot + layout.size),
+        barriers(slot - layout.start + layout.barriers),
         layout(layout) {}
 
   // Block, which must then synchronize. Setting up a barrier is slow, so the warps share the work.
   DEVICE void init(int arrivals_to_fill, int arrivals_to_empty) const {
     if (threadIdx.x % kLanes) return;
 #pragma unroll 1
-    for (u32 at = slot + threadIdx.x / kLanes * layout.slot_stride; at < end;
-         at += blockDim.x / kLanes * layout.slot_stride) {
-      ptx::init_barrier(at - kFullBefore, arrivals_to_fill);
-      ptx::init_barrier(at - kEmptyBefore, arrivals_to_empty);
+    for (u32 at = threadIdx.x / kLanes * kPairBytes; at < layout.barriers_size;
+         at += blockDim.x / kLanes * kPairBytes) {
+      ptx::init_barrier(full() + at, arrivals_to_fill);
+      ptx::init_barrier(empty() + at, arrivals_to_empty);
     }
   }
 
   DEVICE Shared data() const { return slot; }
-  DEVICE Shared full() const { return slot - kFullBefore; }
+  DEVICE Shared full() const { return barriers; }
 
   // The producer's wait, for the consumers of the lap before.
-  DEVICE void wait_until_free() const { wait(slot - kEmptyBefore, parity ^ 1); }
+  DEVICE void wait_until_free() const { wait(empty(), parity ^ 1); }
   DEVICE void wait_until_full() const { wait(full(), parity); }
   // A consumer's wait for the other consumers of this lap.
-  DEVICE void wait_until_released() const { wait(slot - kEmptyBefore, parity); }
+  DEVICE void wait_until_released() const { wait(empty(), parity); }
 
   // Warp. Counts as one arrival.
   DEVICE void release(int lane) const {
     __syncwarp();
-    if (lane == 0) ptx::arrive(slot - kEmptyBefore);
+    if (lane == 0) ptx::arrive(empty());
   }
 
   // By one lap at most.
   DEVICE void advance(int count = 1) {
-    slot += count * layout.slot_stride;
-    if (slot >= end) slot -= layout.size, parity ^= 1;
+    slot += count * layout.slot_stride, barriers += count * kPairBytes;
+    if (slot >= end) slot -= layout.size, barriers -= layout.barriers_size, parity ^= 1;
   }
 
   DEVICE Ring lap_before() const {
@@ -56,11 +59,13 @@ class Ring {
   }
 
  private:
-  static constexpr u32 kFullBefore = 16, kEmptyBefore = 8;
+  static constexpr u32 kPairBytes = 16;
 
-  Shared slot, end;
+  Shared slot, end, barriers;
   u32 parity = 0;
   RingLayout layout;
+
+  DEVICE Shared empty() const { return barriers + 8; }
 
   static DEVICE void wait(Shared barrier, u32 parity) {
     while (!ptx::phase_is_over(barrier, parity)) {

@@ -114,7 +114,12 @@ class GemmPlan:
 
         # One column of a block. Dequantizing and multiplying overlap, but not fully.
         dequantizing = strips * 125 * (1 + 4 / (self.consumers * together))
-        multiplying = strips * rows * terms(work.dtype) * (1.15 if _uses_wgmma(self.facts) else 2.3)
+        multiplying = (
+            strips
+            * rows
+            * terms(work.dtype)
+            * (1.15 if _uses_wgmma(work.dtype, self.facts) else 2.3)
+        )
         x_bytes = 512 * min(rows, tokens * terms(work.dtype))
         arriving = (strips * tile + x_bytes) / L2_BYTES_PER_NS
         column = sum(time**4 for time in (dequantizing, multiplying, arriving)) ** 0.25
@@ -127,21 +132,22 @@ class GemmPlan:
 
     @cached_property
     def _layout(self) -> tuple[int, tuple[int, ...]]:
-        # The inbox's barrier has a place of its own, but its sums overwrite the rings.
         rows, warp_strips = self.tiling
-        afterwards = SharedMemory()
-        inbox = afterwards.ring(1, self.consumers * warp_strips * rows // 8 * _FRAGMENTS_BYTES)
-        memory = SharedMemory(start=inbox[0])
-        weights = memory.ring(self.weight_slots, self.block_strips * tile_bytes(self.work.format))
+        memory = SharedMemory(self.weight_slots + self.x_slots + 1)
         x = memory.ring(self.x_slots, 128 * rows, alignment=1024)
-        return max(memory.size, afterwards.size), (*weights, *x, *inbox)
+        weights = memory.ring(self.weight_slots, self.block_strips * tile_bytes(self.work.format))
+        memory.start_again()
+        inbox = memory.ring(1, self.consumers * warp_strips * rows // 8 * _FRAGMENTS_BYTES)
+        return memory.size, (*weights, *x, *inbox)
 
 
 def tilings(work: Work, facts: Facts) -> list[Tiling]:
     """Those that are worth weighing for this many tokens or fewer."""
-    listed = _WGMMA_TILINGS if _uses_wgmma(facts) else _MMA_TILINGS
-    if terms(work.dtype) > 1 or (has_heavy_fields(work.format) and not _uses_wgmma(facts)):
-        # A second term, or many scales, take the registers that larger tiles need.
+    listed = _WGMMA_TILINGS if _uses_wgmma(work.dtype, facts) else _MMA_TILINGS
+    # A second term and its totals, or many scales, take the registers that larger tiles need.
+    if terms(work.dtype) > 1:
+        listed = [tiling for tiling in listed if tiling.rows * tiling.warp_strips <= 64]
+    elif has_heavy_fields(work.format) and not _uses_wgmma(work.dtype, facts):
         listed = [tiling for tiling in listed if tiling.rows * tiling.warp_strips <= 96]
     if work.experts:  # Their producers keep a register for each row, and have none to give away.
         listed = [tiling for tiling in listed if tiling.warp_strips == 1]
@@ -149,7 +155,7 @@ def tilings(work: Work, facts: Facts) -> list[Tiling]:
 
 
 def kernel(works: Sequence[Work], tiling: Tiling, facts: Facts) -> Kernel:
-    loop = "WgmmaLoop" if _uses_wgmma(facts) else "MmaLoop"
+    loop = "WgmmaLoop" if _uses_wgmma(works[0].dtype, facts) else "MmaLoop"
     jobs = [
         f"Gemm<{loop}<{w.format.cuda}, {NUMBERS[w.dtype]}, {tiling.rows}, {tiling.warp_strips}>, "
         f"{card(facts)}, {w.cuda_epilogue}>"
@@ -163,7 +169,7 @@ def plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
     for tiling in tilings(work, facts):
         # Consumers, ways, and blocks to an SM.
         blocks = [(8, 1, 1)]
-        if not _uses_wgmma(facts):
+        if not _uses_wgmma(work.dtype, facts):
             blocks += [(8, 2, 1), (8, 4, 1)]
         elif _most_warps(work.format, work.dtype, tiling, facts) == 24:
             blocks += [(4, 1, 3), (8, 1, 2), (12, 1, 1), (16, 1, 1)]
@@ -186,11 +192,11 @@ def _fit(
     return None
 
 
-def _uses_wgmma(facts: Facts) -> bool:
-    return facts.wgmma and facts.capability == 90
+def _uses_wgmma(dtype: DType, facts: Facts) -> bool:
+    return facts.wgmma and facts.capability == 90 and terms(dtype) == 1
 
 
 def _most_warps(format: Format, dtype: DType, tiling: Tiling, facts: Facts) -> int:
     """On an SM. With 24, each thread has 80 registers, and with 12 it has 168."""
-    light = tiling.rows <= 64 and terms(dtype) == 1 and not has_heavy_fields(format)
-    return 24 if light and _uses_wgmma(facts) else 12
+    light = tiling.rows <= 64 and not has_heavy_fields(format)
+    return 24 if light and _uses_wgmma(dtype, facts) else 12

@@ -93,6 +93,10 @@ class MatvecPlan:
         # A warp's tile takes a fixed latency, and its share of the SM's instruction slots.
         share = (23 + 4.5 * work.format.bits) * (1 + rows / 20) * (1 + work.format.tile_groups / 64)
         multiplying = rounds * (200 + max(self.consumers, 6) * share)
+        if overlaps(self.facts) and self.facts.processors // 2 < blocks < self.facts.processors:
+            multiplying *= (
+                2  # The next kernel puts two blocks on each SM that this one leaves idle.
+            )
         reading = strips * columns * tile * blocks / waves / MEMORY_BYTES_PER_NS
         if self.weight_slots < rounds:  # Too few bytes in flight leave the memory idle.
             reading *= 1 + 4000 / (tile * self.consumers * (self.weight_slots - 1))
@@ -104,11 +108,11 @@ class MatvecPlan:
         # A kernel that shares the SM with the one before it has part of its weights already.
         hidden = self.resident > 1 and overlaps(self.facts)
         start = 1500 * (1 - self.weight_slots / rounds if hidden else 1)
-        return float(waves * (busy + start + 1500 + 400 * (self.splits > 1)))
+        return float(waves * (busy + start + 1500 + (200 + 50 * rows) * (self.splits > 1)))
 
     @cached_property
     def _layout(self) -> tuple[int, tuple[int, ...]]:
-        work, memory = self.work, SharedMemory()
+        work, memory = self.work, SharedMemory(self.weight_slots + self.x_slots + 1)
         shares = _shares(work, self.clusters)
         weights = memory.ring(self.weight_slots, self.consumers * tile_bytes(work.format))
         x = memory.ring(self.x_slots, _x_slot_bytes(work))
@@ -135,7 +139,8 @@ def kernel(works: Sequence[Work], facts: Facts) -> Kernel:
 
 def plans(work: Work, facts: Facts) -> Iterator[MatvecPlan]:
     most_warps = _most_warps(work.format, _rows(work), facts)
-    for splits in cluster_sizes(facts, work.columns):
+    # Clusters of four leave too many SMs idle.
+    for splits in cluster_sizes(facts, work.columns)[:2]:
         # Whole waves of blocks, as few as leave room for each block's sums.
         wave, batches = usable_processors(facts, splits) // splits, _batches(work)
         fewest = ceil_div(work.strips * _sum_slot_bytes(work), _SUMS_BYTES)
@@ -175,7 +180,7 @@ def _fit(
         spare = budget - plan._layout[0]
         if spare >= 0:
             # Every slot costs time to set up, and 32 are plenty.
-            more = min(spare // (_x_slot_bytes(work) + 128), max(32 - x_slots, 0))
+            more = min(max(spare - 128, 0) // (_x_slot_bytes(work) + 16), max(32 - x_slots, 0))
             return replace(plan, x_slots=min(x_slots + more, columns))
     return None
 

@@ -91,18 +91,28 @@ def product_kernel(header: str, most_warps: int, jobs: Iterable[str]) -> Kernel:
 
 
 class SharedMemory:
-    """Lays out a block's shared memory. Kernels are told the offsets."""
+    """Lays out a block's shared memory: first the barriers of `slots` slots, then the rest.
 
-    def __init__(self, start: int = 0) -> None:
-        self.size = start
+    Kernels are told the offsets.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self._next_barrier = 0
+        self._end = self._first_free = self.size = slots * _BARRIER_BYTES
 
     def take(self, size: int, alignment: int = 128) -> int:
-        start = ceil_div(self.size, alignment) * alignment
-        self.size = start + size
+        start = ceil_div(self._end, alignment) * alignment
+        self._end = start + size
+        self.size = max(self.size, self._end)
         return start
 
-    def ring(self, slots: int, slot_bytes: int, alignment: int = 128) -> tuple[int, int, int]:
+    def ring(self, slots: int, slot_bytes: int, alignment: int = 128) -> tuple[int, ...]:
         """The fields of RingLayout in kernels_cu/ring.cuh."""
-        stride = ceil_div(slot_bytes + _BARRIER_BYTES, alignment) * alignment
-        self.size += _BARRIER_BYTES
-        return self.take(slots * stride - _BARRIER_BYTES, alignment), stride, slots * stride
+        stride, barriers = ceil_div(slot_bytes, alignment) * alignment, self._next_barrier
+        self._next_barrier += slots * _BARRIER_BYTES
+        start = self.take(slots * stride, alignment)
+        return start, stride, slots * stride, barriers, slots * _BARRIER_BYTES
+
+    def start_again(self) -> None:
+        """What is taken from now on overlies all but the barriers."""
+        self._end = self._first_free

@@ -205,6 +205,7 @@ void run_cluster() {
   }
   for (const auto& [address, barrier] : cluster.barriers)
     if (!barrier.copies.empty() && !failure) failure = "the block ended with copies in flight";
+    else if (*(uint64_t*)address != ~0ull && !failure) failure = "a barrier was overwritten";
 }
 
 }  // namespace
