@@ -93,10 +93,6 @@ class MatvecPlan:
         # A warp's tile takes a fixed latency, and its share of the SM's instruction slots.
         share = (23 + 4.5 * work.format.bits) * (1 + rows / 20) * (1 + work.format.tile_groups / 64)
         multiplying = rounds * (200 + max(self.consumers, 6) * share)
-        if overlaps(self.facts) and self.facts.processors // 2 < blocks < self.facts.processors:
-            multiplying *= (
-                2  # The next kernel puts two blocks on each SM that this one leaves idle.
-            )
         reading = strips * columns * tile * blocks / waves / MEMORY_BYTES_PER_NS
         if self.weight_slots < rounds:  # Too few bytes in flight leave the memory idle.
             reading *= 1 + 4000 / (tile * self.consumers * (self.weight_slots - 1))
