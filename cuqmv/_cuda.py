@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import cupy
@@ -71,6 +71,22 @@ def _configure(launch: Launch) -> Any:
     return config
 
 
+@lru_cache(maxsize=1024)
+def _encode_tensor_map(address: int, stride: int, shape: Shape, box_rows: int) -> bytes:
+    wide, narrow = driver.cuuint64_t, driver.cuuint32_t
+    encoded = _call(
+        driver.cuTensorMapEncodeTiled,
+        *(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, address),
+        *([wide(shape[1]), wide(shape[0])], [wide(stride)]),
+        *([narrow(64), narrow(box_rows)], [narrow(1), narrow(1)]),
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(encoded.getPtr(), 128)
+
+
 class _ThreadState(threading.local):
     """What a launch writes to. The driver reads it with the GIL released."""
 
@@ -104,7 +120,7 @@ class CudaGpu(Gpu):
         self.facts = Facts(
             capability,
             processors=device.attributes["MultiProcessorCount"],
-            quads=self._count_quads() if capability >= 90 else 0,
+            clusters=(self._count_clusters(1), self._count_clusters(2)) if capability >= 90 else (),
             shared_bytes=self._shared_limit,
             overlap=os.environ.get("CUQMV_PDL") != "0",
             # An older NVRTC refuses a second -arch, and CuPy has given the first.
@@ -168,6 +184,10 @@ class CudaGpu(Gpu):
             finally:
                 _call(driver.cuMemFreeAsync, memory, stream)
 
+    def tensor_map(self, address: int, stride: int, shape: Shape, box_rows: int) -> bytes:
+        self._bind_context()
+        return _encode_tensor_map(address, stride, shape, box_rows)
+
     def synchronize(self) -> None:
         with self.current():
             cupy.cuda.get_current_stream().synchronize()
@@ -182,12 +202,13 @@ class CudaGpu(Gpu):
             _call(driver.cuCtxSetCurrent, context)
             self._thread.has_context = True
 
-    def _count_quads(self) -> int:
-        """Any kernel will do, with so much shared memory that each block needs a whole SM."""
-        launch = Launch(TILE, 4, 32, self._shared_limit, cluster=4)
+    def _count_clusters(self, resident: int) -> tuple[int, ...]:
+        """Any kernel will do, with so much shared memory that only `resident` blocks fit an SM."""
+        shared = self._shared_limit // (resident + 1) + 4096
         with self.current():
-            function = self.compile(launch.kernel)
-            return int(_call(driver.cuOccupancyMaxActiveClusters, function, _configure(launch)))
+            count = partial(_call, driver.cuOccupancyMaxActiveClusters, self.compile(TILE))
+            launches = (Launch(TILE, size, 32, shared, cluster=size) for size in range(2, 9))
+            return tuple(int(count(_configure(launch))) for launch in launches)
 
     def _create_pool(self) -> Any:
         properties = driver.CUmemPoolProps()

@@ -20,10 +20,18 @@ class Facts(NamedTuple):
 
     capability: int  # 90 for sm_90.
     processors: int
-    quads: int  # Clusters of four SMs. It depends on which SMs of the chip are enabled.
+    # How many clusters of 2, 3 and more blocks fit, with one block to an SM and with two. It
+    # depends on which SMs of the chip are enabled.
+    clusters: tuple[tuple[int, ...], ...]
     shared_bytes: int  # The most that one block may have.
     overlap: bool  # Whether a kernel may start before the one ahead of it ends.
     wgmma: bool  # Whether the card has it, and NVRTC can compile it.
+
+    def room(self, cluster: int, resident: int = 1) -> int:
+        """How many clusters of this size fit at once, with so many blocks to an SM."""
+        if cluster == 1:
+            return self.processors * resident
+        return self.clusters[resident - 1][cluster - 2] if self.capability >= 90 else 0
 
 
 class Launch(NamedTuple):
@@ -80,6 +88,10 @@ class Gpu(Device, ABC):
     @abstractmethod
     def scratch(self, size: int) -> AbstractContextManager[int]:
         """The address of memory for the kernels launched inside the context."""
+
+    @abstractmethod
+    def tensor_map(self, address: int, stride: int, shape: Shape, box_rows: int) -> bytes:
+        """Describes a 16-bit matrix, for copies of `box_rows` by 64 in the 128-byte swizzle."""
 
     @abstractmethod
     def synchronize(self) -> None: ...

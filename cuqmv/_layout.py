@@ -61,7 +61,7 @@ def places(plane: Plane) -> Array:
     if plane.covers == 1:
         place = _code_place(row, index, bit, plane.bits)
     else:
-        place = _field_place((row % 8 * count + index) * 2 + row // 8, bit, plane.bits)
+        place = _field_place((row // 2 * count + index) * 2 + row % 2, bit, plane.bits)
     return place.reshape(STRIP_CHANNELS, -1).astype(np.uint16)
 
 
@@ -76,8 +76,8 @@ def sources(plane: Plane) -> Array:
 
 def _code_place(row: Array, k: Array, bit: Array, bits: int) -> Array:
     """Codes lie as mma.m16n8k16 wants its A operand: see WeightFragment in types.cuh."""
-    lane = row % 8 * 4 + k % 8 // 2
-    pair = k % 64 // 8 * 2 + row // 8
+    lane = row // 2 * 4 + k % 8 // 2
+    pair = k % 64 // 8 * 2 + row % 2
     word, shift = _pair_place(pair, bit, bits)
     word = np.where(word < 4, lane * 4 + word, 128 + lane * (bits - 4) + word - 4)
     return (k // 64 * 32 * bits + word) * 32 + k % 2 * 16 + shift

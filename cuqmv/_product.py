@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from cuqmv import _plan
 from cuqmv._activations import ACTIVATIONS
 from cuqmv._arrays import FLOAT32, NUMBERS, Array, DType
-from cuqmv._devices import Launch
+from cuqmv._devices import Gpu, Launch
 from cuqmv._plan import Work
 from cuqmv._plan.gemm import GemmPlan
 from cuqmv._problem import MAX_PARTS, NO_ADDEND, ROUTES, Part, pack_addend, pack_problem
@@ -60,7 +60,7 @@ def glu(
             plan = _plan.choose(_work(weights, x.dtype, tokens)._replace(epilogue="Glu"), gpu.facts)
             parts = list(map(Part, weights, (y, y), packed))
             problem = pack_problem(operands, tokens, x.dtype, parts, activation=number)
-            gpu.launch(plan.launch, problem + plan.schedule)
+            gpu.launch(plan.launch, _arguments(gpu, plan, operands, problem))
             return
         # A block multiplies only one format, so these sums have to meet in memory.
         sums = [Rows(stage.scratch(4 * out.size), 4 * n, 4) for _ in weights]
@@ -88,7 +88,7 @@ def gather_linear(x: Array, w: Tiled, ids: Array, out: Array, is_new: bool) -> N
             counts = struct.pack("3i", rows, plan.tile_tokens, plan.tiles[1])
             gpu.launch(Launch(GROUP_BY_EXPERT, 1, 1024, 4 * (experts + 1)), routes + counts)
         problem = pack_problem(operands, rows, x.dtype, [Part(w, y)], routes=routes)
-        gpu.launch(plan.launch, problem + plan.schedule)
+        gpu.launch(plan.launch, _arguments(gpu, plan, operands, problem))
 
 
 def warm_up(weights: Sequence[Tiled], dtype: DType, tokens: int) -> None:
@@ -110,6 +110,15 @@ def warm_up(weights: Sequence[Tiled], dtype: DType, tokens: int) -> None:
             launches.append([work._replace(result=FLOAT32) for work in works])
     for kernel in kernels + [k for works in launches for k in _plan.kernels(works, gpu.facts)]:
         gpu.compile(kernel)
+
+
+def _arguments(gpu: Gpu, plan: _plan.Plan, x: Rows, problem: bytes) -> bytes:
+    if not isinstance(plan, GemmPlan):
+        return problem + plan.schedule
+    shape, rows = (plan.work.tokens * _plan.terms(plan.work.dtype), plan.work.k), plan.box_rows
+    tensor_map = gpu.tensor_map(x.address, x.token_stride, shape, rows) if rows else b""
+    packed = struct.pack("128si60x", tensor_map, 128 * rows) + problem + plan.schedule
+    return packed + bytes(-len(packed) % 64)
 
 
 def _addend(stage: Stage, array: Array | None, out: Array | None = None) -> bytes:
@@ -159,7 +168,9 @@ def _multiply(
         else:
             launch, plans = _plan.choose_together(works, gpu.facts)
         arguments = (
-            pack_problem(operands, tokens, x.dtype, segment, residual) + plan.schedule
+            _arguments(
+                gpu, plan, operands, pack_problem(operands, tokens, x.dtype, segment, residual)
+            )
             for segment, plan in zip(segments, plans, strict=True)
         )
         gpu.launch(launch, b"".join(arguments))

@@ -62,12 +62,16 @@ class Stage(ExitStack):
         self._read_in_place.append(array)
 
     def operands(self, x: Array) -> Rows:
-        """16-bit rows that can be copied 16 bytes at a time."""
-        rows = self._in_place(x)
-        if rows and x.itemsize == rows.element_stride == 2 and (rows[0] | rows[1]) % 16 == 0:
+        """16-bit rows, one after another, that can be copied 16 bytes at a time."""
+        rows, k = self._in_place(x), x.shape[-1]
+        if (
+            rows
+            and x.itemsize == rows.element_stride == 2
+            and (rows.address | rows.token_stride) % 16 == 0
+            and (rows.token_stride >= 2 * k or x.size == k)
+        ):
             self.reads(x)
             return rows
-        k = x.shape[-1]
         stride = ceil_div(k, 8) * 16
         rows = Rows(self.scratch(x.nbytes // (2 * k) * stride), stride, 2)
         self._copy(_SPLIT if x.dtype == FLOAT32 else _copy_kernel(x.dtype), x, rows)

@@ -5,12 +5,23 @@
 // In the order of cuqmv/_activations.py.
 enum class Activation : int { kSilu, kGelu, kGeluTanh, kRelu };
 
-DEVICE float activate(Activation activation, float x) {
-  if (activation == Activation::kRelu) return x < 0 ? 0 : x;
-  if (activation == Activation::kGelu) return 0.5f * x * erfcf(-0.70710678f * x);
-  // (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel for negative x.
-  const float u = activation == Activation::kSilu ? x : x * (1.5957691f + 0.07135482f * x * x);
-  return x * __fdividef(1, 1 + __expf(-u));
+// gate = activation(gate) * up, for kCount values.
+template <int kCount>
+DEVICE void apply_gate(Activation activation, float* gate, const float* up) {
+  if (activation == Activation::kGelu) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      gate[i] = 0.5f * gate[i] * erfcf(-0.70710678f * gate[i]) * up[i];
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    // (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel for negative x.
+    const float x = gate[i];
+    const float u = activation == Activation::kSilu ? x : x * (1.5957691f + 0.07135482f * x * x);
+    const float smooth = x * __fdividef(1, 1 + __expf(-u));
+    gate[i] = (activation != Activation::kRelu ? smooth : x < 0 ? 0 : x) * up[i];
+  }
 }
 
 struct GateArguments {
@@ -28,5 +39,7 @@ __global__ void gate(const GateArguments a) {
   const i64 i = (i64)blockIdx.x * blockDim.x + threadIdx.x, token = i / a.channels;
   if (token >= a.tokens) return;
   u8* y = a.y + token * a.token_stride + i % a.channels * a.channel_stride;
-  *(typename Result::Storage*)y = Result::round(activate(a.activation, a.gate[i]) * a.up[i]);
+  float value = a.gate[i];
+  apply_gate<1>(a.activation, &value, a.up + i);
+  *(typename Result::Storage*)y = Result::round(value);
 }

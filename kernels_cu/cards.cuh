@@ -9,7 +9,7 @@
 
 // sm_80 and later.
 struct Ampere {
-  static constexpr bool kClusters = false;
+  static constexpr bool kClusters = false, kBoxes = false;
   static constexpr int kFetchArrivals = kLanes;
 
   static DEVICE void publish_barriers() {}
@@ -45,7 +45,7 @@ struct Ampere {
 
 // sm_90 and later.
 struct Hopper {
-  static constexpr bool kClusters = true;
+  static constexpr bool kClusters = true, kBoxes = true;
   static constexpr int kFetchArrivals = 1;
 
   static DEVICE void publish_barriers() { ptx::fence_async(); }

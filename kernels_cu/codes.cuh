@@ -85,6 +85,16 @@ struct Codes {
     }
   }
 
+  // Two nibbles share a byte, so the second channel's codes need no shift if they may stay 16 times
+  // too large. The word is then magic | code * lift(i).
+  static DEVICE constexpr int lift(int i) { return kBits == 4 && i % 2 ? 16 : 1; }
+
+  template <u32 kMagic>
+  DEVICE u32 lifted(int step, int i) const {
+    const u32 pair = Width<kBits>::align(word, 4 * step + i - (lift(i) > 1));
+    return kMagic ? and_or(pair, kMask * lift(i), kMagic) : pair & kMask * lift(i);
+  }
+
   template <class Operand>
   DEVICE WeightFragment fragment(int step) const {
     WeightFragment result;

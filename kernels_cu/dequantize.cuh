@@ -22,8 +22,7 @@ __global__ void dequantize(const __grid_constant__ DequantizeArguments a) {
 
   const i64 id = a.id_bytes ? read_id(a.ids[row], a.id_bytes) : row % a.channels;
   const bool valid = id >= 0 && id < a.channels;
-  const int channel = valid ? id : 0, pair = channel % 8, column = piece % columns;
-  const bool upper = channel % kStripChannels >= 8;
+  const int channel = valid ? id : 0, pair = channel % kStripChannels / 2, column = piece % columns;
   const i64 matrix = a.id_bytes ? 0 : row / a.channels;
   const i64 strip = matrix * ceil_div(a.channels, kStripChannels) + channel / kStripChannels;
   const u8* source = a.tiles + strip * Format::strip_bytes(columns);
@@ -46,7 +45,7 @@ __global__ void dequantize(const __grid_constant__ DequantizeArguments a) {
       }
       const int k = column * kTileK + unit * kUnitK + i / 2 * 8 + 2 * quad + i % 2;
       if (k < a.k)
-        dense[k] = Number::round(!valid ? not_a_number() : upper ? weights[1] : weights[0]);
+        dense[k] = Number::round(!valid ? not_a_number() : channel % 2 ? weights[1] : weights[0]);
     }
   }
 }

@@ -6,7 +6,8 @@
 //   x_token()    the token of x at a position in the batches
 //   find_strip() a strip's tiles
 //   part_of()    the part that a strip belongs to
-//   store()      takes kCount neighbouring channels, from a multiple of kCount on
+//   start()      puts into a Patch what is added to its sums
+//   store()      takes it once they have been added
 #pragma once
 #include "problem.cuh"
 
@@ -35,14 +36,18 @@ struct Linear : InOrder {
     return part.tiles + (strip - part.first_strip) * strip_bytes;
   }
 
-  template <int kCount>
-  static DEVICE void store(const Problem& problem, Batch, int position, int strip, int row,
-                           float (&sums)[1][kCount]) {
-    const Part& part = part_of(problem, strip);
-    const int channel = (strip - part.first_strip) * kStripChannels + row;
-    part.bias.add_to(sums[0], 0, channel, part.channels);
-    problem.residual.add_to(sums[0], position, channel, part.channels);
-    part.write<Result>(sums[0], position, channel);
+  template <class Patch>
+  static DEVICE void start(const Problem& problem, Patch& patch) {
+    const Part& part = part_of(problem, patch.strip);
+    const int channel = (patch.strip - part.first_strip) * kStripChannels + patch.row;
+    part.bias.fill(patch.sums[0], channel, part.channels);
+    problem.residual.add_to(patch, channel, part.channels);
+  }
+
+  template <class Patch>
+  static DEVICE void store(const Problem& problem, Batch, Patch& patch) {
+    const Part& part = part_of(problem, patch.strip);
+    part.write<Result>(patch, (patch.strip - part.first_strip) * kStripChannels + patch.row);
   }
 };
 
@@ -59,16 +64,18 @@ struct Glu : InOrder {
     return part_of(problem, strip).tiles + (strip >> 1) * strip_bytes;
   }
 
-  template <int kCount>
-  static DEVICE void store(const Problem& problem, Batch, int position, int strip, int row,
-                           float (&sums)[2][kCount]) {
-    const Part& gate = problem.parts[0];
-    const int channel = (strip >> 1) * kStripChannels + row;
+  template <class Patch>
+  static DEVICE void start(const Problem& problem, Patch& patch) {
+    const int channel = (patch.strip >> 1) * kStripChannels + patch.row;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) problem.parts[i].bias.add_to(sums[i], 0, channel, gate.channels);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[1][i] *= activate(problem.activation, sums[0][i]);
-    gate.write<Result>(sums[1], position, channel);
+    for (int i = 0; i < 2; ++i)
+      problem.parts[i].bias.fill(patch.sums[i], channel, problem.parts[0].channels);
+  }
+
+  template <class Patch>
+  static DEVICE void store(const Problem& problem, Batch, Patch& patch) {
+    apply_gate<2 * Patch::kTokens>(problem.activation, *patch.sums[0], *patch.sums[1]);
+    problem.parts[0].write<Result>(patch, (patch.strip >> 1) * kStripChannels + patch.row);
   }
 };
 
@@ -96,13 +103,23 @@ struct Experts {
     return part.tiles + (expert * ceil_div(part.channels, kStripChannels) + strip) * strip_bytes;
   }
 
-  template <int kCount>
-  static DEVICE void store(const Problem& problem, Batch batch, int position, int strip, int row,
-                           float (&sums)[1][kCount]) {
+  template <class Patch>
+  static DEVICE void start(const Problem&, Patch&) {}
+
+  template <class Patch>
+  static DEVICE void store(const Problem& problem, Batch batch, Patch& patch) {
+    const Part& part = problem.parts[0];
+    i64 rows_at[Patch::kTokens];
 #pragma unroll
-    for (float& sum : sums[0])
-      if (batch.expert == problem.routes.experts) sum = not_a_number();
-    problem.parts[0].write<Result>(sums[0], problem.routes.row(position),
-                                   strip * kStripChannels + row);
+    for (int token = 0; token < Patch::kTokens; ++token) {
+      rows_at[token] = patch.has(token) ? problem.routes.row(patch.first + patch.offset(token)) *
+                                              part.token_stride
+                                        : 0;
+#pragma unroll
+      for (float& sum : patch.sums[0][token])
+        if (batch.expert == problem.routes.experts) sum = not_a_number();
+    }
+    part.write<Result>(patch, patch.strip * kStripChannels + patch.row,
+                       [&](int token) { return rows_at[token]; });
   }
 };

@@ -1,7 +1,7 @@
 // The ways to store one number for each group: a scale, a zero or an offset.
 // cuqmv/_layout.py writes what these read.
 //
-// A lane always needs channels `pair` and `pair + 8` together, so a tile's values are ordered
+// A lane always needs both channels 2 * pair + half, so a tile's values are ordered
 // [pair][group][half]. A field has:
 //
 //   bytes(groups)       its size in a tile of that many groups, a multiple of 16

@@ -46,7 +46,7 @@ struct Format {
     return kSharedFields ? strip : codes_of(strip, column) + kCodeBytes;
   }
 
-  // kCount neighbouring groups of channels `pair` and `pair + 8`, indexed by 2 * group + half.
+  // kCount neighbouring groups of channels 2 * pair + half, indexed by 2 * group + half.
   template <int kCount>
   struct Groups {
     typename Scale::template Run<kGroups, kCount> scale;

@@ -19,19 +19,15 @@ class Inbox {
   static DEVICE void allow_sending() { ptx::arrive_in_cluster(); }
   static DEVICE void wait_until_allowed() { ptx::wait_for_cluster(); }
 
-  template <class Sums>
-  DEVICE void send(u32 rank, u32 index, Sums sums) const {
-    ptx::store_async(ptx::in_block(rank, ring.data() + index * sizeof(Sums)), sums,
+  DEVICE void send(u32 rank, u32 index, SumFragment sums) const {
+    ptx::store_async(ptx::in_block(rank, ring.data() + index * sizeof(sums)), sums,
                      ptx::in_block(rank, ring.full()));
   }
 
   // The block may end after this, since nobody has anything left to send it.
   DEVICE void wait() const { ring.wait_until_full(); }
 
-  template <class Sums>
-  DEVICE Sums* data() const {
-    return ptx::pointer<Sums>(ring.data());
-  }
+  DEVICE SumFragment* data() const { return ptx::pointer<SumFragment>(ring.data()); }
 
  private:
   Ring ring;

@@ -30,7 +30,7 @@ struct MatvecArguments {
   int zeros_at, sums_at, sums_end;    // A slot of zeros for masking x, and then the sums.
   int blocks, clusters;               // In all, and for each batch.
   int share, clusters_with_one_more;  // In units of the epilogue's strips.
-  int split_bits;                     // A cluster has 2^split_bits blocks.
+  int split_bits;                     // 1 for clusters of two blocks, or else 0.
 };
 
 // A position in a block's walk, which moves on by one round at a time.
@@ -97,16 +97,7 @@ struct Matvec {
     else if (warp > consumers) fetch_x();
     else consume();
     Card::wait_for_previous_kernel();
-    __syncthreads();
-    if constexpr (Card::kClusters)
-      if (split_bits) return store_together();
-#pragma unroll 1
-    for (u32 i = threadIdx.x; i < outputs(); i += blockDim.x) {
-      float results[kJoined][1];
-#pragma unroll
-      for (int j = 0; j < kJoined; ++j) results[j][0] = own_sum(i, j);
-      store(i, results);
-    }
+    finish();
   }
 
   DEVICE void set_up() const {
@@ -115,7 +106,8 @@ struct Matvec {
     Card::publish_barriers();
     if constexpr (Card::kClusters)
       if (split_bits)
-        Inbox(arguments.inbox).open(kJoined * outputs() * sizeof(float)), Inbox::allow_sending();
+        Inbox(arguments.inbox).open(own_pieces() * kJoined * 2 * kLanes * sizeof(SumFragment)),
+            Inbox::allow_sending();
 #pragma unroll 1
     for (int at = arguments.zeros_at + 16 * threadIdx.x; at < arguments.sums_end;
          at += 16 * blockDim.x)
@@ -192,18 +184,16 @@ struct Matvec {
       x.wait_until_full();
       multiplier.multiply(product, ptx::pointer(weights.data() + warp * Format::kTileBytes),
                           x.data());
-      x.release(lane);
+      x.release();
 
       round_before.wait_until_released();
 #pragma unroll
       for (int octet = 0; octet < Tile::kOctets; ++octet) {
         SumFragment& stored = ptx::pointer<SumFragment>(lane_sums + sums_at)[octet * kLanes];
-        SumFragment sum = stored;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sum.value[i] = ptx::add(sum.value[i], product[octet].value[i]);
-        stored = sum;
+        add_to(product[octet], stored);
+        stored = product[octet];
       }
-      weights.release(lane);
+      weights.release();
 
       round_before = weights;
       weights.advance();
@@ -213,56 +203,67 @@ struct Matvec {
     }
   }
 
-  // Outputs are numbered [strip][token][channel]. Each takes a sum from kJoined strips.
-  DEVICE u32 outputs() const { return strips / kJoined * kTokens * kStripChannels; }
+  // ---- A piece of the results is one octet of kJoined strips. The blocks of a cluster finish
+  // alternate pieces, and an inbox holds fragments as [piece][member][source][lane].
 
-  DEVICE float own_sum(u32 output, int member) const {
-    const u32 channel = output % kStripChannels, token = output / kStripChannels % kTokens;
-    const Shared first = sums + (output / kStripChannels / kTokens * kJoined + member) * kSumBytes;
-    float sum = 0;
+  using Piece = Patch<kJoined, 1, Number::kTerms>;
+
+  DEVICE u32 pieces() const { return strips / kJoined * Tile::kOctets; }
+  DEVICE u32 own_pieces() const { return pieces() + split_bits - rank >> split_bits; }
+
+  // The first pieces go to the producers, which have time to fetch what is added to them.
+  DEVICE void finish() const {
+    const u32 warps = blockDim.x / kLanes;
+    const Inbox inbox(arguments.inbox);
+    u32 own = warps - 1 - warp;
+    Piece piece = start_piece(own);
+    __syncthreads();
+    if constexpr (Card::kClusters)
+      if (split_bits) send(inbox, own, warps), inbox.wait();
 #pragma unroll 1
-    for (int start = 0; start < consumers; start += 4 * strips)
-    // Four copies at a time, without a branch, so that their loads overlap.
+    for (; own < own_pieces(); piece = start_piece(own += warps)) {
 #pragma unroll
-      for (int i = 0; i < 4 * Number::kTerms; ++i) {
-        const int copy = start + i / Number::kTerms * strips;
-        const auto* stored =
-            ptx::pointer<SumFragment>(first + (copy < consumers) * copy * kSumBytes);
-        const float part =
-            Tile::read_sum(stored, token * Number::kTerms + i % Number::kTerms, channel);
-        if (copy < consumers) sum = ptx::add(sum, part);
+      for (int member = 0; member < kJoined; ++member) {
+        const SumFragment* received = inbox.data() + inbox_at(own, member, 0);
+        SumFragment sum = split_bits ? received[0] : add_copies(own, member);
+        if (split_bits) add_to(sum, received[kLanes]);
+        piece.add(member, 0, Tile::add_folds(sum), 1 / Number::Operand::kUnit);
       }
+      Epilogue::store(problem, find_batch(), piece);
+    }
+  }
+
+  DEVICE Piece start_piece(u32 own) const {
+    const u32 index = (own << split_bits) + rank;
+    const int token = (index % Tile::kOctets * 8 + lane % 4 * 2) / Number::kTerms;
+    Piece piece;
+    piece.strip = first_strip + index / Tile::kOctets * kJoined, piece.row = lane / 4 * 2;
+    piece.first = batch_index + token, piece.left = tokens - token;
+    if (index < pieces()) Epilogue::start(problem, piece);
+    return piece;
+  }
+
+  DEVICE SumFragment add_copies(u32 piece, int member) const {
+    const u32 strip = piece / Tile::kOctets * kJoined + member;
+    const auto* first =
+        ptx::pointer<SumFragment>(sums + strip * kSumBytes) + piece % Tile::kOctets * kLanes + lane;
+    SumFragment sum = *first;
+#pragma unroll 3
+    for (int copy = strips; copy < consumers; copy += strips)
+      add_to(sum, first[copy * Tile::kSumFragments]);
     return sum;
   }
 
-  DEVICE void store(u32 output, float (&results)[kJoined][1]) const {
-    const u32 channel = output % kStripChannels, token = output / kStripChannels % kTokens;
-    const u32 strip = first_strip + output / kStripChannels / kTokens * kJoined;
-    const Batch batch = find_batch();
-    if (token < tokens)
-      Epilogue::store(problem, batch, batch.first + token, strip, channel, results);
+  DEVICE u32 inbox_at(u32 own, u32 member, u32 source) const {
+    return ((own * kJoined + member) * 2 + source) * kLanes + lane;
   }
 
-  // Each block finishes a share of the outputs. Its inbox gets that share from every block.
-  DEVICE void store_together() const {
-    const Inbox inbox(arguments.inbox);
-    const u32 share = outputs() >> split_bits;
+  DEVICE void send(const Inbox& inbox, u32 first, u32 step) const {
     Inbox::wait_until_allowed();
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < outputs(); i += blockDim.x)
+    for (u32 piece = first; piece < pieces(); piece += step)
 #pragma unroll
-      for (int j = 0; j < kJoined; ++j)
-        inbox.send(i / share, (rank * share + i % share) * kJoined + j, own_sum(i, j));
-    inbox.wait();
-#pragma unroll 1
-    for (u32 i = threadIdx.x; i < share; i += blockDim.x) {
-      float results[kJoined][1] = {};
-#pragma unroll 1
-      for (u32 at = i; at < outputs(); at += share)
-#pragma unroll
-        for (int j = 0; j < kJoined; ++j)
-          results[j][0] = ptx::add(results[j][0], inbox.data<float>()[at * kJoined + j]);
-      store(rank * share + i, results);
-    }
+      for (int member = 0; member < kJoined; ++member)
+        inbox.send(piece % 2, inbox_at(piece / 2, member, rank), add_copies(piece, member));
   }
 };

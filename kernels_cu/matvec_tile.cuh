@@ -35,19 +35,17 @@ struct MatvecTile {
   // Sums are stored as they lie in registers: [octet][lane].
   static constexpr int kSumFragments = kOctets * kLanes;
 
-  static DEVICE float read_sum(const SumFragment* sums, u32 row, u32 channel) {
-    const SumFragment* quad = sums + row / 8 * kLanes + channel % 8 * 4;
-    float folds[kFolds];
+  // Warp. The first fold's columns get the sums of all folds.
+  static DEVICE SumFragment add_folds(SumFragment sum) {
 #pragma unroll
-    for (int fold = 0; fold < kFolds; ++fold) {
-      const u32 column = fold * kWidth + row % kWidth;
-      folds[fold] = quad[column / 2].value[channel / 8 * 2 + column % 2];
+    for (int i = 0; i < 4; i += kWidth == 1 ? 2 : 1) {
+      float& value = sum.value[i];
+      if constexpr (kWidth == 1) value = ptx::add(value, sum.value[i + 1]);
+#pragma unroll
+      for (int distance = greater(kWidth / 2, 1); distance < 4; distance *= 2)
+        value = ptx::add(value, __shfl_xor_sync(~0u, value, distance));
     }
-#pragma unroll
-    for (int half = kFolds / 2; half > 0; half /= 2)
-#pragma unroll
-      for (int i = 0; i < half; ++i) folds[i] = ptx::add(folds[i], folds[i + half]);
-    return ptx::mul(folds[0], 1 / Operand::kUnit);
+    return sum;
   }
 
   // Warp. `zeros` is a slot of x that holds only zeros.

@@ -5,7 +5,30 @@
 
 constexpr int kMaxParts = 4;
 
-// A matrix of any float type, with strides in bytes. A vector has a token stride of 0.
+// A lane's results from kOctets fragments of kStrips strips: two neighbouring channels, and the one
+// or two tokens that its two rows of each octet stand for.
+template <int kStrips, int kOctets, int kTerms>
+struct Patch {
+  static constexpr int kRun = 2 / kTerms, kTokens = kOctets * kRun;
+
+  float sums[kStrips][kTokens][2] = {};
+  int strip, row;
+  int first, left;  // The first token's position, and how many the batch has from there on.
+
+  static DEVICE constexpr int offset(int token) { return token / kRun * 4 * kRun + token % kRun; }
+  DEVICE bool has(int token) const { return offset(token) < left; }
+
+  DEVICE void add(int member, int octet, SumFragment fragment, float factor) {
+#pragma unroll
+    for (int i = 0; i < 4; i += kTerms) {
+      const float* rows = fragment.value + i;
+      float& sum = sums[member][octet * kRun + i % 2][i / 2];
+      sum = ptx::fma(kTerms > 1 ? ptx::add(rows[0], rows[1]) : rows[0], factor, sum);
+    }
+  }
+};
+
+// A matrix of any float type, with strides in bytes.
 struct Addend {
   enum Type : i64 { kAbsent, kF16, kBF16, kF32 };
 
@@ -13,18 +36,36 @@ struct Addend {
   i64 token_stride, channel_stride;
   Type type;
 
-  template <int kCount>
-  DEVICE void add_to(float (&sums)[kCount], i64 token, int channel, int channels) const {
+  // For a bias.
+  template <int kTokens>
+  DEVICE void fill(float (&sums)[kTokens][2], int channel, int channels) const {
     if (type == kAbsent) return;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const u8* at =
-          data + token * token_stride + lesser(channel + i, channels - 1) * channel_stride;
-      const u32 bits = type == kF32 ? *(const u32*)at : *(const u16*)at;
-      sums[i] = ptx::add(sums[i], type == kF32   ? F32::widen(bits)
-                                  : type == kF16 ? F16::widen(bits)
-                                                 : BF16::widen(bits));
+    for (int i = 0; i < 2; ++i) {
+      const float value = widen(load(data + lesser(channel + i, channels - 1) * channel_stride));
+#pragma unroll
+      for (float (&token)[2] : sums) token[i] = value;
     }
+  }
+
+  template <class Patch>
+  DEVICE void add_to(Patch& patch, int channel, int channels) const {
+    if (type == kAbsent) return;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const u8* at =
+          data + patch.first * token_stride + lesser(channel + i, channels - 1) * channel_stride;
+#pragma unroll
+      for (int token = 0; token < Patch::kTokens; ++token) {
+        const u32 bits = patch.has(token) ? load(at + patch.offset(token) * token_stride) : 0;
+        patch.sums[0][token][i] = ptx::add(patch.sums[0][token][i], widen(bits));
+      }
+    }
+  }
+
+  DEVICE u32 load(const u8* at) const { return type == kF32 ? *(const u32*)at : *(const u16*)at; }
+  DEVICE float widen(u32 bits) const {
+    return type == kF32 ? F32::widen(bits) : type == kF16 ? F16::widen(bits) : BF16::widen(bits);
   }
 };
 
@@ -38,21 +79,34 @@ struct Part {
   i64 token_stride, channel_stride;  // Of y, in bytes.
   Addend bias;
 
-  template <class Number, int kCount>
-  DEVICE void write(const float (&values)[kCount], i64 token, int channel) const {
+  // Writes the sums of the patch's first strip. `row_at` gives the bytes to a token's row.
+  template <class Number, class Patch, class RowAt>
+  DEVICE void write(const Patch& patch, int channel, RowAt row_at) const {
     using Storage = typename Number::Storage;
-    u8* at = y + token * token_stride + channel * channel_stride;
-    if constexpr (kCount * sizeof(Storage) == 16)
-      if (channel + kCount <= channels && channel_stride == sizeof(Storage) && (u64)at % 16 == 0) {
-        Words<16> pairs;
+    u8* const at = y + channel * channel_stride;
+    if constexpr (sizeof(Storage) == 2)
+      if (channel + 1 < channels && channel_stride == 2 && ((u64)y | token_stride) % 4 == 0) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) pairs.word[i] = Number::round(values[2 * i], values[2 * i + 1]);
-        *(Words<16>*)at = pairs;
+        for (int token = 0; token < Patch::kTokens; ++token)
+          if (patch.has(token))
+            *(u32*)(at + row_at(token)) =
+                Number::round(patch.sums[0][token][0], patch.sums[0][token][1]);
         return;
       }
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      if (channel + i < channels) *(Storage*)(at + i * channel_stride) = Number::round(values[i]);
+    for (int token = 0; token < Patch::kTokens; ++token)
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        if (patch.has(token) && channel + i < channels)
+          *(Storage*)(at + row_at(token) + i * channel_stride) =
+              Number::round(patch.sums[0][token][i]);
+  }
+
+  template <class Number, class Patch>
+  DEVICE void write(const Patch& patch, int channel) const {
+    const i64 first = patch.first * token_stride;
+    write<Number>(patch, channel,
+                  [&](int token) { return first + patch.offset(token) * token_stride; });
   }
 };
 

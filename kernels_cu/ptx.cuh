@@ -42,6 +42,16 @@ DEVICE u32 logic(u32 a, u32 b, u32 c) {
   return a;
 }
 
+// One half of a word in both. An instruction on 16-bit pairs does this for free.
+template <int kHalf>
+DEVICE u32 twice(u32 pair) {
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(u16(pair >> 16 * kHalf)));
+  return pair;
+}
+
+// Warp. The value of lane `quad` among each four.
+DEVICE u32 from_quad(u32 value, int quad) { return __shfl_sync(~0u, value, quad, 4); }
+
 // ---- Arithmetic. CuPy compiles with -ftz=true; spelled out like this, subnormals survive.
 
 DEVICE float add(float a, float b) {
@@ -113,10 +123,10 @@ DEVICE void load_matrices(TokenFragment& first, TokenFragment& second, Shared ro
 
 // ---- Tensor cores, for a warpgroup: four warps, from a multiple of four on. sm_90a.
 
-// Describes B: rows of 128 bytes in the 128-byte swizzle, from an address aligned to 1024, of which
-// the product takes step `step`.
-DEVICE u64 describe(Shared rows, int step) {
-  return 0x40000040ull << 32 | (rows & 0x3ffff) / 16 + (0x10000 + 2 * step);
+// Describes B: rows of 128 bytes in the 128-byte swizzle, from an address aligned to 1024. The
+// product starts `bytes` further on.
+DEVICE u64 describe(Shared rows, int bytes) {
+  return 0x40000040ull << 32 | (rows & 0x3ffff) / 16 + (0x10000 + bytes / 16);
 }
 
 #define CUQMV_LIST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
@@ -128,6 +138,12 @@ DEVICE u64 describe(Shared rows, int step) {
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define CUQMV_LIST_160 CUQMV_LIST_128 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define CUQMV_LIST_192 CUQMV_LIST_160 \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define CUQMV_LIST_224 CUQMV_LIST_192 \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define CUQMV_LIST_256 CUQMV_LIST_224 \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define CUQMV_OCTET(i) \
   "+f"(d[i].value[0]), "+f"(d[i].value[1]), "+f"(d[i].value[2]), "+f"(d[i].value[3])
 #define CUQMV_FOUR(i) CUQMV_OCTET(i), CUQMV_OCTET(i + 1), CUQMV_OCTET(i + 2), CUQMV_OCTET(i + 3)
@@ -136,6 +152,9 @@ DEVICE u64 describe(Shared rows, int step) {
 #define CUQMV_SUMS_96 CUQMV_SUMS_64, CUQMV_FOUR(8)
 #define CUQMV_SUMS_128 CUQMV_SUMS_96, CUQMV_FOUR(12)
 #define CUQMV_SUMS_160 CUQMV_SUMS_128, CUQMV_FOUR(16)
+#define CUQMV_SUMS_192 CUQMV_SUMS_160, CUQMV_FOUR(20)
+#define CUQMV_SUMS_224 CUQMV_SUMS_192, CUQMV_FOUR(24)
+#define CUQMV_SUMS_256 CUQMV_SUMS_224, CUQMV_FOUR(28)
 #define CUQMV_WGMMA_OF(type, n, operands)                                                       \
   DEVICE void wgmma_##type(SumFragment (&d)[n / 8], WeightFragment a, u64 b) {                  \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." #type "." #type              \
@@ -152,6 +171,9 @@ CUQMV_WGMMA(64, "{%32, %33, %34, %35}, %36")
 CUQMV_WGMMA(96, "{%48, %49, %50, %51}, %52")
 CUQMV_WGMMA(128, "{%64, %65, %66, %67}, %68")
 CUQMV_WGMMA(160, "{%80, %81, %82, %83}, %84")
+CUQMV_WGMMA(192, "{%96, %97, %98, %99}, %100")
+CUQMV_WGMMA(224, "{%112, %113, %114, %115}, %116")
+CUQMV_WGMMA(256, "{%128, %129, %130, %131}, %132")
 
 // Warpgroup. A batch is a fence, its products, and a commit. Waiting leaves the last few running.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -246,6 +268,17 @@ DEVICE void copy_bulk(Shared to, const u8* from, int bytes, Shared barrier, bool
                  "l"(once ? kEvictFirst : kEvictNormal) : "memory");
 }
 
+// sm_90. Copies the map's box, from element `k` of `row` on. Outside the matrix it writes zeros.
+DEVICE void copy_box(Shared to, const TensorMap& map, int k, int row, Shared barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3}], [%4];"
+               ::"r"(to), "l"(&map), "r"(k), "r"(row), "r"(barrier) : "memory");
+}
+
+DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 // sm_90. Orders this thread's view of shared memory before the copy engine's and wgmma's.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -268,10 +301,6 @@ DEVICE Shared in_block(u32 rank, Shared at) {
 }
 
 // sm_90. Stores into another block, and counts the bytes at that block's barrier.
-DEVICE void store_async(Shared to, float value, Shared barrier) {
-  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];"
-               ::"r"(to), "f"(value), "r"(barrier) : "memory");
-}
 DEVICE void store_async(Shared to, SumFragment d, Shared barrier) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
                " [%0], {%1, %2, %3, %4}, [%5];"

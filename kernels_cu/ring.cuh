@@ -21,13 +21,13 @@ class Ring {
         layout(layout) {}
 
   // Block, which must then synchronize. Setting up a barrier is slow, so the warps share the work.
-  DEVICE void init(int arrivals_to_fill, int arrivals_to_empty) const {
+  DEVICE void init(int arrivals_to_fill, int consumer_warps) const {
     if (threadIdx.x % kLanes) return;
 #pragma unroll 1
     for (u32 at = threadIdx.x / kLanes * kPairBytes; at < layout.barriers_size;
          at += blockDim.x / kLanes * kPairBytes) {
       ptx::init_barrier(full() + at, arrivals_to_fill);
-      ptx::init_barrier(empty() + at, arrivals_to_empty);
+      ptx::init_barrier(empty() + at, consumer_warps * kLanes);
     }
   }
 
@@ -40,16 +40,20 @@ class Ring {
   // A consumer's wait for the other consumers of this lap.
   DEVICE void wait_until_released() const { wait(empty(), parity); }
 
-  // Warp. Counts as one arrival.
-  DEVICE void release(int lane) const {
-    __syncwarp();
-    if (lane == 0) ptx::arrive(empty());
-  }
+  // Warp. Each lane arrives for itself: racecheck cannot follow one lane that speaks for all.
+  DEVICE void release() const { ptx::arrive(empty()); }
 
   // By one lap at most.
   DEVICE void advance(int count = 1) {
     slot += count * layout.slot_stride, barriers += count * kPairBytes;
     if (slot >= end) slot -= layout.size, barriers -= layout.barriers_size, parity ^= 1;
+  }
+
+  // A later slot of the same lap.
+  DEVICE Ring ahead(int count) const {
+    Ring later = *this;
+    later.slot += count * layout.slot_stride, later.barriers += count * kPairBytes;
+    return later;
   }
 
   DEVICE Ring lap_before() const {

@@ -19,22 +19,37 @@ constexpr int kTileUnits = kTileK / kUnitK;
 constexpr int kUnitSteps = kUnitK / kStepK;
 
 // Operands of mma.m16n8k16, as held by lane 4 * pair + quad. A word is two neighbouring k.
+// Rows r and r + 8 of the mma stand for neighbouring channels, which a lane can store as one word.
 struct WeightFragment {
-  u32 word[4];  // Word i: channel pair + 8 * (i % 2), k = 2 * quad + 8 * (i / 2).
+  u32 word[4];  // Word i: channel 2 * pair + i % 2, k = 2 * quad + 8 * (i / 2).
 };
 struct TokenFragment {
   u32 word[2];  // Word i: token pair, k = 2 * quad + 8 * i.
 };
 struct alignas(16) SumFragment {
-  float value[4];  // Value i: channel pair + 8 * (i / 2), token 2 * quad + i % 2.
+  float value[4];  // Value i: channel 2 * pair + i / 2, token 2 * quad + i % 2.
 };
 
 using Shared = u32;  // An address in shared memory.
+
+// The driver's description of a matrix, for the copy engine.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
 
 template <class A, class B>
 constexpr bool kSame = false;
 template <class T>
 constexpr bool kSame<T, T> = true;
+
+template <bool kFirst, class First, class Second>
+struct Either {
+  using Type = First;
+};
+template <class First, class Second>
+struct Either<false, First, Second> {
+  using Type = Second;
+};
 
 template <class T>
 DEVICE constexpr T lesser(T a, T b) {

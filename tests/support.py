@@ -17,13 +17,14 @@ DTYPES = [BFLOAT16, FLOAT16, FLOAT32]
 PROMISED_DB = {BFLOAT16: 50, FLOAT16: 60, FLOAT32: 60}
 WIDTHS = [4, 5, 6, 8]
 
+CLUSTERS = (66, 39, 30, 22, 17, 15, 15), (132, 79, 62, 47, 39, 32, 30)  # Of one H100.
 CARDS = {
-    80: Facts(80, 108, 0, 163 << 10, overlap=True, wgmma=False),
-    86: Facts(86, 84, 0, 99 << 10, overlap=True, wgmma=False),
-    89: Facts(89, 128, 0, 99 << 10, overlap=True, wgmma=False),
-    90: Facts(90, 132, 32, 227 << 10, overlap=True, wgmma=True),
-    100: Facts(100, 148, 33, 227 << 10, overlap=True, wgmma=False),
-    120: Facts(120, 170, 40, 99 << 10, overlap=True, wgmma=False),
+    80: Facts(80, 108, (), 163 << 10, overlap=True, wgmma=False),
+    86: Facts(86, 84, (), 99 << 10, overlap=True, wgmma=False),
+    89: Facts(89, 128, (), 99 << 10, overlap=True, wgmma=False),
+    90: Facts(90, 132, CLUSTERS, 227 << 10, overlap=True, wgmma=True),
+    100: Facts(100, 148, CLUSTERS, 227 << 10, overlap=True, wgmma=False),
+    120: Facts(120, 170, CLUSTERS, 99 << 10, overlap=True, wgmma=False),
 }
 
 

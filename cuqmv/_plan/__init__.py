@@ -45,15 +45,10 @@ def choose_together(works: tuple[Work, ...], facts: Facts) -> Together:
         segments = [segment for segment in plan.divided(works) if segment]
         if len(segments) < len(works):
             continue
-        if isinstance(plan, gemm.GemmPlan):
-            kernel = gemm.kernel(works, plan.tiling, facts)
-        else:
-            kernel = matvec.kernel(works, facts)
         blocks = sum(segment.launch.blocks for segment in segments)
         shared = max(segment.launch.shared_bytes for segment in segments)
-        return Together(
-            plan.launch._replace(kernel=kernel, blocks=blocks, shared_bytes=shared), segments
-        )
+        launch = plan.launch._replace(kernel=plan.kernel(works), blocks=blocks, shared_bytes=shared)
+        return Together(launch, segments)
     raise RuntimeError(f"no plan fits {works} on {facts}")
 
 
@@ -71,7 +66,10 @@ def kernels(works: Sequence[Work], facts: Facts) -> list[Kernel]:
 
 
 def _most_demanding(works: Sequence[Work]) -> Work:
-    return max(works, key=lambda work: (has_heavy_fields(work.format), tile_bytes(work.format)))
+    def demands(work: Work) -> tuple[int, ...]:
+        return has_heavy_fields(work.format), gemm.is_bulky(work.format), tile_bytes(work.format)
+
+    return max(works, key=demands)
 
 
 def _needs_gemm(work: Work, facts: Facts) -> bool:

@@ -7,44 +7,48 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from cuqmv._arrays import NUMBERS, DType, ceil_div
+from cuqmv._arrays import NUMBERS, ceil_div
 from cuqmv._devices import Facts, Launch
-from cuqmv._formats import Format
+from cuqmv._formats import NO_OFFSET, Fixed, Format, Integers
 from cuqmv._layout import tile_bytes
 from cuqmv._plan.work import (
     L2_BYTES_PER_NS,
+    MEMORY_BYTES_PER_NS,
     SharedMemory,
     Work,
     card,
-    cluster_sizes,
     has_heavy_fields,
     log2,
+    overlapped,
     overlaps,
     pack_integers,
     product_kernel,
     shared_budget,
     terms,
-    usable_processors,
 )
 from cuqmv._source import Kernel
 
 _PRODUCERS = 4
-_FRAGMENTS_BYTES = 16 * (32 + 4)  # A warp's sums of one strip and 8 rows, in the inbox.
+_PIECE_ROWS, _PIECE_BYTES = 32, 2048  # Of one strip's sums.
 
 # Slots of weights and of x, the best first. One of weights lasts as long as four of x.
-_DEPTHS = ((4, 16), (4, 12), (3, 12), (3, 8), (2, 8), (2, 6), (2, 5), (2, 4), (2, 3), (1, 4))
+_DEPTHS = ((8, 32), (6, 24), (4, 16), (3, 12), (3, 8), (2, 8), (4, 4), (3, 4), (2, 4))
+_MMA_DEPTHS = ((4, 16), (4, 12), (3, 12), (3, 8), (2, 8), (2, 6), (2, 5), (2, 4), (2, 3), (1, 4))
 
 
 class Tiling(NamedTuple):
     """What one kernel is compiled for."""
 
     rows: int  # Of x, in a block.
-    warp_strips: int
+    warp_strips: int = 1
 
 
-_WGMMA_TILINGS = [Tiling(rows, 1) for rows in (32, 64, 96, 128, 160)]
-_WGMMA_TILINGS += [Tiling(rows, 2) for rows in (96, 128, 160)]
-_MMA_TILINGS = [Tiling(32, 1), Tiling(64, 1), Tiling(96, 1), Tiling(64, 2)]
+_WGMMA_TILINGS = [Tiling(rows) for rows in range(32, 257, 32)]
+_MMA_TILINGS = [Tiling(32), Tiling(64), Tiling(96), Tiling(64, 2)]
+
+# By the warps that an SM may hold: a wgmma consumer's registers, once the producers have given
+# theirs away. Routed ones have none to spare.
+_DONATED_REGISTERS = {24: 88, 20: 112, 16: 160, 12: 232}
 
 
 @dataclass(frozen=True)
@@ -80,10 +84,18 @@ class GemmPlan:
         return ceil_div(self.work.tokens, self.tiles[1])
 
     @cached_property
+    def box_rows(self) -> int:
+        """The rows of x that one copy brings, or 0 if threads copy them."""
+        by_boxes = self.facts.capability >= 90 and not self.work.experts
+        return self.tile_tokens * terms(self.work.dtype) * by_boxes
+
+    @cached_property
     def launch(self) -> Launch:
+        places = math.prod(self.tiles)
+        clusters = places if self._share else min(places, self._room)
         return Launch(
-            kernel([self.work], self.tiling, self.facts),
-            blocks=self.tiles[0] * self.tiles[1] * self.splits,
+            self.kernel([self.work]),
+            blocks=clusters * self.splits,
             threads=32 * (self.consumers + _PRODUCERS),
             shared_bytes=self._layout[0],
             overlap=overlaps(self.facts),
@@ -93,8 +105,14 @@ class GemmPlan:
     @cached_property
     def schedule(self) -> bytes:
         """The fields of GemmArguments that follow the problem."""
-        shares = self.launch.blocks, self.work.strips, *self.tiles, self.tile_tokens
-        return pack_integers(*self._layout[1], *shares, log2(self.splits), log2(self.ways))
+        blocks = self.launch.blocks
+        return pack_integers(
+            *(*self._layout[1], blocks, blocks // self.splits, self.work.strips, *self.tiles),
+            *(self.tile_tokens, self.splits, log2(self.ways), self._share),
+        )
+
+    def kernel(self, works: Sequence[Work]) -> Kernel:
+        return kernel(works, self.tiling, self.facts)
 
     def divided(self, works: Sequence[Work]) -> "list[GemmPlan | None]":
         """Plans with the same blocks for the segments of this work."""
@@ -103,77 +121,95 @@ class GemmPlan:
 
     def cost(self) -> float:
         work, rows, strips = self.work, self.tiling.rows, self.block_strips
-        token_tiles, tokens = self.tiles[1], work.tokens
+        token_tiles, tokens = self.tiles[1], self.tile_tokens
         if work.experts:  # Expect even routing, in which most experts are near the mean.
             mean = work.tokens / work.experts
             tokens = math.ceil(mean + math.sqrt(mean))
             token_tiles = min(work.experts, work.tokens) * ceil_div(tokens, self.tile_tokens)
-        blocks, tile = self.tiles[0] * token_tiles * self.splits, tile_bytes(work.format)
-        turns = ceil_div(blocks, usable_processors(self.facts, self.splits))
-        together = min(turns, self.resident)
+        places, tile = self.tiles[0] * token_tiles, tile_bytes(work.format)
+        turns = ceil_div(places, self._room)
+        columns = ceil_div(work.columns, self.splits)
 
-        # One column of a block. Dequantizing and multiplying overlap, but not fully.
-        dequantizing = strips * 125 * (1 + 4 / (self.consumers * together))
-        multiplying = (
-            strips
-            * rows
-            * terms(work.dtype)
-            * (1.15 if _uses_wgmma(work.dtype, self.facts) else 2.3)
-        )
+        # Blocks pile up on an SM that has room for two, even while others are idle.
+        tiles = strips * ceil_div(columns, self.ways) * self.ways * self.resident
+        multiplying = tiles * self._tile_time()
         x_bytes = 512 * min(rows, tokens * terms(work.dtype))
-        arriving = (strips * tile + x_bytes) / L2_BYTES_PER_NS
-        column = sum(time**4 for time in (dequantizing, multiplying, arriving)) ** 0.25
+        arriving = self.resident * columns * (strips * tile + x_bytes) / L2_BYTES_PER_NS
+        reading = work.strips * work.columns * tile / MEMORY_BYTES_PER_NS / turns
+        busy = overlapped(multiplying, arriving, reading * max(min(work.experts, token_tiles), 1))
         if self.weight_slots == 1:
-            column += 1500
+            busy += 1500 * columns
 
         ending = strips * rows * self.ways * (1.6 if self.splits > 1 else 0.8)
-        block = ceil_div(work.columns, self.splits) * column + ending + 3000 / together
-        return float(turns * block)
+        return float(turns * (busy + ending + 2500 * bool(self._share)) + 2500 * (not self._share))
+
+    def _tile_time(self) -> float:
+        """An SM's time for one tile. Multiplying slows the dequantizing down."""
+        work, rows = self.work, self.tiling.rows
+        dequantizing = 0.19 * _instructions(work.format)
+        dequantizing *= 1 + 8 / (self.consumers * self.resident) ** 2
+        if _uses_wgmma(work, self.facts):
+            return max(1.14 * rows, dequantizing + 0.57 * rows)
+        return overlapped(dequantizing, 2.3 * rows * terms(work.dtype))
+
+    @property
+    def _room(self) -> int:
+        """The clusters that the GPU holds at once."""
+        return self.facts.room(self.splits, self.resident)
+
+    @property
+    def _share(self) -> int:
+        """The pieces in each block's inbox, or 0 if sums need not meet."""
+        if self.splits * self.ways * self.work.joined == 1:
+            return 0
+        pieces = self.block_strips // self.work.joined * self.tiling.rows // _PIECE_ROWS
+        return ceil_div(pieces, self.splits)
 
     @cached_property
     def _layout(self) -> tuple[int, tuple[int, ...]]:
-        rows, warp_strips = self.tiling
         memory = SharedMemory(self.weight_slots + self.x_slots + 1)
-        x = memory.ring(self.x_slots, 128 * rows, alignment=1024)
+        x = memory.ring(self.x_slots, 128 * self.tiling.rows, alignment=1024)
         weights = memory.ring(self.weight_slots, self.block_strips * tile_bytes(self.work.format))
         memory.start_again()
-        inbox = memory.ring(1, self.consumers * warp_strips * rows // 8 * _FRAGMENTS_BYTES)
+        sources = self.splits * self.ways * self.work.joined
+        inbox = memory.ring(1, self._share * sources * _PIECE_BYTES)
         return memory.size, (*weights, *x, *inbox)
 
 
 def tilings(work: Work, facts: Facts) -> list[Tiling]:
     """Those that are worth weighing for this many tokens or fewer."""
-    listed = _WGMMA_TILINGS if _uses_wgmma(work.dtype, facts) else _MMA_TILINGS
-    # A second term and its totals, or many scales, take the registers that larger tiles need.
-    if terms(work.dtype) > 1:
-        listed = [tiling for tiling in listed if tiling.rows * tiling.warp_strips <= 64]
-    elif has_heavy_fields(work.format) and not _uses_wgmma(work.dtype, facts):
-        listed = [tiling for tiling in listed if tiling.rows * tiling.warp_strips <= 96]
-    if work.experts:  # Their producers keep a register for each row, and have none to give away.
-        listed = [tiling for tiling in listed if tiling.warp_strips == 1]
-    return [tiling for tiling in listed if tiling.rows < work.tokens * terms(work.dtype) + 32]
+    # Totals for a second term, many scales, or routed rows take registers that large tiles need.
+    if _uses_wgmma(work, facts):
+        listed, most = _WGMMA_TILINGS, 160 if work.experts else 256
+    elif terms(work.dtype) > 1:
+        listed, most = _MMA_TILINGS, 64
+    else:
+        listed, most = _MMA_TILINGS, 96 if is_bulky(work.format) or work.experts else 128
+    rows = work.tokens * terms(work.dtype)
+    return [t for t in listed if t.rows * t.warp_strips <= most and t.rows < rows + 32]
 
 
 def kernel(works: Sequence[Work], tiling: Tiling, facts: Facts) -> Kernel:
-    loop = "WgmmaLoop" if _uses_wgmma(works[0].dtype, facts) else "MmaLoop"
+    warps = min(_most_warps(work, tiling, facts) for work in works)
+    loop, last = "MmaLoop", tiling.warp_strips
+    if _uses_wgmma(works[0], facts):
+        loop, last = "WgmmaLoop", 0 if works[0].experts else _DONATED_REGISTERS[warps]
     jobs = [
-        f"Gemm<{loop}<{w.format.cuda}, {NUMBERS[w.dtype]}, {tiling.rows}, {tiling.warp_strips}>, "
+        f"Gemm<{loop}<{w.format.cuda}, {NUMBERS[w.dtype]}, {tiling.rows}, {last}>, "
         f"{card(facts)}, {w.cuda_epilogue}>"
         for w in works
     ]
-    warps = min(_most_warps(work.format, work.dtype, tiling, facts) for work in works)
     return product_kernel("gemm.cuh", warps, jobs)
 
 
 def plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
-    for tiling in tilings(work, facts):
-        # Consumers, ways, and blocks to an SM.
-        blocks = [(8, 1, 1)]
-        if not _uses_wgmma(work.dtype, facts):
-            blocks += [(8, 2, 1), (8, 4, 1)]
-        elif _most_warps(work.format, work.dtype, tiling, facts) == 24:
-            blocks += [(4, 1, 3), (8, 1, 2), (12, 1, 1), (16, 1, 1)]
-        for block, splits in itertools.product(blocks, cluster_sizes(facts, work.columns)):
+    # Consumers, ways, and blocks to an SM.
+    blocks = [(8, 1, 1), (8, 2, 1), (8, 4, 1)]
+    if _uses_wgmma(work, facts):
+        blocks = [(8, 1, 1), (12, 1, 1), (16, 1, 1), (8, 1, 2), (8, 2, 1), (16, 2, 1), (16, 4, 1)]
+    sizes = [size for size in range(1, min(work.columns, 8) + 1) if facts.room(size)]
+    for tiling, block, splits in itertools.product(tilings(work, facts), blocks, sizes):
+        if (block[0] + _PRODUCERS) * block[2] <= _most_warps(work, tiling, facts):
             plan = _fit(work, facts, tiling, *block, splits)
             if plan:
                 yield plan
@@ -182,21 +218,43 @@ def plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
 def _fit(
     work: Work, facts: Facts, tiling: Tiling, consumers: int, ways: int, resident: int, splits: int
 ) -> GemmPlan | None:
-    """The deepest rings that fit."""
-    for weight_slots, x_slots in _DEPTHS:
-        plan = GemmPlan(
-            work, facts, tiling, consumers, ways, splits, resident, weight_slots, x_slots
-        )
-        if x_slots % ways == 0 and plan._layout[0] <= shared_budget(facts, resident):
+    """The deepest rings that fit, and that the ways share out evenly."""
+    if _uses_wgmma(work, facts):
+        depths = [(w, x) for w, x in _DEPTHS if w % ways == x // 4 % ways == 0]
+    else:
+        depths = [(w, x) for w, x in _MMA_DEPTHS if x % ways == 0]
+    for depth in depths:
+        plan = GemmPlan(work, facts, tiling, consumers, ways, splits, resident, *depth)
+        if plan._layout[0] <= shared_budget(facts, resident):
             return plan
     return None
 
 
-def _uses_wgmma(dtype: DType, facts: Facts) -> bool:
-    return facts.wgmma and facts.capability == 90 and terms(dtype) == 1
+def _uses_wgmma(work: Work, facts: Facts) -> bool:
+    return facts.wgmma and facts.capability == 90 and terms(work.dtype) == 1
 
 
-def _most_warps(format: Format, dtype: DType, tiling: Tiling, facts: Facts) -> int:
+def _in_pairs(format: Format) -> bool:
+    """See kernels_cu/gemm_weights.cuh."""
+    return isinstance(format.zeros, Fixed | Integers) and format.offsets == NO_OFFSET
+
+
+def _instructions(format: Format) -> int:
+    """Of a warp, for one tile."""
+    return (430 if _in_pairs(format) else 560) + 50 * (format.bits > 4) + 7 * format.tile_groups
+
+
+def is_bulky(format: Format) -> bool:
+    """Whether dequantizing takes more registers than usual."""
+    symmetric = isinstance(format.zeros, Fixed) and format.offsets == NO_OFFSET
+    return has_heavy_fields(format) or (format.tile_groups > 8 and not symmetric)
+
+
+def _most_warps(work: Work, tiling: Tiling, facts: Facts) -> int:
     """On an SM. With 24, each thread has 80 registers, and with 12 it has 168."""
-    light = tiling.rows <= 64 and not has_heavy_fields(format)
-    return 24 if light and _uses_wgmma(dtype, facts) else 12
+    rows = tiling.rows + 32 * is_bulky(work.format) + 32 * bool(work.experts)
+    if not _uses_wgmma(work, facts):
+        return 12
+    if work.experts:
+        return 24 if rows <= 64 else 20 if rows <= 96 else 16 if rows <= 160 else 12
+    return 24 if rows <= 64 else 20 if rows <= 128 else 16 if rows <= 192 else 12

@@ -14,22 +14,21 @@ from cuqmv._plan.work import (
     SharedMemory,
     Work,
     card,
-    cluster_sizes,
     has_heavy_fields,
     log2,
+    overlapped,
     overlaps,
     pack_integers,
     product_kernel,
     shared_budget,
     terms,
-    usable_processors,
 )
 from cuqmv._source import Kernel
 
 _TOKEN_BUCKETS = (1, 2, 3, 4, 8, 16)
 _PRODUCERS = 2
 # Consumers, and blocks to an SM. The smallest are for cards with little shared memory.
-_BLOCKS = ((8, 2), (8, 1), (12, 1), (16, 1), (4, 1), (2, 1))
+_BLOCKS = ((12, 2), (10, 2), (8, 2), (8, 1), (12, 1), (16, 1), (4, 1), (2, 1))
 _SUMS_BYTES = 20 << 10  # More than this would crowd out the rings.
 _X_ROUNDS = 3  # x queues behind the weights, so it too must be asked for well ahead.
 
@@ -52,7 +51,7 @@ class MatvecPlan:
     @cached_property
     def launch(self) -> Launch:
         return Launch(
-            kernel([self.work], self.facts),
+            self.kernel([self.work]),
             blocks=self.blocks,
             threads=32 * (self.consumers + _PRODUCERS),
             shared_bytes=self._layout[0],
@@ -67,6 +66,9 @@ class MatvecPlan:
         return pack_integers(
             *self._layout[1], self.blocks, self.clusters, *shares, log2(self.splits)
         )
+
+    def kernel(self, works: Sequence[Work]) -> Kernel:
+        return kernel(works, self.facts)
 
     def divided(self, works: Sequence[Work]) -> "list[MatvecPlan | None]":
         """Plans with the same blocks for the segments of this work, which get clusters by need."""
@@ -99,7 +101,7 @@ class MatvecPlan:
         arriving = columns * (strips * tile + _x_slot_bytes(work)) / L2_BYTES_PER_NS
         if self.x_slots < columns:
             arriving = max(arriving, 1500 * columns / self.x_slots)
-        busy = sum(time**4 for time in (multiplying, reading, arriving)) ** 0.25
+        busy = overlapped(multiplying, reading, arriving)
 
         # A kernel that shares the SM with the one before it has part of its weights already.
         hidden = self.resident > 1 and overlaps(self.facts)
@@ -112,7 +114,9 @@ class MatvecPlan:
         shares = _shares(work, self.clusters)
         weights = memory.ring(self.weight_slots, self.consumers * tile_bytes(work.format))
         x = memory.ring(self.x_slots, _x_slot_bytes(work))
-        inbox = memory.ring(1, shares[1] * _bucket(work) * 64 if self.splits > 1 else 0)
+        inbox = memory.ring(
+            1, (shares[1] + work.joined) * _sum_slot_bytes(work) * (self.splits - 1)
+        )
         zeros_at = memory.take(_x_slot_bytes(work) if _folds(work.format, _rows(work)) > 1 else 0)
         sum_slots = max(ceil_div(self.consumers, strips) * strips for strips in shares)
         sums_at = memory.take(sum_slots * _sum_slot_bytes(work))
@@ -135,10 +139,10 @@ def kernel(works: Sequence[Work], facts: Facts) -> Kernel:
 
 def plans(work: Work, facts: Facts) -> Iterator[MatvecPlan]:
     most_warps = _most_warps(work.format, _rows(work), facts)
-    # Clusters of four leave too many SMs idle.
-    for splits in cluster_sizes(facts, work.columns)[:2]:
+    # Larger clusters leave too many SMs idle.
+    for splits in (1, 2) if work.columns > 1 and facts.room(2) else (1,):
         # Whole waves of blocks, as few as leave room for each block's sums.
-        wave, batches = usable_processors(facts, splits) // splits, _batches(work)
+        wave, batches = facts.room(splits), _batches(work)
         fewest = ceil_div(work.strips * _sum_slot_bytes(work), _SUMS_BYTES)
         clusters = min(
             ceil_div(fewest * batches, wave) * wave // batches, work.strips // work.joined

@@ -56,10 +56,9 @@ def overlaps(facts: Facts) -> bool:
     return facts.overlap and facts.capability >= 90
 
 
-def cluster_sizes(facts: Facts, columns: int) -> list[int]:
-    if facts.capability < 90:
-        return [1]
-    return [size for size in (1, 2, 4) if size <= min(columns, usable_processors(facts, size))]
+def overlapped(*times: float) -> float:
+    """Things that happen at once take a little longer than the slowest."""
+    return float(sum(time**4 for time in times) ** 0.25)
 
 
 def shared_budget(facts: Facts, resident: int) -> int:
@@ -70,10 +69,6 @@ def shared_budget(facts: Facts, resident: int) -> int:
 def has_heavy_fields(format: Format) -> bool:
     """Whether a tile's scales take so many registers that a kernel needs a larger share."""
     return tile_bytes(format) - STRIP_CHANNELS * TILE_K * format.bits // 8 > 512
-
-
-def usable_processors(facts: Facts, splits: int) -> int:
-    return 4 * facts.quads if splits == 4 else facts.processors
 
 
 def log2(power: int) -> int:

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import os
 import re
+import struct
 import subprocess
 from contextlib import contextmanager
 from functools import cache
@@ -61,9 +62,8 @@ class Emulator(Gpu):
 
     def __init__(self, edit=lambda text: text):
         # So few processors that small weights already give each block several strips.
-        self.facts = Facts(
-            capability=90, processors=4, quads=1, shared_bytes=227 << 10, overlap=True, wgmma=True
-        )
+        clusters = (2, 1, 0, 0, 0, 0, 0), (4, 2, 0, 0, 0, 0, 0)
+        self.facts = Facts(90, 4, clusters, 227 << 10, overlap=True, wgmma=True)
         self.edit = edit
         self.kernels = {}
 
@@ -100,6 +100,12 @@ class Emulator(Gpu):
         memory = self.empty(size + 64, np.uint8)
         yield self.address(memory)
         assert (memory[size:] == 0xFF).all(), "write past the end of scratch memory"
+
+    def tensor_map(self, address, stride, shape, box_rows):
+        assert address % 16 == stride % 16 == 0
+        assert stride >= 2 * shape[1]
+        assert 0 < box_rows <= 256
+        return struct.pack("5q", address, stride, *shape, box_rows)
 
     def synchronize(self):
         pass

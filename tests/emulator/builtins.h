@@ -21,12 +21,15 @@
 #define erfcf __builtin_erfcf
 #define __expf __builtin_expf
 #define __fdividef(a, b) ((a) / (b))
-#define __frcp_rn(a) (1 / (a))
 #define atomicAdd(at, value) __atomic_fetch_add(at, value, __ATOMIC_RELAXED)
 
 template <class T>
 T __shfl_sync(unsigned, T value, int lane) {
   return emulator::shuffle(value, lane);
+}
+
+inline float __shfl_xor_sync(unsigned, float value, int mask) {
+  return __uint_as_float(emulator::shuffle(__float_as_uint(value), threadIdx.x % 32 ^ mask));
 }
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {

@@ -22,6 +22,14 @@ u32 logic(u32 a, u32 b, u32 c) {
   return result;
 }
 
+template <int kHalf>
+u32 twice(u32 pair) {
+  return u16(pair >> 16 * kHalf) * 0x10001u;
+}
+inline u32 from_quad(u32 value, int quad) {
+  return emulator::shuffle(value, threadIdx.x % kLanes / 4 * 4 + quad);
+}
+
 inline float add(float a, float b) { return a + b; }
 inline float mul(float a, float b) { return a * b; }
 inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
@@ -64,7 +72,7 @@ inline void load_matrices(TokenFragment& first, TokenFragment& second, Shared ro
   first = {{words[0], words[1]}}, second = {{words[2], words[3]}};
 }
 
-inline u64 describe(Shared rows, int step) { return rows + 32 * step; }
+inline u64 describe(Shared rows, int bytes) { return rows + bytes; }
 
 // Each warp's share of a wgmma is a row of mma. It runs as late as it may, at the wait.
 inline void wgmma(emulator::Operand type, SumFragment* d, int octets, WeightFragment a, Shared b) {
@@ -108,14 +116,18 @@ inline void copy_bulk(Shared to, const u8* from, int bytes, Shared barrier, bool
   emulator::copy_bulk(pointer(to), from, bytes, pointer(barrier));
 }
 
+inline void copy_box(Shared to, const TensorMap& map, int k, int row, Shared barrier) {
+  emulator::copy_box(pointer(to), (const emulator::Matrix&)map, k, row, pointer(barrier));
+}
+inline void prefetch_map(const TensorMap&) {}
+
 using emulator::arrive_in_cluster, emulator::wait_for_cluster;
 inline void fence_barrier_init() {}
 inline Shared in_block(u32 rank, Shared at) { return rank << 24 | at; }
-template <class Sums>
-void store_async(Shared to, Sums sums, Shared barrier) {
+inline void store_async(Shared to, SumFragment sums, Shared barrier) {
   const auto there = [](Shared at) { return emulator::in_block(at >> 24, pointer(at & 0xffffff)); };
-  *(Sums*)there(to) = sums;
-  emulator::count_bytes(there(barrier), sizeof(Sums));
+  *(SumFragment*)there(to) = sums;
+  emulator::count_bytes(there(barrier), sizeof(sums));
 }
 
 inline void fence_async() {}

@@ -8,6 +8,7 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -57,6 +58,7 @@ struct Fiber : Thread {
   Phase last_late_arrival;
   std::deque<Wgmma> wgmmas;
   int batches;
+  uint64_t b_history;  // A hash of every B that it has given wgmma.
 };
 
 struct Meeting {
@@ -203,6 +205,9 @@ void run_cluster() {
     for (int i = 0; i < warps; ++i) alive |= run_warp(i);
     if (alive && !cluster.progressed && !failure) failure = "deadlock";
   }
+  for (const Fiber& each : cluster.fibers)
+    if (each.b_history != cluster.fibers[each.index - each.thread.x % 128].b_history && !failure)
+      failure = "the warps of a warpgroup gave wgmma different B";
   for (const auto& [address, barrier] : cluster.barriers)
     if (!barrier.copies.empty() && !failure) failure = "the block ended with copies in flight";
     else if (*(uint64_t*)address != ~0ull && !failure) failure = "a barrier was overwritten";
@@ -311,6 +316,7 @@ void mma(Operand type, const unsigned* a, const unsigned* b, float* c) {
 
 void start_wgmma(Operand type, const unsigned* a, const Byte* b, float* d, int octets) {
   require_shared(b - (uintptr_t)b % 128, 1024 * octets, 1024);
+  fiber().b_history = fiber().b_history * 31 + (uintptr_t)b;
   fiber().wgmmas.push_back({type, {a[0], a[1], a[2], a[3]}, b, d, octets, fiber().batches});
 }
 
@@ -386,6 +392,19 @@ void copy_bulk(Byte* to, const Byte* from, int bytes, void* address) {
   Barrier& barrier = find_barrier(address);
   barrier.copies.push_back(begin_copy(to, from, bytes, 0));
   barrier.late_bytes += bytes;
+  cluster.progressed = true;
+}
+
+void copy_box(Byte* to, const Matrix& matrix, int k, int first_row, void* address) {
+  require_shared(to, 128 * matrix.box_rows, 1024);
+  Barrier& barrier = find_barrier(address);
+  for (int i = 0; i < 8 * matrix.box_rows; ++i) {
+    const long long row = first_row + i / 8, at = k + i % 8 * 8;
+    const int bytes = row < matrix.rows ? 2 * std::clamp(matrix.length - at, 0ll, 8ll) : 0;
+    const Byte* from = matrix.start + row * matrix.stride + 2 * at;
+    barrier.copies.push_back(begin_copy(to + 16 * (i ^ i / 8 % 8), from, bytes, 16 - bytes));
+  }
+  barrier.late_bytes += 128 * matrix.box_rows;
   cluster.progressed = true;
 }
 

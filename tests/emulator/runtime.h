@@ -38,6 +38,11 @@ bool phase_is_over(void* barrier, unsigned parity);
 void copy_async(unsigned char* to, const unsigned char* from, int bytes);
 void arrive_after_copies(void* barrier);
 void copy_bulk(unsigned char* to, const unsigned char* from, int bytes, void* barrier);
+struct Matrix {
+  const unsigned char* start;
+  long long stride, rows, length, box_rows;
+};
+void copy_box(unsigned char* to, const Matrix& matrix, int k, int row, void* barrier);
 
 float widen(bool bf16, unsigned bits);
 unsigned round(bool bf16, double value);
