@@ -8,8 +8,8 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks import timing, workload
+from benchmarks.workload import BFLOAT16
 from cuqmv import _plan
-from cuqmv._arrays import BFLOAT16
 from cuqmv._devices import find_gpu
 
 
@@ -22,7 +22,7 @@ def sweep(product, tokens, within):
     with ThreadPoolExecutor() as pool:
         list(pool.map(find_gpu().compile, {plan.launch.kernel for plan in plans}))
     for plan in plans:
-        with mock.patch.object(_plan, "choose", return_value=plan):
+        with timing.pretending(), mock.patch.object(_plan, "choose", return_value=plan):
             yield plan, product.time(tokens)
 
 

@@ -73,7 +73,10 @@ def read_bandwidth() -> float:
 
 @contextmanager
 def pretending(**changes):
-    """Plan with other facts: overlap=False is CUQMV_PDL=0, capability=80 CUQMV_PRE_HOPPER=1."""
+    """Plan with other facts: overlap=False is CUQMV_PDL=0, capability=80 CUQMV_PRE_HOPPER=1.
+
+    Launches that were kept before are not replayed, even with no changes.
+    """
     gpu = find_gpu()
     facts = gpu.facts
     gpu.facts = facts._replace(**changes)

@@ -9,6 +9,7 @@ import cuqmv
 from benchmarks.timing import count_copies, time_calls
 from cuqmv._weight import _wrap
 
+BFLOAT16 = cp.dtype(ml_dtypes.bfloat16)
 HEADLINE = (39936, 6656)
 LAYER = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # Llama-3-8B's
 SHAPES = [HEADLINE, *LAYER, (2048, 2048)]
@@ -19,7 +20,7 @@ GEMM_TOKENS = [32, 64, 128, 256, 1024, 4096]
 STEP_TOKENS = [4, 8, 16, *range(32, 641, 32)]
 
 
-def gaussian(shape, dtype=ml_dtypes.bfloat16, scale=1.0):
+def gaussian(shape, dtype=BFLOAT16, scale=1.0):
     values = cp.random.default_rng(shape[0]).standard_normal(shape, dtype=cp.float32)
     return (values * scale).astype(dtype)
 
@@ -48,7 +49,7 @@ class Product:
         self.checked = slice(0, None, max(shape[0] // 2048, 1) | 1)
         self.dense = cuqmv.dequantize(first)[self.checked].astype(cp.float64)
 
-    def time(self, tokens, dtype=ml_dtypes.bfloat16):
+    def time(self, tokens, dtype=BFLOAT16):
         n, k = self.copies[0].shape
         x, y = gaussian((tokens, k), dtype), cp.empty((tokens, n), dtype)
         microseconds = time_calls(

@@ -2,9 +2,9 @@
 
 import sys
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 Array: TypeAlias = Any  # A NumPy or a CuPy array.
@@ -12,11 +12,26 @@ DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 FLOAT16 = np.dtype(np.float16)
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT32 = np.dtype(np.float32)
 
 # The types of activations, results and scales, by their names in kernels_cu/numbers.cuh.
-NUMBERS: dict[DType, str] = {FLOAT16: "F16", BFLOAT16: "BF16", FLOAT32: "F32"}
+_NUMBERS = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
+
+
+@cache
+def named_dtype(name: Any) -> DType:
+    """ml_dtypes can take most of a second to import, so that waits until bfloat16 is needed."""
+    if name == "bfloat16":
+        import ml_dtypes
+
+        name = ml_dtypes.bfloat16
+    dtype: DType = np.dtype(name)
+    return dtype
+
+
+@cache
+def number(dtype: DType) -> str | None:
+    return _NUMBERS.get(dtype.name) if dtype.isnative else None
 
 
 def is_cupy(value: object) -> bool:
@@ -33,16 +48,16 @@ def to_numpy(array: Array) -> Array:
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or number(dtype) == "BF16"
 
 
 def check_number(dtype: Any, name: str) -> DType:
-    """`dtype` as one of NUMBERS, or a TypeError."""
+    """`dtype` as a NumPy dtype that kernels take, or a TypeError."""
     try:
-        checked: DType = np.dtype(dtype)
+        checked: DType = named_dtype(dtype) if isinstance(dtype, str) else np.dtype(dtype)
     except TypeError:
         raise TypeError(f"{name} is {dtype!r}, which is not a NumPy dtype") from None
-    if checked not in NUMBERS:
+    if not number(checked):
         raise TypeError(f"{name} is {checked}; it must be float16, bfloat16 or float32")
     return checked
 

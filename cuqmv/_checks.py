@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cuqmv._arrays import NUMBERS, Array, Shape, check_number
-from cuqmv._devices import CPU, Device, check_held
+from cuqmv._arrays import Array, Shape, check_number
+from cuqmv._devices import CPU, Device
 from cuqmv._weight import QuantizedWeight
 
 
@@ -29,16 +29,14 @@ def check_matrix(w: object, name: str = "the weight") -> QuantizedWeight:
     return w
 
 
-def check_floats(device: Device, array: Array, name: str, shape: Shape | None = None) -> None:
-    check_held(device, array, name)
-    if array.dtype not in NUMBERS:
-        check_number(array.dtype, name)
+def check_floats(array: Array, name: str, shape: Shape | None = None) -> None:
+    check_number(array.dtype, name)
     if shape is not None and array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}; it must be {shape}")
 
 
 def check_x(x: Array, w: QuantizedWeight) -> None:
-    check_floats(w._device, x, "x")
+    check_floats(x, "x")
     if x.shape[-1:] != w.shape[-1:]:
         raise ValueError(
             f"x has shape {x.shape}; w is {w.shape}, so x must be (..., {w.shape[-1]})"
@@ -60,32 +58,14 @@ def check_each(values: object, name: str, parts: int) -> Sequence[Array | None]:
 def check_biases(biases: Sequence[Array | None], parts: Sequence[QuantizedWeight]) -> None:
     for bias, part in zip(biases, parts, strict=True):
         if bias is not None:
-            check_floats(part._device, bias, "bias", part.shape[:1])
+            check_floats(bias, "bias", part.shape[:1])
 
 
 def check_ids(device: Device, ids: Array, count: int, of: str) -> None:
     """Their range is checked only on the CPU: a GPU call must not wait for them."""
-    check_held(device, ids, "ids")
     if ids.dtype not in (np.int32, np.int64):
         raise TypeError(f"ids is {ids.dtype}; it must be int32 or int64")
     if device is CPU and ids.size:
         for id in ids.min(), ids.max():
             if not 0 <= id < count:
                 raise IdError(f"ids holds {id}; with {count} {of} an id is 0 to {count - 1}")
-
-
-def result_array(device: Device, out: Array | None, x: Array, shape: Shape) -> Array:
-    """`out` once it has been checked, or a new array."""
-    if out is None:
-        return device.empty(shape, x.dtype)
-    check_held(device, out, "out")
-    if out.dtype != x.dtype:
-        raise TypeError(f"out is {out.dtype}; it must have x's dtype, {x.dtype}")
-    check_floats(device, out, "out", shape)
-    if out.size and any(
-        size > 1 and not step for size, step in zip(shape, out.strides, strict=True)
-    ):
-        raise ValueError(f"out has strides {out.strides}; each element needs its own memory")
-    if not getattr(out.flags, "writeable", True):
-        raise ValueError("out is read-only; it must be writable")
-    return out

@@ -1,11 +1,15 @@
 """A real GPU: CuPy compiles and holds arrays, and the driver launches."""
 
 import ctypes
+import math
 import os
 import threading
-from collections.abc import Iterator
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, lru_cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import cupy
@@ -13,8 +17,8 @@ import numpy as np
 from cuda.bindings import driver
 
 from cuqmv import _source
-from cuqmv._arrays import Array, Shape
-from cuqmv._devices import Facts, Gpu, Launch, NoGpuError
+from cuqmv._arrays import Array, DType, Shape
+from cuqmv._devices import TURNSTILES_SHAPE, Facts, Gpu, Launch, NoGpuError
 from cuqmv._source import Kernel
 from cuqmv._tiled import TILE
 
@@ -23,6 +27,8 @@ _OLDEST_CAPABILITY = 80
 _SCRATCH_KEPT_BYTES = 256 << 20
 
 _current_index = cupy.cuda.runtime.getDevice
+_current_stream = cupy.cuda.get_current_stream
+_launch_kernel = driver.cuLaunchKernelEx
 
 
 def find(index: int | None) -> Gpu:
@@ -49,6 +55,27 @@ def _call(function: Any, *arguments: Any) -> Any:
     if error:
         raise RuntimeError(f"{function.__name__} failed with {error.name}")
     return results[0] if results else None
+
+
+@contextmanager
+def _despite_capture() -> Iterator[None]:
+    """For calls that have nothing to do with a graph, and would spoil its capture."""
+    exchange = driver.cuThreadExchangeStreamCaptureMode
+    before = _call(exchange, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        yield
+    finally:
+        _call(exchange, before)
+
+
+def _as_cupy_stream(stream: int) -> Any:
+    if not stream:
+        return cupy.cuda.Stream.null
+    return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
+
+
+class _Owner:
+    """Memory is freed when this is."""
 
 
 def _configure(launch: Launch) -> Any:
@@ -116,11 +143,18 @@ class CudaGpu(Gpu):
         # Graphs do not keep modules alive, so none is ever dropped.
         self._kernels: dict[Kernel, Any] = {}
         self._thread = _ThreadState()
+        self._held: deque[tuple[Any, Sequence[Array]]] = deque()
+        self._holding = threading.Lock()
         self._pool = self._create_pool()
+        self._turnstiles = self.lasting(TURNSTILES_SHAPE)
+        self.turnstiles = self.address(self._turnstiles)
+        with self.current():
+            self._turnstiles.data.memset(0, self._turnstiles.nbytes)
+            cupy.cuda.Stream.null.synchronize()
         self.facts = Facts(
             capability,
             processors=device.attributes["MultiProcessorCount"],
-            clusters=(self._count_clusters(1), self._count_clusters(2)) if capability >= 90 else (),
+            clusters=self._count_clusters() if capability >= 90 else (),
             shared_bytes=self._shared_limit,
             overlap=os.environ.get("CUQMV_PDL") != "0",
             # An older NVRTC refuses a second -arch, and CuPy has given the first.
@@ -143,7 +177,7 @@ class CudaGpu(Gpu):
 
     def compile(self, kernel: Kernel) -> Any:
         if kernel not in self._kernels:
-            with self.current():
+            with self.current(), _despite_capture():
                 module = cupy.RawModule(
                     code=_source.read(kernel.header),
                     options=kernel.options,
@@ -168,16 +202,74 @@ class CudaGpu(Gpu):
                 thread.launches.clear()
             prepared = thread.launches[launch] = _configure(launch), self.compile(launch.kernel)
         config, function = prepared
-        config.hStream = self._stream()
+        config.hStream = self.stream()
         thread.arguments.raw = arguments
         _call(driver.cuLaunchKernelEx, config, function, thread.argument_list_address, 0)
+
+    def bind(self, launch: Launch, arguments: Any) -> Callable[[int], None]:
+        return _BoundLaunch(self, launch, arguments).run
+
+    def stream(self) -> int:
+        return _current_stream(self.index).ptr  # type: ignore[no-any-return]
+
+    @contextmanager
+    def on_stream(self, stream: int) -> Iterator[None]:
+        with self.current():
+            if stream == self.stream():
+                yield
+            else:
+                with _as_cupy_stream(stream):
+                    yield
+
+    def wait_for(self, stream: int) -> None:
+        current = _current_stream(self.index)
+        # A graph cannot wait for work outside it.
+        if stream != current.ptr and not current.is_capturing():
+            event = cupy.cuda.Event(disable_timing=True)
+            event.record(_as_cupy_stream(stream))
+            current.wait_event(event)
+
+    def hold(self, arrays: Sequence[Array]) -> None:
+        if not arrays or _current_stream(self.index).is_capturing():
+            return
+        event = cupy.cuda.Event(disable_timing=True)
+        event.record()
+        with self._holding, _despite_capture():
+            while self._held and self._held[0][0].done:
+                self._held.popleft()
+            self._held.append((event, arrays))
+
+    def wrap(self, address: int, shape: Shape, dtype: DType, strides: Shape, owner: Any) -> Array:
+        if 0 in shape:
+            return self.empty(shape, dtype)
+        size = sum((n - 1) * step for n, step in zip(shape, strides, strict=True)) + dtype.itemsize
+        memory = cupy.cuda.UnownedMemory(address, size, owner, self.index)
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
+
+    def lasting(self, shape: Shape) -> Array:
+        # A pool would hand the memory out again at once. The driver first waits for the GPU.
+        with self.current():
+            self._bind_context()
+            try:
+                address = _call(driver.cuMemAlloc, math.prod(shape))
+            except MemoryError:
+                cupy.get_default_memory_pool().free_all_blocks()
+                address = _call(driver.cuMemAlloc, math.prod(shape))
+        owner = _Owner()
+        weakref.finalize(owner, self._free, address).atexit = False
+        return self.wrap(int(address), shape, np.dtype(np.uint8), (shape[1], 1), owner)
+
+    def _free(self, address: Any) -> None:
+        with self.current(), _despite_capture():
+            self._bind_context()
+            _call(driver.cuMemFree, address)
 
     @contextmanager
     def scratch(self, size: int) -> Iterator[int]:
         # CuPy's pool would hand a freed block out again while a captured graph still uses it.
         with self.current():
             self._bind_context()
-            stream = self._stream()
+            stream = self.stream()
             memory = _call(driver.cuMemAllocFromPoolAsync, size, self._pool, stream)
             try:
                 yield int(memory)
@@ -192,9 +284,6 @@ class CudaGpu(Gpu):
         with self.current():
             cupy.cuda.get_current_stream().synchronize()
 
-    def _stream(self) -> int:
-        return cupy.cuda.get_current_stream(self.index).ptr  # type: ignore[no-any-return]
-
     def _bind_context(self) -> None:
         """The runtime gives a new thread its context by itself; the driver does not."""
         if not self._thread.has_context:
@@ -202,12 +291,13 @@ class CudaGpu(Gpu):
             _call(driver.cuCtxSetCurrent, context)
             self._thread.has_context = True
 
-    def _count_clusters(self, resident: int) -> tuple[int, ...]:
-        """Any kernel will do, with so much shared memory that only `resident` blocks fit an SM."""
-        shared = self._shared_limit // (resident + 1) + 4096
+    def _count_clusters(self) -> tuple[int, ...]:
+        """Any kernel will do, with so much shared memory that each block needs a whole SM."""
         with self.current():
             count = partial(_call, driver.cuOccupancyMaxActiveClusters, self.compile(TILE))
-            launches = (Launch(TILE, size, 32, shared, cluster=size) for size in range(2, 9))
+            launches = (
+                Launch(TILE, size, 32, self._shared_limit, cluster=size) for size in range(2, 9)
+            )
             return tuple(int(count(_configure(launch))) for launch in launches)
 
     def _create_pool(self) -> Any:
@@ -222,6 +312,22 @@ class CudaGpu(Gpu):
             kept = driver.cuuint64_t(_SCRATCH_KEPT_BYTES)
             _call(driver.cuMemPoolSetAttribute, pool, threshold, kept)
         return pool
+
+
+class _BoundLaunch:
+    def __init__(self, gpu: CudaGpu, launch: Launch, arguments: Any) -> None:
+        self.gpu, self.config, self.stream = gpu, _configure(launch), 0
+        self.pointers = ctypes.c_void_p(ctypes.addressof(arguments))
+        self.call = self.config, gpu.compile(launch.kernel), ctypes.addressof(self.pointers), 0
+
+    def run(self, stream: int) -> None:
+        if stream != self.stream:
+            self.config.hStream = self.stream = stream
+        if _current_index() != self.gpu.index or _launch_kernel(*self.call)[0]:
+            # Another GPU is current, or this is a new thread with the identity of an old one.
+            with self.gpu.current():
+                self.gpu._bind_context()
+                _call(_launch_kernel, *self.call)
 
 
 _opening = threading.Lock()

@@ -2,12 +2,13 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuqmv._arrays import Array, Shape, ceil_div, is_cupy, to_numpy
+from cuqmv._arrays import Array, DType, Shape, ceil_div, to_numpy
 from cuqmv._source import Kernel
 
 
@@ -20,18 +21,16 @@ class Facts(NamedTuple):
 
     capability: int  # 90 for sm_90.
     processors: int
-    # How many clusters of 2, 3 and more blocks fit, with one block to an SM and with two. It
-    # depends on which SMs of the chip are enabled.
-    clusters: tuple[tuple[int, ...], ...]
+    clusters: tuple[int, ...]  # How many of 2, 3 and more SMs. It differs from chip to chip.
     shared_bytes: int  # The most that one block may have.
     overlap: bool  # Whether a kernel may start before the one ahead of it ends.
     wgmma: bool  # Whether the card has it, and NVRTC can compile it.
 
-    def room(self, cluster: int, resident: int = 1) -> int:
-        """How many clusters of this size fit at once, with so many blocks to an SM."""
+    def room(self, cluster: int) -> int:
+        """How many clusters of this size fit at once, with one block to an SM."""
         if cluster == 1:
-            return self.processors * resident
-        return self.clusters[resident - 1][cluster - 2] if self.capability >= 90 else 0
+            return self.processors
+        return self.clusters[cluster - 2] if self.capability >= 90 else 0
 
 
 class Launch(NamedTuple):
@@ -60,6 +59,9 @@ class Device:
         with self.current():
             return self.xp.empty(shape, dtype)
 
+    def address(self, array: Array) -> int:
+        return array.ctypes.data  # type: ignore[no-any-return]
+
     def upload(self, array: Array) -> Array:
         """An array of any device, on this one."""
         if self.holds(array):
@@ -69,13 +71,38 @@ class Device:
             return self.xp.asarray(host)
 
 
-class Gpu(Device, ABC):
-    """All work goes to the caller's current stream."""
+TURNSTILES_SHAPE = 256, 128  # Their count, and the bytes of each.
 
+
+class Gpu(Device, ABC):
+    """All work goes to the current stream."""
+
+    index: int
     facts: Facts
+    turnstiles: int  # The address of those in kernels_cu/turns.cuh.
 
     @abstractmethod
-    def address(self, array: Array) -> int: ...
+    def stream(self) -> int: ...
+
+    @abstractmethod
+    def on_stream(self, stream: int) -> AbstractContextManager[Any]:
+        """A context in which this GPU and this stream are the current ones."""
+
+    @abstractmethod
+    def wait_for(self, stream: int) -> None:
+        """Later work starts after all that another stream has now."""
+
+    @abstractmethod
+    def hold(self, arrays: Sequence[Array]) -> None:
+        """Keep these alive until the work so far is done."""
+
+    @abstractmethod
+    def wrap(self, address: int, shape: Shape, dtype: DType, strides: Shape, owner: Any) -> Array:
+        """An array of memory that `owner` keeps."""
+
+    @abstractmethod
+    def lasting(self, shape: Shape) -> Array:
+        """Bytes that nothing else gets while work on any stream still reads them."""
 
     @abstractmethod
     def compile(self, kernel: Kernel) -> object:
@@ -84,6 +111,10 @@ class Gpu(Device, ABC):
     @abstractmethod
     def launch(self, launch: Launch, arguments: bytes) -> None:
         """Every kernel takes a single struct, and `arguments` is its bytes."""
+
+    @abstractmethod
+    def bind(self, launch: Launch, arguments: Any) -> Callable[[int], None]:
+        """A function that launches on a stream, with what a ctypes buffer holds at that time."""
 
     @abstractmethod
     def scratch(self, size: int) -> AbstractContextManager[int]:
@@ -132,25 +163,3 @@ def resolve(device: str | Device | None) -> Device:
     if not re.fullmatch(r"cuda(:[0-9]+)?", device):
         raise ValueError(f"device is {device!r}; {rule}")
     return find_gpu(int(device[5:]) if ":" in device else None)
-
-
-def device_of(array: Array, name: str) -> Device:
-    if isinstance(array, np.ndarray):
-        return CPU
-    if is_cupy(array):
-        return find_gpu(array.device.id)
-    raise TypeError(f"{name} is a {type(array).__name__}; it must be a NumPy or CuPy array")
-
-
-def check_held(device: Device, array: Array, name: str, owner: str = "the weight") -> None:
-    """Raise unless `array` is an array on the device of `owner`."""
-    if device.holds(array):
-        return
-    found = device_of(array, name)
-    if device is CPU:
-        mend = f"copy it with {name}.get()"
-    else:
-        mend = f"copy it to {device.name} with cupy.asarray({name})"
-    if owner == "the weight":
-        mend += f", or move the weight with w.to({found.name!r})"
-    raise ValueError(f"{name} is on {found.name} but {owner} is on {device.name}; {mend}")

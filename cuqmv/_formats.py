@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from cuqmv._arrays import FLOAT16, NUMBERS, Array, DType, ceil_div
+from cuqmv._arrays import FLOAT16, Array, DType, ceil_div, number
 from cuqmv._streams import from_bytes, from_stream, stream_bytes
 
 STRIP_CHANNELS = 16
@@ -60,7 +60,7 @@ class Floats:
     dtype: DType
 
     def __str__(self) -> str:
-        return f"Floats<{NUMBERS[self.dtype]}>"
+        return f"Floats<{number(self.dtype)}>"
 
     def planes(self, name: str, group_size: int) -> list[Plane]:
         return [Plane(name, 8 * self.dtype.itemsize, group_size)]

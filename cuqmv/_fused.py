@@ -3,6 +3,7 @@
 from typing import Any
 
 from cuqmv._checks import check_matrix
+from cuqmv._replay import Replays
 from cuqmv._weight import QuantizedWeight
 
 
@@ -10,6 +11,7 @@ class FusedWeight:
     """Several (N, K) weights that `linear` and `glu` multiply together. It comes from `fuse`."""
 
     _parts: tuple[QuantizedWeight, ...]
+    _replays: Replays
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("a FusedWeight comes from fuse, or from load with fuse=True")
@@ -28,6 +30,9 @@ class FusedWeight:
 
     def to(self, device: str | None) -> "FusedWeight":
         return fuse(*(part.to(device) for part in self._parts))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return fuse, self._parts
 
     def __repr__(self) -> str:
         return f"FusedWeight({', '.join(map(repr, self._parts))})"
@@ -53,5 +58,5 @@ def fuse(*parts: QuantizedWeight) -> FusedWeight:
                 f"move it with .to({parts[0].device!r})"
             )
     fused = object.__new__(FusedWeight)
-    fused._parts = parts
+    fused._parts, fused._replays = parts, {}
     return fused

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from cuqmv._arrays import BFLOAT16, FLOAT16, FLOAT32, Array, Shape, ceil_div, is_float, namespace
-from cuqmv._devices import Device, check_held, device_of
+from cuqmv._arrays import FLOAT16, FLOAT32, Array, Shape, ceil_div, is_float, named_dtype, namespace
+from cuqmv._caller import Caller, on_host
+from cuqmv._devices import Device
 from cuqmv._formats import (
     GROUP_SIZES,
     NO_OFFSET,
@@ -43,19 +44,37 @@ def pack(
     defaults to `2 ** (bits - 1)`. `group_size` is 16, 32, 64, 128, 256 or -1 for the whole row, and
     defaults to K / groups. The last group may be short.
     """
-    device = device_of(codes, "codes")
+    with Caller(codes, "codes") as caller:
+        if hasattr(zeros, "__dlpack__") and getattr(zeros, "shape", None) == ():
+            zeros = float(on_host(zeros, "zeros"))
+        if not isinstance(zeros, int | float | np.generic):
+            zeros = caller.optional(zeros, "zeros")
+        codes, scales = caller.view(codes, "codes"), caller.view(scales, "scales")
+        offsets = caller.optional(offsets, "offsets")
+        return pack_arrays(caller.device, codes, scales, bits, zeros, offsets, group_size)
+
+
+def pack_arrays(
+    device: Device,
+    codes: Array,
+    scales: Array,
+    bits: int = 4,
+    zeros: Array | float | None = None,
+    offsets: Array | None = None,
+    group_size: int | None = None,
+) -> QuantizedWeight:
+    """`pack`, for the device's own arrays."""
     if not isinstance(bits, int | np.integer) or bits not in WIDTHS:
         raise ValueError(f"bits is {bits!r}; it must be 4, 5, 6 or 8")
     if codes.dtype.kind not in "ui":
         raise TypeError(f"codes is {codes.dtype}; it must hold integers")
     check_shape(codes.shape, "codes")
     bits, k = int(bits), codes.shape[-1]
-    check_held(device, scales, "scales", "codes")
     group_size = _find_group_size(codes.shape, scales.shape, group_size)
     shape = (*codes.shape[:-1], Plane("scales", 0, group_size).length(k))
 
     def read(array: Array, name: str) -> Array:
-        _check_array(device, array, name, shape, "codes")
+        _check_array(array, name, shape, "codes")
         return _finite_float32(array, name).reshape(-1, shape[-1])
 
     with device.current():
@@ -63,7 +82,7 @@ def pack(
             if not 0 <= code < 1 << bits:
                 raise ValueError(f"codes holds {code}; {bits}-bit codes are 0 to {2**bits - 1}")
         zeros = 1 << bits - 1 if zeros is None else zeros
-        if isinstance(zeros, int | float | np.generic) or getattr(zeros, "shape", None) == ():
+        if isinstance(zeros, int | float | np.generic):
             zeros = device.xp.full(shape, float(zeros), np.float64)
         fields = {
             "scales": _narrowest_floats(read(scales, "scales")),
@@ -97,12 +116,27 @@ def from_executorch(
     - INT6, with a signed scale and no zero: `(q - 32) * scale * scale_step`
     - INT4 with only a float scale: `(q - 8) * scale`
     """
-    device = device_of(ql, "ql")
+    optional = {"qh": qh, "scale_step": scale_step, "zero": zero, "zero_step": zero_step}
+    with Caller(ql, "ql") as caller:
+        views = [caller.optional(array, name) for name, array in optional.items()]
+        return _from_executorch(
+            caller.device, caller.view(ql, "ql"), caller.view(scale, "scale"), *views
+        )
+
+
+def _from_executorch(
+    device: Device,
+    ql: Array,
+    scale: Array,
+    qh: Array,
+    scale_step: Array,
+    zero: Array,
+    zero_step: Array,
+) -> QuantizedWeight:
     if ql.ndim != 2 or ql.size == 0:
         raise ValueError(f"ql has shape {ql.shape}; it must be (N, K / 2), and not empty")
     n, k = len(ql), 2 * ql.shape[1]
-    bits = _executorch_bits(device, qh, n, k)
-    check_held(device, scale, "scale", "ql")
+    bits = _executorch_bits(qh, n, k)
     group_size = _find_group_size((n, k), scale.shape, None)
 
     two_level = bits > 4 or not is_float(scale.dtype)
@@ -114,13 +148,13 @@ def from_executorch(
             raise ValueError(f"{kind} {'needs' if need else 'takes no'} {name}")
 
     def read_bytes(array: Array, name: str, length: int) -> Array:
-        _check_array(device, array, name, (n, length), "ql")
+        _check_array(array, name, (n, length), "ql")
         if array.dtype not in (np.uint8, np.int8):
             raise TypeError(f"{name} is {array.dtype}; for {kind} it must be uint8 or int8")
         return array.view(np.uint8)
 
     def read_steps(array: Array, name: str) -> Array:
-        _check_array(device, array, name, (n, ceil_div(k, TILE_K)), "ql")
+        _check_array(array, name, (n, ceil_div(k, TILE_K)), "ql")
         if array.dtype != FLOAT16:
             raise TypeError(f"{name} is {array.dtype}; it must be float16")
         _finite_float32(array, name)
@@ -166,10 +200,9 @@ def _build(
     return from_plain(Plain.build(format, shape, device.xp, values), device)
 
 
-def _executorch_bits(device: Device, qh: Array | None, n: int, k: int) -> int:
+def _executorch_bits(qh: Array | None, n: int, k: int) -> int:
     if qh is None:
         return 4
-    check_held(device, qh, "qh", "ql")
     if k % 32 or qh.shape not in ((n, k // 8), (n, k // 4)):
         raise ValueError(
             f"qh has shape {qh.shape} beside (N, K) = {(n, k)}; it must be (N, K / 8) for INT5 or "
@@ -203,8 +236,7 @@ def _find_group_size(shape: Shape, scales: Shape, group_size: int | None) -> int
     )
 
 
-def _check_array(device: Device, array: Array, name: str, shape: Shape, owner: str) -> None:
-    check_held(device, array, name, owner)
+def _check_array(array: Array, name: str, shape: Shape, owner: str) -> None:
     if array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}; to fit {owner} it must be {shape}")
 
@@ -223,7 +255,7 @@ def _finite_float32(array: Array, name: str) -> Array:
 
 def _narrowest_floats(values: Array) -> tuple[Field, Any]:
     """The smallest field that holds float32 `values` exactly."""
-    for dtype in FLOAT16, BFLOAT16:
+    for dtype in map(named_dtype, ("float16", "bfloat16")):
         with np.errstate(over="ignore"):
             narrow = values.astype(dtype)
         # As integers, since on a GPU CuPy's comparisons take subnormals for zero.

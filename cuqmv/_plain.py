@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cuqmv._arrays import Array, DType, Shape, row_slices
+from cuqmv._arrays import Array, Shape, row_slices
 from cuqmv._formats import NO_OFFSET, WHOLE_ROW, Format
 from cuqmv._streams import from_stream, in_blocks, to_stream
 
@@ -66,11 +66,9 @@ class Plain:
             dense += offsets
         return dense.reshape(len(codes), -1)[:, :k]
 
-    def dense(self, dtype: DType, ids: Array | None = None) -> Array:
-        """All rows, or those that `ids` names."""
+    def write_dense(self, dense: Array, ids: Array | None = None) -> None:
+        """All rows, or those that `ids` names, into a contiguous array."""
         k = self.shape[-1]
-        dense = np.empty(self.shape if ids is None else (*ids.shape, k), dtype)
         flat, chosen = dense.reshape(-1, k), None if ids is None else ids.ravel()
         for rows in row_slices(len(flat), k, np):
             flat[rows] = self.dense_rows(rows if chosen is None else chosen[rows])
-        return dense

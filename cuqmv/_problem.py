@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cuqmv._arrays import BFLOAT16, FLOAT16, FLOAT32, DType
+from cuqmv._arrays import DType, number
 from cuqmv._rows import Rows
 from cuqmv._tiled import Tiled, count_strips
 
@@ -15,7 +15,7 @@ _HEAD = struct.Struct("Qq2i")
 _PART = struct.Struct("Q2ifQ2q")
 _ADDEND = struct.Struct("Q3q")
 _ACTIVATION = struct.Struct("i0q")
-_ADDEND_TYPES = {FLOAT16: 1, BFLOAT16: 2, FLOAT32: 3}
+_ADDEND_TYPES = None, "F16", "BF16", "F32"
 
 NO_ADDEND = bytes(_ADDEND.size)
 _NO_ROUTES = bytes(ROUTES.size)
@@ -28,8 +28,18 @@ class Part(NamedTuple):
     bias: bytes = NO_ADDEND
 
 
+# Where addresses lie in a Problem. x's is at its start.
+RESIDUAL_AT = _HEAD.size + MAX_PARTS * len(_UNUSED_PART)
+
+
+def part_addresses(index: int) -> tuple[int, int]:
+    """Those of the result and of the bias."""
+    bias_at = _HEAD.size + index * len(_UNUSED_PART) + _PART.size
+    return bias_at - struct.calcsize("Q2q"), bias_at
+
+
 def pack_addend(rows: Rows, dtype: DType) -> bytes:
-    return _ADDEND.pack(*rows, _ADDEND_TYPES[dtype])
+    return _ADDEND.pack(*rows, _ADDEND_TYPES.index(number(dtype)))
 
 
 def pack_problem(

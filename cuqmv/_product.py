@@ -2,27 +2,39 @@
 
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 from cuqmv import _plan
 from cuqmv._activations import ACTIVATIONS
-from cuqmv._arrays import FLOAT32, NUMBERS, Array, DType
+from cuqmv._arrays import FLOAT32, Array, DType, number
 from cuqmv._devices import Gpu, Launch
 from cuqmv._plan import Work
 from cuqmv._plan.gemm import GemmPlan
-from cuqmv._problem import MAX_PARTS, NO_ADDEND, ROUTES, Part, pack_addend, pack_problem
+from cuqmv._problem import (
+    MAX_PARTS,
+    NO_ADDEND,
+    RESIDUAL_AT,
+    ROUTES,
+    Part,
+    pack_addend,
+    pack_problem,
+    part_addresses,
+)
+from cuqmv._replay import Box, Recording
 from cuqmv._rows import Rows, Stage, staging_kernels
 from cuqmv._source import Kernel
-from cuqmv._tiled import Tiled, count_strips
+from cuqmv._tiled import Tiled, count_strips, dequantize_kernel
 
 GROUP_BY_EXPERT = Kernel("routes.cuh", "group_by_expert")
 
 _MAX_SEGMENTS = 3  # Each adds its whole code to the kernel.
 _GATE_ARGUMENTS = struct.Struct("3Q3q2i")
 _BATCH_BYTES = 12
+_X_ARGUMENTS = struct.Struct("128si60x")
 
 
 def gate_kernel(dtype: DType) -> Kernel:
-    return Kernel("activations.cuh", f"gate<{NUMBERS[dtype]}>")
+    return Kernel("activations.cuh", f"gate<{number(dtype)}>")
 
 
 def linear(
@@ -32,13 +44,15 @@ def linear(
     residual: Array | None,
     outs: Sequence[Array],
     are_new: bool,
-) -> None:
+) -> Recording | None:
+    """Gives a recording if the call was a single launch."""
     with Stage(weights[0].gpu) as stage:
         operands = stage.operands(x)
         packed = [_addend(stage, bias) for bias in biases]
         added = _addend(stage, residual, outs[0])
         results = [stage.result(out, are_new) for out in outs]
-        _multiply(operands, x, list(map(Part, weights, results, packed)), added)
+        recording = _multiply(operands, x, list(map(Part, weights, results, packed)), added)
+        return None if stage.used_scratch else recording
 
 
 def glu(
@@ -48,25 +62,24 @@ def glu(
     activation: str,
     out: Array,
     is_new: bool,
-) -> None:
+) -> Recording | None:
     gate, up = weights
-    gpu, (n, k), number = gate.gpu, gate.shape, list(ACTIVATIONS).index(activation)
+    gpu, (n, k), which = gate.gpu, gate.shape, list(ACTIVATIONS).index(activation)
     tokens = x.size // k
     with Stage(gpu) as stage:
         operands = stage.operands(x)
         packed = [_addend(stage, bias) for bias in biases]
         y = stage.result(out, is_new)
         if gate.format.cuda == up.format.cuda:
-            plan = _plan.choose(_work(weights, x.dtype, tokens)._replace(epilogue="Glu"), gpu.facts)
             parts = list(map(Part, weights, (y, y), packed))
-            problem = pack_problem(operands, tokens, x.dtype, parts, activation=number)
-            gpu.launch(plan.launch, _arguments(gpu, plan, operands, problem))
-            return
+            recording = _multiply(operands, x, parts, activation=which, epilogue="Glu")
+            return None if stage.used_scratch else recording
         # A block multiplies only one format, so these sums have to meet in memory.
         sums = [Rows(stage.scratch(4 * out.size), 4 * n, 4) for _ in weights]
         _multiply(operands, x, list(map(Part, weights, sums, packed)), result=FLOAT32)
-        arguments = _GATE_ARGUMENTS.pack(sums[0].address, sums[1].address, *y, tokens, n, number)
+        arguments = _GATE_ARGUMENTS.pack(sums[0].address, sums[1].address, *y, tokens, n, which)
         gpu.launch_threads(gate_kernel(x.dtype), out.size, arguments)
+        return None
 
 
 def gather_linear(x: Array, w: Tiled, ids: Array, out: Array, is_new: bool) -> None:
@@ -88,12 +101,14 @@ def gather_linear(x: Array, w: Tiled, ids: Array, out: Array, is_new: bool) -> N
             counts = struct.pack("3i", rows, plan.tile_tokens, plan.tiles[1])
             gpu.launch(Launch(GROUP_BY_EXPERT, 1, 1024, 4 * (experts + 1)), routes + counts)
         problem = pack_problem(operands, rows, x.dtype, [Part(w, y)], routes=routes)
-        gpu.launch(plan.launch, _arguments(gpu, plan, operands, problem))
+        gpu.launch(plan.launch, _segment(gpu, plan, operands, problem).arguments)
 
 
 def warm_up(weights: Sequence[Tiled], dtype: DType, tokens: int) -> None:
-    """For the parts of one weight. Two of the same shape may also be a gate and an up."""
+    """For the parts of one weight. One may be a table for take, and two a gate and an up."""
     gpu, kernels = weights[0].gpu, staging_kernels(dtype)
+    if len(weights) == 1 and len(weights[0].shape) == 2:
+        kernels.append(dequantize_kernel(weights[0].format, dtype))
     launches = [
         [_work([weights[i] for i in segment], dtype, tokens) for segment in launch]
         for launch in _arrange(weights)
@@ -112,13 +127,18 @@ def warm_up(weights: Sequence[Tiled], dtype: DType, tokens: int) -> None:
         gpu.compile(kernel)
 
 
-def _arguments(gpu: Gpu, plan: _plan.Plan, x: Rows, problem: bytes) -> bytes:
+def _segment(gpu: Gpu, plan: _plan.Plan, x: Rows, problem: bytes) -> Recording:
+    """One job's arguments. The only hole is x's, at the start of the problem."""
     if not isinstance(plan, GemmPlan):
-        return problem + plan.schedule
+        head = struct.pack("Q", gpu.turnstiles if plan.takes_turns else 0)
+        return Recording(plan.launch, head + problem + plan.schedule, [(len(head), 0)], [])
     shape, rows = (plan.work.tokens * _plan.terms(plan.work.dtype), plan.work.k), plan.box_rows
     tensor_map = gpu.tensor_map(x.address, x.token_stride, shape, rows) if rows else b""
-    packed = struct.pack("128si60x", tensor_map, 128 * rows) + problem + plan.schedule
-    return packed + bytes(-len(packed) % 64)
+    packed = _X_ARGUMENTS.pack(tensor_map, 128 * rows) + problem + plan.schedule
+    boxes = [Box(0, x.token_stride, shape, rows)] if rows else []
+    return Recording(
+        plan.launch, packed + bytes(-len(packed) % 64), [(_X_ARGUMENTS.size, 0)], boxes
+    )
 
 
 def _addend(stage: Stage, array: Array | None, out: Array | None = None) -> bytes:
@@ -153,13 +173,16 @@ def _multiply(
     x: Array,
     parts: Sequence[Part],
     residual: bytes = NO_ADDEND,
-    result: DType | None = None,
-) -> None:
+    activation: int = 0,
+    **changes: Any,
+) -> Recording | None:
+    """`changes` are to each segment's Work. Gives a recording if one launch did it all."""
     gpu, tokens = parts[0].w.gpu, x.size // x.shape[-1]
-    for indices in _arrange([part.w for part in parts]):
-        segments = [[parts[i] for i in segment] for segment in indices]
+    residual_slot, launches = 1 + len(parts), _arrange([part.w for part in parts])
+    for segments in launches:
         works = tuple(
-            _work([p.w for p in s], x.dtype, tokens)._replace(result=result) for s in segments
+            _work([parts[i].w for i in segment], x.dtype, tokens)._replace(**changes)
+            for segment in segments
         )
         plans: Sequence[_plan.Plan]
         if len(works) == 1:
@@ -167,10 +190,19 @@ def _multiply(
             launch = plans[0].launch
         else:
             launch, plans = _plan.choose_together(works, gpu.facts)
-        arguments = (
-            _arguments(
-                gpu, plan, operands, pack_problem(operands, tokens, x.dtype, segment, residual)
-            )
-            for segment, plan in zip(segments, plans, strict=True)
-        )
-        gpu.launch(launch, b"".join(arguments))
+
+        arguments, holes, boxes = b"", [], []
+        for segment, plan in zip(segments, plans, strict=True):
+            own = [parts[i] for i in segment]
+            problem = pack_problem(operands, tokens, x.dtype, own, residual, activation=activation)
+            job = _segment(gpu, plan, operands, problem)
+            start = len(arguments) + job.holes[0][0]
+            holes += [(start, 0), (start + RESIDUAL_AT, residual_slot)]
+            for place, i in enumerate(segment):
+                y_at, bias_at = part_addresses(place)
+                y_slot = residual_slot + 1 + i // plan.work.joined
+                holes += [(start + y_at, y_slot), (start + bias_at, 1 + i)]
+            boxes += [box._replace(at=len(arguments)) for box in job.boxes]
+            arguments += job.arguments
+        gpu.launch(launch, arguments)
+    return Recording(launch, arguments, holes, boxes) if len(launches) == 1 else None

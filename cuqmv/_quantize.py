@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from cuqmv._arrays import FLOAT16, FLOAT32, Array, is_float, namespace, row_slices
-from cuqmv._devices import device_of
+from cuqmv._caller import Caller
+from cuqmv._devices import Device
 from cuqmv._formats import (
     FORMAT_NAMES,
     GGML_FORMATS,
@@ -38,7 +39,13 @@ def quantize(
     formats take any K, and default to groups of 128 with an offset (`symmetric=False`). The q
     formats fix both, and need K to be a multiple of 32, or of 256 if they end in _k.
     """
-    device = device_of(dense, "dense")
+    with Caller(dense, "dense") as caller:
+        return _quantize(caller.device, caller.view(dense, "dense"), format, group_size, symmetric)
+
+
+def _quantize(
+    device: Device, dense: Array, format: str, group_size: int | None, symmetric: bool | None
+) -> QuantizedWeight:
     if not is_float(dense.dtype):
         raise TypeError(f"dense is {dense.dtype}; it must hold floats")
     check_shape(dense.shape, "dense")

@@ -34,6 +34,12 @@ def merged_axes(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int,
     return axes
 
 
+def extent(array: Array) -> tuple[int, int]:
+    """Where its memory starts and ends, from its address."""
+    spans = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + array.itemsize
+
+
 def pack_walk(address: int, axes: list[tuple[int, int]]) -> bytes:
     """Strided, in kernels_cu/strided.cuh."""
     padded = axes + [(0, 0)] * (_MAX_AXES - len(axes))
@@ -53,9 +59,11 @@ class Stage(ExitStack):
     def __init__(self, gpu: Gpu) -> None:
         super().__init__()
         self.gpu = gpu
+        self.used_scratch = False
         self._read_in_place: list[Array] = []
 
     def scratch(self, size: int) -> int:
+        self.used_scratch = True
         return self.enter_context(self.gpu.scratch(size))
 
     def reads(self, array: Array) -> None:
@@ -131,13 +139,8 @@ class Stage(ExitStack):
         )
 
     def _extent(self, array: Array) -> tuple[int, int]:
-        start = end = self.gpu.address(array)
-        for size, stride in zip(array.shape, array.strides, strict=True):
-            if stride < 0:
-                start += (size - 1) * stride
-            else:
-                end += (size - 1) * stride
-        return start, end + array.itemsize
+        address, (start, end) = self.gpu.address(array), extent(array)
+        return address + start, address + end
 
 
 def _copy_kernel(dtype: DType) -> Kernel:

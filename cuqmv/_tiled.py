@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cuqmv import _layout
-from cuqmv._arrays import FLOAT16, NUMBERS, Array, DType, Shape, ceil_div
+from cuqmv._arrays import FLOAT16, Array, DType, Shape, ceil_div, number
 from cuqmv._devices import Gpu
 from cuqmv._formats import STRIP_CHANNELS, TILE_K, Format
 from cuqmv._plain import Plain
@@ -22,7 +22,7 @@ _DEQUANTIZE_ARGUMENTS = struct.Struct("2Qq3i")
 
 
 def dequantize_kernel(format: Format, dtype: DType) -> Kernel:
-    return Kernel("dequantize.cuh", f"dequantize<{format.cuda}, {NUMBERS[dtype]}>")
+    return Kernel("dequantize.cuh", f"dequantize<{format.cuda}, {number(dtype)}>")
 
 
 def count_strips(shape: Shape) -> int:
@@ -42,7 +42,7 @@ class Tiled:
     def from_plain(cls, plain: Plain, gpu: Gpu) -> "Tiled":
         """`plain` must be on `gpu`."""
         format, shape = plain.format, plain.shape
-        tiles = gpu.empty((count_strips(shape), _layout.strip_bytes(format, shape[-1])), np.uint8)
+        tiles = gpu.lasting((count_strips(shape), _layout.strip_bytes(format, shape[-1])))
         with gpu.current():
             tiled = cls(format, shape, gpu, tiles, math.frexp(plain.bound())[1])
         tiled._permute(TILE, plain)
@@ -71,10 +71,9 @@ class Tiled:
         tiles = self.tiles[index * strips : (index + 1) * strips]
         return Tiled(self.format, self.shape[1:], self.gpu, tiles, self.exponent)
 
-    def dense(self, dtype: DType, ids: Array | None = None) -> Array:
-        """All rows, or those that `ids` names."""
-        gpu, (n, k) = self.gpu, self.shape[-2:]
-        dense = gpu.empty(self.shape if ids is None else (*ids.shape, k), dtype)
+    def write_dense(self, dense: Array, ids: Array | None = None) -> None:
+        """All rows, or those that `ids` names, into a contiguous array."""
+        gpu, (n, k), dtype = self.gpu, self.shape[-2:], dense.dtype
         rows, id_bytes = dense.size // k, 0 if ids is None else ids.itemsize
         if rows:
             walk = (
@@ -88,7 +87,6 @@ class Tiled:
                 4 * rows * ceil_div(k, TILE_K),
                 walk + _DEQUANTIZE_ARGUMENTS.pack(*arguments),
             )
-        return dense
 
     def _permute(self, kernel: Kernel, plain: Plain) -> None:
         gpu, (n, k), (strips, strip_bytes) = self.gpu, self.shape[-2:], self.tiles.shape

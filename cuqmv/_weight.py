@@ -5,8 +5,9 @@ import operator
 from typing import Any
 
 from cuqmv._arrays import Array, Shape
-from cuqmv._devices import CPU, Device, Gpu, device_of, resolve
+from cuqmv._devices import CPU, Device, Gpu, resolve
 from cuqmv._plain import Plain
+from cuqmv._replay import Replays
 from cuqmv._tiled import Tiled
 
 
@@ -20,6 +21,7 @@ class QuantizedWeight:
 
     _stored: Plain | Tiled
     _device: Device
+    _replays: Replays
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("a QuantizedWeight comes from load, quantize, pack or from_executorch")
@@ -76,15 +78,18 @@ class QuantizedWeight:
 
     def __matmul__(self, v: Array) -> Array:
         """(K,) gives (N,), and (..., K, M) gives (..., N, M)."""
-        device_of(v, "the right operand of @")
-        if v.ndim < 2:
-            return self.T.__rmatmul__(v)
-        if v.shape[-2] != self.shape[-1]:
-            raise ValueError(f"w @ v needs v of shape (..., {self.shape[-1]}, M), not {v.shape}")
-        return self.T.__rmatmul__(v.swapaxes(-1, -2)).swapaxes(-1, -2)
+        from cuqmv._ops import matmul  # The operators are the only imports against the grain.
+
+        return matmul(self, v)
 
     def __rmatmul__(self, x: Array) -> Array:
         raise TypeError(f"a weight of shape {self.shape} multiplies as x @ w.T, not as x @ w")
+
+    def __copy__(self) -> "QuantizedWeight":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "QuantizedWeight":
+        return self
 
     def __repr__(self) -> str:
         return (
@@ -99,7 +104,7 @@ class _Transposed:
         self.T = weight
 
     def __rmatmul__(self, x: Array) -> Array:
-        from cuqmv._ops import linear  # The one import against the grain.
+        from cuqmv._ops import linear
 
         return linear(x, self.T)
 
@@ -123,5 +128,5 @@ def check_shape(shape: Shape, name: str) -> None:
 
 def _wrap(stored: Plain | Tiled, device: Device) -> QuantizedWeight:
     weight = object.__new__(QuantizedWeight)
-    weight._stored, weight._device = stored, device
+    weight._stored, weight._device, weight._replays = stored, device, {}
     return weight

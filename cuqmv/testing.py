@@ -4,7 +4,7 @@ import math as _math
 
 import numpy as _np
 
-from cuqmv import _arrays
+from cuqmv import _arrays, _caller
 
 __all__ = ["assert_snr", "snr_db"]
 
@@ -15,7 +15,7 @@ def snr_db(actual: _arrays.Array, expected: _arrays.Array) -> float:
     Equal arrays give infinity. A NaN or an infinity in either gives NaN, which is neither above
     nor below any bound. Shapes that differ raise ValueError.
     """
-    actual, expected = (_arrays.to_numpy(a).astype(_np.float64) for a in (actual, expected))
+    actual, expected = (a.astype(_np.float64) for a in _on_host(actual, expected))
     if actual.shape != expected.shape:
         raise ValueError(_mismatch(actual, expected))
     if not (_np.isfinite(actual).all() and _np.isfinite(expected).all()):
@@ -26,7 +26,7 @@ def snr_db(actual: _arrays.Array, expected: _arrays.Array) -> float:
 
 def assert_snr(actual: _arrays.Array, expected: _arrays.Array, min_db: float = 50.0) -> None:
     """Raise AssertionError unless the shapes are equal and `snr_db` is at least `min_db`."""
-    actual, expected = _arrays.to_numpy(actual), _arrays.to_numpy(expected)
+    actual, expected = _on_host(actual, expected)
     if actual.shape != expected.shape:
         raise AssertionError(_mismatch(actual, expected))
     snr = snr_db(actual, expected)
@@ -34,6 +34,10 @@ def assert_snr(actual: _arrays.Array, expected: _arrays.Array, min_db: float = 5
         raise AssertionError("the SNR is undefined: actual or expected holds a NaN or an infinity")
     if not snr >= min_db:
         raise AssertionError(f"the SNR is {snr:.2f} dB; it must be at least {min_db} dB")
+
+
+def _on_host(actual: _arrays.Array, expected: _arrays.Array) -> tuple[_arrays.Array, ...]:
+    return _caller.on_host(actual, "actual"), _caller.on_host(expected, "expected")
 
 
 def _mismatch(actual: _arrays.Array, expected: _arrays.Array) -> str:

@@ -24,6 +24,7 @@ struct GemmArguments {
   Problem problem;
   RingLayout weights, x, inbox;
   int blocks, clusters, strips, strip_tiles, token_tiles;
+  int whole_places, places, parts;  // The places of a last, short wave are cut into parts.
   int tile_tokens;  // Tokens are shared out evenly, so this may be less than the kernel holds.
   int splits;       // The blocks of a cluster.
   int way_bits;     // A strip has 2^way_bits warps.
@@ -66,7 +67,7 @@ struct Gemm {
   const int warp_strip = (warp - way * way_warps) * kWarpStrips;
 
   struct Place {
-    int first_strip;
+    int first_strip, strips;
     Batch batch;
   };
 
@@ -74,18 +75,24 @@ struct Gemm {
   // both their weights and their x in L2.
   DEVICE Place find_place(u32 index) const {
     constexpr u32 kBand = 8;
+    int count = strips, skipped = 0;
+    if (index >= arguments.whole_places) {
+      const u32 part = index - arguments.whole_places;
+      index = arguments.whole_places + part / arguments.parts;
+      count = strips / (u32)arguments.parts, skipped = part % arguments.parts * count;
+    }
     const u32 band = index / (kBand * arguments.strip_tiles);
     const u32 height = lesser(kBand, arguments.token_tiles - band * kBand);
     const u32 within = index - band * kBand * arguments.strip_tiles;
-    return {int(within / height) * strips,
+    const int first_strip = within / height * strips + skipped;
+    return {first_strip, lesser(count, greater(arguments.strips - first_strip, 0)),
             Epilogue::batch(problem, band * kBand + within % height, arguments.tile_tokens)};
   }
 
   template <class Body>
   DEVICE void for_each_place(Body body) const {
-    const u32 places = arguments.strip_tiles * arguments.token_tiles;
 #pragma unroll 1
-    for (u32 index = cluster; index < places; index += arguments.clusters) {
+    for (u32 index = cluster; index < arguments.places; index += arguments.clusters) {
       const Place place = find_place(index);
       // There is room for the worst routing, so many batches are empty.
       if (!Epilogue::kRouted || place.batch.tokens) body(place);
@@ -123,17 +130,15 @@ struct Gemm {
             .open((splits << way_bits) * kJoined * own_pieces() * sizeof(Piece) * kLanes);
   }
 
-  // Past the last strip nothing is fetched. Those warps multiply whatever is there, for nobody.
   DEVICE void fetch_weights() const {
     Ring ring(arguments.weights);
     for_each_place([&](Place place) {
-      const int count = lesser(strips, arguments.strips - place.first_strip);
       const u8* strip = Epilogue::find_strip(problem, place.batch, place.first_strip + lane,
                                              Format::strip_bytes(problem.columns()));
 #pragma unroll 1
       for (int column = first_column; column < first_column + columns; ++column, ring.advance()) {
         ring.wait_until_free();
-        Card::template fetch_tiles<Format>(ring, lane, count, strip, column,
+        Card::template fetch_tiles<Format>(ring, lane, place.strips, strip, column,
                                            arguments.token_tiles == 1);
       }
     });
@@ -154,6 +159,9 @@ struct Gemm {
     stream.tiles_at = warp_strip * Format::kTileBytes;
     stream.columns = columns, stream.way = way, stream.ways = 1 << way_bits;
     for_each_place([&](Place place) {
+      // Past the last strip nothing is fetched. A warp that others count on multiplies whatever is
+      // there, for nobody.
+      if (!arguments.share && warp / 4 * 4 * kWarpStrips >= place.strips) return stream.skip();
 #pragma unroll
       for (int i = 0; i < kWarpStrips; ++i)
         stream.gain[i] = Epilogue::part_of(problem, place.first_strip + warp_strip + i).gain;

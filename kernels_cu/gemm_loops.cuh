@@ -10,6 +10,15 @@ struct GemmStream {
   int columns;
   int way, ways;  // This many warps share the strips, and take turns along K.
   float gain[kStrips];
+
+  // For a warp with nothing to multiply, and no other ways.
+  DEVICE void skip() {
+#pragma unroll 1
+    for (int unit = 1; unit <= columns * kTileUnits; ++unit) {
+      x.wait_until_full(), x.release(), x.advance();
+      if (unit % kTileUnits == 0) weights.wait_until_full(), weights.release(), weights.advance();
+    }
+  }
 };
 
 // Tensor cores cut their sums short where they should round, and over a long K that adds up. For

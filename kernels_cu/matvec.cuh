@@ -23,8 +23,10 @@
 #include "inbox.cuh"
 #include "matvec_tile.cuh"
 #include "segments.cuh"
+#include "turns.cuh"
 
 struct MatvecArguments {
+  Turnstile* turnstiles;  // Null, unless the next kernel's block fits beside this one.
   Problem problem;
   RingLayout weights, x, inbox;
   int zeros_at, sums_at, sums_end;    // A slot of zeros for masking x, and then the sums.
@@ -119,8 +121,12 @@ struct Matvec {
     TileCursor tile(lane, consumers, strips);
     if (Epilogue::kRouted) Card::wait_for_previous_kernel();
     const Batch batch = find_batch();
+    const Ring first_slot = ring;
+    const Turn turn(Card::kClusters && lane == 0 ? arguments.turnstiles : nullptr);
 #pragma unroll 1
-    for (int left = strips * columns; left > 0; left -= consumers) {
+    for (int left = strips * columns, round = 0; left > 0; left -= consumers, ++round) {
+      // The first round goes out of turn, while the turn's number is on its way.
+      if (round == 1) turn.wait(first_slot), __syncwarp();
       const u8* strip = Epilogue::find_strip(problem, batch, first_strip + tile.strip,
                                              Format::strip_bytes(problem.columns()));
       ring.wait_until_free();
@@ -129,6 +135,7 @@ struct Matvec {
       ring.advance();
       tile.advance();
     }
+    turn.pass();
   }
 
   // Each lane copies 8 k of every row. Past the end of a row it reads nothing and writes zeros.

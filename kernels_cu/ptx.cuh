@@ -219,18 +219,20 @@ DEVICE void arrive(Shared barrier) {
 }
 
 // Whether the latest phase of this parity is over. A new barrier says yes to parity 1.
-DEVICE bool phase_is_over(Shared barrier, u32 parity) {
-  u32 over;
-  asm volatile("{ .reg .pred p;"
+#define CUQMV_PHASE_IS_OVER(name, wait)                                                         \
+  DEVICE bool name(Shared barrier, u32 parity) {                                                \
+    u32 over;                                                                                   \
+    asm volatile("{ .reg .pred p; mbarrier." wait ".parity.shared.b64 p, [%1], %2;"             \
+                 " selp.u32 %0, 1, 0, p; }"                                                     \
+                 : "=r"(over) : "r"(barrier), "r"(parity) : "memory");                          \
+    return over;                                                                                \
+  }
+CUQMV_PHASE_IS_OVER(phase_is_over_now, "test_wait")
 #if __CUDA_ARCH__ >= 900
-               " mbarrier.try_wait.parity.shared.b64 p, [%1], %2;"
+CUQMV_PHASE_IS_OVER(phase_is_over, "try_wait")  // It sleeps a while before it says no.
 #else
-               " mbarrier.test_wait.parity.shared.b64 p, [%1], %2;"
+CUQMV_PHASE_IS_OVER(phase_is_over, "test_wait")
 #endif
-               " selp.u32 %0, 1, 0, p; }"
-               : "=r"(over) : "r"(barrier), "r"(parity) : "memory");
-  return over;
-}
 
 // ---- Copies from global to shared memory
 
@@ -259,10 +261,17 @@ DEVICE void arrive_expecting(Shared barrier, int bytes) {
                ::"r"(barrier), "r"(bytes) : "memory");
 }
 
+// The first form needs CUDA 12.8. On sm_120 the second is a call into the driver.
+#if __CUDA_ARCH__ >= 1000
+#define CUQMV_TO_OWN_BLOCK ".shared::cta.global.mbarrier::complete_tx::bytes"
+#else
+#define CUQMV_TO_OWN_BLOCK ".shared::cluster.global.mbarrier::complete_tx::bytes"
+#endif
+
 // sm_90. Data that is read only once is marked to leave L2 first.
 DEVICE void copy_bulk(Shared to, const u8* from, int bytes, Shared barrier, bool once) {
   constexpr u64 kEvictFirst = 0x12F0000000000000, kEvictNormal = 0x1000000000000000;
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+  asm volatile("cp.async.bulk" CUQMV_TO_OWN_BLOCK ".L2::cache_hint"
                " [%0], [%1], %2, [%3], %4;"
                ::"r"(to), "l"(from), "r"(bytes), "r"(barrier),
                  "l"(once ? kEvictFirst : kEvictNormal) : "memory");
@@ -270,8 +279,7 @@ DEVICE void copy_bulk(Shared to, const u8* from, int bytes, Shared barrier, bool
 
 // sm_90. Copies the map's box, from element `k` of `row` on. Outside the matrix it writes zeros.
 DEVICE void copy_box(Shared to, const TensorMap& map, int k, int row, Shared barrier) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%2, %3}], [%4];"
+  asm volatile("cp.async.bulk.tensor.2d" CUQMV_TO_OWN_BLOCK " [%0], [%1, {%2, %3}], [%4];"
                ::"r"(to), "l"(&map), "r"(k), "r"(row), "r"(barrier) : "memory");
 }
 
@@ -309,6 +317,14 @@ DEVICE void store_async(Shared to, SumFragment d, Shared barrier) {
 }
 
 // ---- Overlap of consecutive kernels
+
+DEVICE u32 processor() {
+  u32 index;
+  asm("mov.u32 %0, %%smid;" : "=r"(index));
+  return index;
+}
+
+DEVICE void pause() { asm volatile("nanosleep.u32 100;"); }
 
 // sm_90. One thread speaks for its block.
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }

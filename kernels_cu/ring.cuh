@@ -39,6 +39,7 @@ class Ring {
   DEVICE void wait_until_full() const { wait(full(), parity); }
   // A consumer's wait for the other consumers of this lap.
   DEVICE void wait_until_released() const { wait(empty(), parity); }
+  DEVICE bool is_released() const { return ptx::phase_is_over_now(empty(), parity); }
 
   // Warp. Each lane arrives for itself: racecheck cannot follow one lane that speaks for all.
   DEVICE void release() const { ptx::arrive(empty()); }

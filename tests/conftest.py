@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 from cuqmv._devices import CPU, NoGpuError, find_gpu
 from tests.emulator import Emulator
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or JAX takes most of the GPU.
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -4,23 +4,46 @@ import cupy
 import numpy as np
 
 import cuqmv
-from cuqmv._arrays import BFLOAT16, FLOAT32
+from cuqmv._arrays import FLOAT32
 from cuqmv._devices import find_gpu
-from tests.support import check, each_plan, gaussian, pack_arguments, packed, quantized, strided
+from tests.support import (
+    BFLOAT16,
+    check,
+    each_plan,
+    gaussian,
+    pack_arguments,
+    packed,
+    quantized,
+    strided,
+)
 
 
 def main():
     cupy.cuda.set_allocator(None)  # A pool would hide reads past the end of an array.
-    gpu, launches = find_gpu(), 0
+    gpu, kinds = find_gpu(), set()
+
+    def is_new(plan):
+        kind = plan.launch.kernel, plan.splits > 1, getattr(plan, "ways", 1) > 1
+        return kind not in kinds and not kinds.add(kind)
+
     whole_row = packed(gpu, **pack_arguments(37, 1032, 5, -1, "integer zero"))
     k_quant = quantized(37, 1280, "q4_k", gpu)
-    for capability in gpu.facts.capability, 80:
+    cases = [(whole_row, 1), (k_quant, 3), (k_quant, 11), (whole_row, 19), (k_quant, 230)]
+    for capability in 80, gpu.facts.capability:
         gpu.facts = gpu.facts._replace(capability=capability)
-        for (w, dense), tokens in (whole_row, 1), (k_quant, 11), (whole_row, 19), (k_quant, 99):
+        for (w, dense), tokens in cases:
             x = gaussian((tokens, w.shape[1]), BFLOAT16)
-            for _ in each_plan(w, x):
+            for _ in each_plan(w, x, is_new):
                 check(cuqmv.linear(gpu.upload(x), w), x, dense)
-                launches += 1
+
+    # With two SMs, rings go round, and a block has several places.
+    facts, gpu.facts = gpu.facts, gpu.facts._replace(processors=2, clusters=(1, 0, 0, 0, 0, 0, 0))
+    w, dense = quantized(520, 1280, "q4_k", gpu)
+    for tokens in 2, 20:
+        x = gaussian((tokens, 1280), BFLOAT16)
+        for _ in each_plan(w, x, lambda plan: plan.consumers == 8 and plan.splits == 1):
+            check(cuqmv.linear(gpu.upload(x), w), x, dense)
+    gpu.facts = facts
 
     w, dense = whole_row
     x = gaussian((2, 2, w.shape[1]))
@@ -36,7 +59,7 @@ def main():
     x = gpu.upload(gaussian((3, 1280), BFLOAT16))
     for up in k_quant[0], quantized(37, 1280, "q6_k", gpu)[0]:
         assert np.isfinite(cuqmv.glu(x, cuqmv.fuse(k_quant[0], up)).get().astype(FLOAT32)).all()
-    print(f"{launches} plans gave right results")
+    print(f"{len(kinds)} kinds of plan gave right results")
 
 
 if __name__ == "__main__":

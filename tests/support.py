@@ -4,20 +4,22 @@ import itertools
 from typing import NamedTuple
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 
 import cuqmv
 from cuqmv import _plan
-from cuqmv._arrays import BFLOAT16, FLOAT16, FLOAT32, to_numpy
+from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
 from cuqmv._devices import Facts
 from cuqmv._formats import GGML_FORMATS, GROUP_SIZES, Format, Integers, Stepped
 from cuqmv.testing import assert_snr
 
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 DTYPES = [BFLOAT16, FLOAT16, FLOAT32]
 PROMISED_DB = {BFLOAT16: 50, FLOAT16: 60, FLOAT32: 60}
 WIDTHS = [4, 5, 6, 8]
 
-CLUSTERS = (66, 39, 30, 22, 17, 15, 15), (132, 79, 62, 47, 39, 32, 30)  # Of one H100.
+CLUSTERS = 66, 39, 30, 22, 17, 15, 15  # Of one H100.
 CARDS = {
     80: Facts(80, 108, (), 163 << 10, overlap=True, wgmma=False),
     86: Facts(86, 84, (), 99 << 10, overlap=True, wgmma=False),
@@ -111,13 +113,17 @@ def multiply(x, w):
     return to_numpy(out)
 
 
-def each_plan(w, x, **changes):
+def each_plan(w, x, wanted=None, **changes):
     """Forces one plan after another on the body of a loop."""
     stored = w._stored
     work = _plan.Work(stored.format, x.dtype, len(x), len(stored.tiles), w.shape[1])
     work = work._replace(**changes)
-    for plan in _plan.plans(work, stored.gpu.facts):
-        with mock.patch.object(_plan, "choose", return_value=plan) as choose:
+    for plan in filter(wanted, _plan.plans(work, stored.gpu.facts)):
+        # Launches that were kept for other facts are not replayed.
+        with (
+            mock.patch.object(stored.gpu, "facts", stored.gpu.facts._replace()),
+            mock.patch.object(_plan, "choose", return_value=plan) as choose,
+        ):
             yield plan
         choose.assert_called_with(work, stored.gpu.facts)
 
@@ -136,6 +142,12 @@ def check(y, x, dense, bias=0.0):
     assert (error <= bound + (2.0**-24 if y.dtype == FLOAT16 else 0)).all()
     if y.size >= 1024:
         assert_snr(y, expected, PROMISED_DB[y.dtype])
+
+
+def keep_busy(gpu):
+    """Occupies the current stream for about 0.1 s."""
+    code = 'extern "C" __global__ void spin() { for (auto t = clock64(); clock64() - t < 2e8;); }'
+    gpu.xp.RawKernel(code, "spin")((1,), (1,), ())
 
 
 def strided(array, layout, device):

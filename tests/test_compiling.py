@@ -6,8 +6,8 @@ import pytest
 
 import cuqmv
 from cuqmv import _source
-from cuqmv._arrays import BFLOAT16, FLOAT32
-from tests.support import check, gaussian, multiply, quantized
+from cuqmv._arrays import FLOAT32
+from tests.support import BFLOAT16, check, gaussian, multiply, quantized
 
 pytest.importorskip("cuda.bindings", reason="NVRTC comes with the cuda12 and cuda13 extras")
 

@@ -5,9 +5,9 @@ import pytest
 
 import cuqmv
 from cuqmv import _plan
-from cuqmv._arrays import BFLOAT16, FLOAT16, FLOAT32, to_numpy
+from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
 from cuqmv._formats import FORMAT_NAMES
-from tests.support import DTYPES, check, each_plan, gaussian, quantized
+from tests.support import BFLOAT16, DTYPES, check, each_plan, gaussian, quantized
 
 OUT_OF_RANGE = [-1, 37, 2**32, -(2**63)]
 

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cuqmv
-from cuqmv._arrays import BFLOAT16, FLOAT16, FLOAT32, to_numpy
+from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
 from cuqmv._formats import FORMAT_NAMES
 from cuqmv.testing import assert_snr
 from tests import gguf_files as files
-from tests.support import DTYPES, LAYOUTS, check, each_plan, gaussian, quantized, strided
+from tests.support import BFLOAT16, DTYPES, LAYOUTS, check, each_plan, gaussian, quantized, strided
 
 REFERENCES = {
     "silu": lambda x: x / (1 + np.exp(-x)),

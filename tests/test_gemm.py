@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import cuqmv
-from cuqmv._arrays import BFLOAT16, FLOAT16, FLOAT32, to_numpy
+from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
 from cuqmv._formats import FORMAT_NAMES
 from cuqmv.testing import assert_snr
 from tests.support import (
+    BFLOAT16,
     DTYPES,
     SCHEMES,
     WIDTHS,

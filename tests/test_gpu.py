@@ -1,14 +1,27 @@
 """What only a real GPU can show: streams, graphs, overlap and large sizes."""
 
+import copy
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import cuqmv
-from cuqmv._arrays import BFLOAT16, FLOAT16, FLOAT32
-from tests.support import check, gaussian, multiply, pack_arguments, packed, quantized, strided
+from cuqmv import _source
+from cuqmv._arrays import FLOAT16, FLOAT32
+from tests.support import (
+    BFLOAT16,
+    check,
+    gaussian,
+    keep_busy,
+    multiply,
+    pack_arguments,
+    packed,
+    quantized,
+    strided,
+)
 
 SLOW_COPY = """
 extern "C" __global__ void slow_copy(short* to, const short* from, int count) {
@@ -20,6 +33,14 @@ extern "C" __global__ void slow_copy(short* to, const short* from, int count) {
 
 def same_bits(a, b):
     return a.get().tobytes() == b.get().tobytes()
+
+
+def forget_kernels(gpu, monkeypatch):
+    """Every kernel is compiled afresh, since no cache knows its text."""
+    read, comment = _source.read, f"// {uuid.uuid4()}"
+    monkeypatch.setattr(_source, "read", lambda header: read(header) + comment)
+    monkeypatch.setattr(gpu, "_kernels", {})
+    monkeypatch.setattr(gpu, "_thread", type(gpu._thread)())
 
 
 def new_stream(gpu):
@@ -115,6 +136,71 @@ def test_a_chain_of_dependent_calls(gpu, monkeypatch, overlap, tokens, dtype):
             cuqmv.linear(buffers[i % 2], w, out=buffers[1 - i % 2])
         stream.end_capture().launch(stream)
         np.testing.assert_array_equal(buffers[0].get(), np.roll(values, 200, axis=1))
+
+
+def test_first_calls_that_race_to_compile(gpu, monkeypatch):
+    w, dense = quantized(64, 256, "q5_0", gpu)
+    x, together = gpu.upload(gaussian((2, 256), FLOAT16)), threading.Barrier(8)
+    forget_kernels(gpu, monkeypatch)
+
+    def work(_):
+        with gpu.xp.cuda.Stream():
+            together.wait(60)
+            check(cuqmv.linear(x, w), x, dense)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+
+
+@pytest.mark.parametrize("tokens", [3, 50])
+def test_a_capture_may_compile_and_drop_a_weight(gpu, monkeypatch, tokens):
+    (w, dense), dropped = quantized(64, 256, "int6", gpu), quantized(64, 256, "int6", gpu)
+    x, y = gpu.upload(gaussian((tokens, 256))), gpu.empty((tokens, 64), FLOAT32)
+    forget_kernels(gpu, monkeypatch)
+    with new_stream(gpu) as stream:
+        stream.begin_capture(gpu.xp.cuda.runtime.streamCaptureModeGlobal)
+        cuqmv.linear(x, w, out=y)
+        del dropped
+        stream.end_capture().launch(stream)
+        check(y, x, dense)
+
+
+def test_a_weight_may_go_while_its_work_waits(gpu):
+    w, dense = quantized(512, 1024, "q4_k", gpu)
+    x, size = gpu.upload(gaussian((2, 1024), FLOAT16)), w.nbytes
+    gpu.xp.full(1, 0xFF, np.uint8), cuqmv.linear(x, w)
+    with new_stream(gpu) as stream:
+        keep_busy(gpu)
+        y = cuqmv.linear(x, w)
+    del w
+    _dirt = [gpu.xp.full(size, 0xFF, np.uint8) for _ in range(4)]
+    quantized(512, 1024, "q4_k", gpu, seed=2)
+    stream.synchronize()
+    check(y, x, dense)
+
+
+def test_running_out_of_memory_leaves_the_process_usable(gpu):
+    w, dense = quantized(1 << 16, 32, "int4", gpu)
+    x = gpu.upload(gaussian((1, 32), FLOAT16))
+    wide, _ = quantized(1, 1 << 16, "int4", gpu)
+    repeated = gpu.xp.broadcast_to(x[0, :1], (1 << 24, 1 << 16))
+    for too_large in (
+        lambda: cuqmv.linear(repeated[:, :32], w),  # Its result
+        lambda: cuqmv.linear(repeated, wide),  # Its scratch memory
+        lambda: gpu.lasting((1 << 20, 1 << 21)),
+    ):
+        with pytest.raises(MemoryError):
+            too_large()
+        check(cuqmv.linear(x, w), x, dense)
+
+
+def test_x_on_another_gpu(gpu, monkeypatch):
+    w, _ = quantized(16, 64, "int4", gpu)
+    x, other = gpu.upload(gaussian((1, 64))), copy.copy(gpu)
+    other.index, other.name = 1, "cuda:1"  # So that one GPU is enough.
+    monkeypatch.setattr(w, "_device", other)
+    with pytest.raises(ValueError, match=r"x is on cuda:0 but the weight is on cuda:1.*w\.to"):
+        cuqmv.linear(x, w)
 
 
 def test_multiplying_straight_after_packing(gpu):

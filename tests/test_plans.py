@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 
 import cuqmv
 from cuqmv import _plan
-from cuqmv._arrays import BFLOAT16, FLOAT16, FLOAT32
+from cuqmv._arrays import FLOAT16, FLOAT32
 from cuqmv._formats import GGML_FORMATS
 from tests.support import (
+    BFLOAT16,
     CARDS,
+    CLUSTERS,
     DTYPES,
     all_formats,
     check,
@@ -33,7 +35,7 @@ FORMATS = all_formats()
         ("q5_k", 70, 2304, 13, BFLOAT16),
         ("int4", 270, 1030, 19, FLOAT16),
         ("q6_k", 21, 1024, 35, FLOAT32),
-        ("q4_0", 37, 800, 163, BFLOAT16),
+        ("q4_0", 37, 544, 227, BFLOAT16),
     ],
     ids=str,
 )
@@ -58,7 +60,7 @@ def test_every_mma_plan_with_clusters(kernels, monkeypatch, tokens):
         check(multiply(x, w), x, dense)
 
 
-@pytest.mark.parametrize("threshold", [4, 8, 16, 32, 48, 64, 96, 128, 160, 256])
+@pytest.mark.parametrize("threshold", [4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256])
 @settings(max_examples=3)
 @given(n=st.integers(1, 140), k=st.integers(1, 600), dtype=st.sampled_from(DTYPES))
 def test_both_sides_of_each_threshold(kernels, threshold, n, k, dtype):
@@ -66,6 +68,26 @@ def test_both_sides_of_each_threshold(kernels, threshold, n, k, dtype):
     for tokens in threshold - 1, threshold, threshold + 1:
         x = gaussian((tokens, k), dtype, tokens)
         check(multiply(x, w), x, dense)
+
+
+def test_the_largest_clusters(kernels, monkeypatch):
+    monkeypatch.setattr(kernels, "facts", kernels.facts._replace(processors=132, clusters=CLUSTERS))
+    w, dense = quantized(150, 2100, "int4", kernels)
+    x = gaussian((17, 2100), BFLOAT16)
+    for _ in each_plan(w, x, lambda plan: plan.splits > 3 and plan.consumers < 16):
+        check(multiply(x, w), x, dense)
+
+
+@pytest.mark.parametrize("wgmma", [True, False])
+def test_a_last_wave_cut_into_parts(kernels, monkeypatch, wgmma):
+    monkeypatch.setattr(kernels, "facts", kernels.facts._replace(processors=4, wgmma=wgmma))
+    w, dense = quantized(1050, 300, "int4", kernels)
+    x = gaussian((18, 300), BFLOAT16)
+    plans = 0
+    for _ in each_plan(w, x, lambda plan: plan._places[2] > 1):
+        check(multiply(x, w), x, dense)
+        plans += 1
+    assert plans
 
 
 def test_more_token_tiles_than_a_band(kernels):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import cuqmv
-from cuqmv._arrays import BFLOAT16, FLOAT16, FLOAT32, to_numpy
-from tests.support import DTYPES, LAYOUTS, check, gaussian, quantized, strided
+from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
+from tests.support import BFLOAT16, DTYPES, LAYOUTS, check, gaussian, quantized, strided
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import cuqmv
-from cuqmv._arrays import BFLOAT16
 from cuqmv.testing import assert_snr, snr_db
 from tests.emulator import Emulator
-from tests.support import formula, gaussian, pack_arguments, strided
+from tests.support import BFLOAT16, formula, gaussian, pack_arguments, strided
 
 # Each is a piece of the source, and what replaces it.
 FAULTS = {

@@ -6,10 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cuqmv
-from cuqmv._arrays import BFLOAT16, FLOAT16, FLOAT32, to_numpy
+from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
 from cuqmv._formats import FORMAT_NAMES, GROUP_SIZES
 from cuqmv.testing import assert_snr
 from tests.support import (
+    BFLOAT16,
     DTYPES,
     SCHEMES,
     WIDTHS,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from cuqmv._arrays import Shape
-from cuqmv._devices import Device
+from cuqmv._devices import Device, Gpu
 
 
 class Entry(NamedTuple):
@@ -32,7 +32,10 @@ class Checkpoint(Mapping[str, Any]):
                 f"no tensor {name!r}" + "".join(f"; the closest is {c!r}" for c in close)
             )
         with self._device.current():
-            return self._entries[name].read(self._device)
+            tensor = self._entries[name].read(self._device)
+        if isinstance(self._device, Gpu):
+            self._device.synchronize()  # It may be used on any stream.
+        return tensor
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self._entries else default

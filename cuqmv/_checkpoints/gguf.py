@@ -6,9 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-import numpy as np
-
-from cuqmv._arrays import BFLOAT16, Array, DType
+from cuqmv._arrays import Array, DType, named_dtype
 from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._checkpoints.files import File, quoted
 from cuqmv._checkpoints.ggml_blocks import take_apart
@@ -20,7 +18,7 @@ from cuqmv._weight import QuantizedWeight, from_plain
 
 _QUANTIZED = {2: "q4_0", 3: "q4_1", 6: "q5_0", 7: "q5_1", 8: "q8_0"}
 _QUANTIZED |= {12: "q4_k", 13: "q5_k", 14: "q6_k"}
-_ARRAYS = {0: "f4", 1: "f2", 24: "i1", 25: "i2", 26: "i4", 27: "i8", 28: "f8", 30: BFLOAT16}
+_ARRAYS = {0: "f4", 1: "f2", 24: "i1", 25: "i2", 26: "i4", 27: "i8", 28: "f8", 30: "bfloat16"}
 _UNSUPPORTED = {9: "Q8_1", 10: "Q2_K", 11: "Q3_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS"}
 _UNSUPPORTED |= {18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS"}
 _UNSUPPORTED |= {29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0"}
@@ -93,7 +91,7 @@ def _describe(file: File, tensor: Tensor) -> tuple[Entry, int]:
         return Entry(shape, type, False, refuse)
 
     if tensor.type in _ARRAYS:
-        dtype = np.dtype(_ARRAYS[tensor.type])
+        dtype = named_dtype(_ARRAYS[tensor.type])
         entry = Entry(shape, dtype.name, False, partial(_read_array, file, tensor, dtype))
         return entry, math.prod(shape) * dtype.itemsize
     if tensor.type not in _QUANTIZED:

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 import cuqmv
-from cuqmv._arrays import BFLOAT16, Array, to_numpy
+from cuqmv._arrays import Array, named_dtype, to_numpy
 from cuqmv._devices import CPU, Device, NoGpuError, find_gpu
 from cuqmv._weight import QuantizedWeight
 
@@ -73,7 +73,11 @@ def _measure(w: QuantizedWeight, device: Device) -> Iterator[tuple[int, float, f
     dense = w._stored.dense_rows(checked).astype(np.float64)  # type: ignore[union-attr]
     w = w.to(device.name)
     for tokens in _TOKENS:
-        x = np.random.default_rng(tokens).standard_normal((tokens, w.shape[1])).astype(BFLOAT16)
+        x = (
+            np.random.default_rng(tokens)
+            .standard_normal((tokens, w.shape[1]))
+            .astype(named_dtype("bfloat16"))
+        )
         on_device = device.upload(x)
         start = time.perf_counter()
         y = cuqmv.linear(on_device, w)

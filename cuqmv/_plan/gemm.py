@@ -4,15 +4,14 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
-from cuqmv._arrays import NUMBERS, ceil_div
+from cuqmv._arrays import ceil_div, number
 from cuqmv._devices import Facts, Launch
 from cuqmv._formats import NO_OFFSET, Fixed, Format, Integers
 from cuqmv._layout import tile_bytes
 from cuqmv._plan.work import (
-    L2_BYTES_PER_NS,
     MEMORY_BYTES_PER_NS,
     SharedMemory,
     Work,
@@ -23,12 +22,12 @@ from cuqmv._plan.work import (
     overlaps,
     pack_integers,
     product_kernel,
-    shared_budget,
     terms,
 )
 from cuqmv._source import Kernel
 
 _PRODUCERS = 4
+_BOX_BYTES_PER_NS = 70  # From L2 into one SM.
 _PIECE_ROWS, _PIECE_BYTES = 32, 2048  # Of one strip's sums.
 
 # Slots of weights and of x, the best first. One of weights lasts as long as four of x.
@@ -48,7 +47,7 @@ _MMA_TILINGS = [Tiling(32), Tiling(64), Tiling(96), Tiling(64, 2)]
 
 # By the warps that an SM may hold: a wgmma consumer's registers, once the producers have given
 # theirs away. Routed ones have none to spare.
-_DONATED_REGISTERS = {24: 88, 20: 112, 16: 160, 12: 232}
+_DONATED_REGISTERS = {20: 112, 16: 160, 12: 232}
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,6 @@ class GemmPlan:
     consumers: int
     ways: int  # The warps that share a strip.
     splits: int  # The blocks of a cluster.
-    resident: int  # Blocks to an SM.
     weight_slots: int
     x_slots: int
 
@@ -91,7 +89,7 @@ class GemmPlan:
 
     @cached_property
     def launch(self) -> Launch:
-        places = math.prod(self.tiles)
+        places = self._places[1]
         clusters = places if self._share else min(places, self._room)
         return Launch(
             self.kernel([self.work]),
@@ -108,7 +106,7 @@ class GemmPlan:
         blocks = self.launch.blocks
         return pack_integers(
             *(*self._layout[1], blocks, blocks // self.splits, self.work.strips, *self.tiles),
-            *(self.tile_tokens, self.splits, log2(self.ways), self._share),
+            *(*self._places, self.tile_tokens, self.splits, log2(self.ways), self._share),
         )
 
     def kernel(self, works: Sequence[Work]) -> Kernel:
@@ -116,7 +114,7 @@ class GemmPlan:
 
     def divided(self, works: Sequence[Work]) -> "list[GemmPlan | None]":
         """Plans with the same blocks for the segments of this work."""
-        block = self.consumers, self.ways, self.resident, self.splits
+        block = self.consumers, self.ways, self.splits
         return [_fit(work, self.facts, self.tiling, *block) for work in works]
 
     def cost(self) -> float:
@@ -127,35 +125,46 @@ class GemmPlan:
             tokens = math.ceil(mean + math.sqrt(mean))
             token_tiles = min(work.experts, work.tokens) * ceil_div(tokens, self.tile_tokens)
         places, tile = self.tiles[0] * token_tiles, tile_bytes(work.format)
-        turns = ceil_div(places, self._room)
+        turns: float = ceil_div(places, self._room)
         columns = ceil_div(work.columns, self.splits)
 
-        # Blocks pile up on an SM that has room for two, even while others are idle.
-        tiles = strips * ceil_div(columns, self.ways) * self.ways * self.resident
-        multiplying = tiles * self._tile_time()
+        multiplying = strips * ceil_div(columns, self.ways) * self.ways * self._tile_time()
         x_bytes = 512 * min(rows, tokens * terms(work.dtype))
-        arriving = self.resident * columns * (strips * tile + x_bytes) / L2_BYTES_PER_NS
-        reading = work.strips * work.columns * tile / MEMORY_BYTES_PER_NS / turns
-        busy = overlapped(multiplying, arriving, reading * max(min(work.experts, token_tiles), 1))
+        arriving = columns * (strips * tile + x_bytes) / _BOX_BYTES_PER_NS
+        matrices = min(work.experts, token_tiles) or 1
+        reading = matrices * work.strips * work.columns * tile / MEMORY_BYTES_PER_NS / turns
+        busy = overlapped(multiplying, arriving, reading)
         if self.weight_slots == 1:
             busy += 1500 * columns
 
-        ending = strips * rows * self.ways * (1.6 if self.splits > 1 else 0.8)
-        return float(turns * (busy + ending + 2500 * bool(self._share)) + 2500 * (not self._share))
+        ending = strips * rows * self.ways * (2.6 if self.splits > 1 else 1.7)
+        if (parts := self._places[2]) > 1:  # Fewer warps are less efficient.
+            turns -= 0.75 * (1 - 1 / parts)
+        return turns * (busy + ending + 2200 * bool(self._share) + 125 * self.splits)
 
     def _tile_time(self) -> float:
-        """An SM's time for one tile. Multiplying slows the dequantizing down."""
+        """An SM's time for one tile. While wgmma runs, other instructions go at half speed."""
         work, rows = self.work, self.tiling.rows
-        dequantizing = 0.19 * _instructions(work.format)
-        dequantizing *= 1 + 8 / (self.consumers * self.resident) ** 2
+        dequantizing = 0.16 * _instructions(work.format) * (1 + 20 / self.consumers**2)
         if _uses_wgmma(work, self.facts):
-            return max(1.14 * rows, dequantizing + 0.57 * rows)
-        return overlapped(dequantizing, 2.3 * rows * terms(work.dtype))
+            return max(1.14 * rows, dequantizing + 0.6 * rows)
+        return dequantizing + 1.9 * rows * terms(work.dtype)
 
     @property
     def _room(self) -> int:
         """The clusters that the GPU holds at once."""
-        return self.facts.room(self.splits, self.resident)
+        return self.facts.room(self.splits)
+
+    @property
+    def _places(self) -> tuple[int, int, int]:
+        """The whole places, all places, and the parts that the others were cut into."""
+        places, warpgroups = math.prod(self.tiles), self.consumers // 4
+        last_wave = places % self._room
+        if self._share or self.work.experts or not 0 < last_wave < places:
+            return places, places, 1
+        fitting = range(1, self._room // last_wave + 1)
+        parts = max(count for count in fitting[:warpgroups] if warpgroups % count == 0)
+        return places - last_wave, places + last_wave * (parts - 1), parts
 
     @property
     def _share(self) -> int:
@@ -180,11 +189,12 @@ def tilings(work: Work, facts: Facts) -> list[Tiling]:
     """Those that are worth weighing for this many tokens or fewer."""
     # Totals for a second term, many scales, or routed rows take registers that large tiles need.
     if _uses_wgmma(work, facts):
-        listed, most = _WGMMA_TILINGS, 160 if work.experts else 256
+        listed, most = _WGMMA_TILINGS, 128 if work.experts else 256
     elif terms(work.dtype) > 1:
         listed, most = _MMA_TILINGS, 64
     else:
-        listed, most = _MMA_TILINGS, 96 if is_bulky(work.format) or work.experts else 128
+        crowded = is_bulky(work.format) or work.experts or facts.capability >= 100
+        listed, most = _MMA_TILINGS, 96 if crowded else 128
     rows = work.tokens * terms(work.dtype)
     return [t for t in listed if t.rows * t.warp_strips <= most and t.rows < rows + 32]
 
@@ -195,7 +205,7 @@ def kernel(works: Sequence[Work], tiling: Tiling, facts: Facts) -> Kernel:
     if _uses_wgmma(works[0], facts):
         loop, last = "WgmmaLoop", 0 if works[0].experts else _DONATED_REGISTERS[warps]
     jobs = [
-        f"Gemm<{loop}<{w.format.cuda}, {NUMBERS[w.dtype]}, {tiling.rows}, {last}>, "
+        f"Gemm<{loop}<{w.format.cuda}, {number(w.dtype)}, {tiling.rows}, {last}>, "
         f"{card(facts)}, {w.cuda_epilogue}>"
         for w in works
     ]
@@ -203,30 +213,40 @@ def kernel(works: Sequence[Work], tiling: Tiling, facts: Facts) -> Kernel:
 
 
 def plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
-    # Consumers, ways, and blocks to an SM.
-    blocks = [(8, 1, 1), (8, 2, 1), (8, 4, 1)]
-    if _uses_wgmma(work, facts):
-        blocks = [(8, 1, 1), (12, 1, 1), (16, 1, 1), (8, 1, 2), (8, 2, 1), (16, 2, 1), (16, 4, 1)]
+    # Consumers, and ways.
+    blocks = [(8, 1), (8, 2), *([(12, 1), (16, 1)] if _uses_wgmma(work, facts) else [(8, 4)])]
     sizes = [size for size in range(1, min(work.columns, 8) + 1) if facts.room(size)]
-    for tiling, block, splits in itertools.product(tilings(work, facts), blocks, sizes):
-        if (block[0] + _PRODUCERS) * block[2] <= _most_warps(work, tiling, facts):
-            plan = _fit(work, facts, tiling, *block, splits)
+    for tiling, (consumers, ways) in itertools.product(tilings(work, facts), blocks):
+        if consumers + _PRODUCERS > _most_warps(work, tiling, facts):
+            continue
+        for splits in sizes:
+            plan = _fit(work, facts, tiling, consumers, ways, splits)
             if plan:
                 yield plan
+                if math.prod(plan.tiles) * splits > 2 * facts.processors:
+                    break  # There is already work enough for every SM.
 
 
 def _fit(
-    work: Work, facts: Facts, tiling: Tiling, consumers: int, ways: int, resident: int, splits: int
+    work: Work, facts: Facts, tiling: Tiling, consumers: int, ways: int, splits: int
 ) -> GemmPlan | None:
+    depth = _deepest(work._replace(tokens=0, strips=0, k=0), facts, tiling, consumers, ways, splits)
+    return depth and GemmPlan(work, facts, tiling, consumers, ways, splits, *depth)
+
+
+@cache
+def _deepest(
+    work: Work, facts: Facts, tiling: Tiling, consumers: int, ways: int, splits: int
+) -> tuple[int, int] | None:
     """The deepest rings that fit, and that the ways share out evenly."""
     if _uses_wgmma(work, facts):
         depths = [(w, x) for w, x in _DEPTHS if w % ways == x // 4 % ways == 0]
     else:
         depths = [(w, x) for w, x in _MMA_DEPTHS if x % ways == 0]
     for depth in depths:
-        plan = GemmPlan(work, facts, tiling, consumers, ways, splits, resident, *depth)
-        if plan._layout[0] <= shared_budget(facts, resident):
-            return plan
+        plan = GemmPlan(work, facts, tiling, consumers, ways, splits, *depth)
+        if plan._layout[0] <= facts.shared_bytes:
+            return depth
     return None
 
 
@@ -241,7 +261,7 @@ def _in_pairs(format: Format) -> bool:
 
 def _instructions(format: Format) -> int:
     """Of a warp, for one tile."""
-    return (430 if _in_pairs(format) else 560) + 50 * (format.bits > 4) + 7 * format.tile_groups
+    return (425 if _in_pairs(format) else 565) + 75 * (format.bits > 4) + 7 * format.tile_groups
 
 
 def is_bulky(format: Format) -> bool:
@@ -251,10 +271,8 @@ def is_bulky(format: Format) -> bool:
 
 
 def _most_warps(work: Work, tiling: Tiling, facts: Facts) -> int:
-    """On an SM. With 24, each thread has 80 registers, and with 12 it has 168."""
-    rows = tiling.rows + 32 * is_bulky(work.format) + 32 * bool(work.experts)
+    """On an SM. With 20, 16 and 12 warps, a thread starts with 96, 128 and 168 registers."""
     if not _uses_wgmma(work, facts):
         return 12
-    if work.experts:
-        return 24 if rows <= 64 else 20 if rows <= 96 else 16 if rows <= 160 else 12
-    return 24 if rows <= 64 else 20 if rows <= 128 else 16 if rows <= 192 else 12
+    rows = tiling.rows + 32 * is_bulky(work.format) + 128 * bool(work.experts)
+    return 20 if rows <= 128 else 16 if rows <= 192 else 12

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from cuqmv._arrays import NUMBERS, DType, ceil_div
+from cuqmv._arrays import DType, ceil_div, number
 from cuqmv._devices import Facts, Launch
 from cuqmv._formats import TILE_K, Format
 from cuqmv._layout import tile_bytes
@@ -28,7 +28,7 @@ from cuqmv._source import Kernel
 _TOKEN_BUCKETS = (1, 2, 3, 4, 8, 16)
 _PRODUCERS = 2
 # Consumers, and blocks to an SM. The smallest are for cards with little shared memory.
-_BLOCKS = ((12, 2), (10, 2), (8, 2), (8, 1), (12, 1), (16, 1), (4, 1), (2, 1))
+_BLOCKS = ((8, 2), (8, 1), (12, 1), (16, 1), (4, 1), (2, 1))
 _SUMS_BYTES = 20 << 10  # More than this would crowd out the rings.
 _X_ROUNDS = 3  # x queues behind the weights, so it too must be asked for well ahead.
 
@@ -47,6 +47,11 @@ class MatvecPlan:
     @property
     def blocks(self) -> int:
         return _batches(self.work) * self.clusters * self.splits
+
+    @property
+    def takes_turns(self) -> bool:
+        """See kernels_cu/turns.cuh. A routed kernel cannot fetch ahead."""
+        return self.resident > 1 and overlaps(self.facts) and not self.work.experts
 
     @cached_property
     def launch(self) -> Launch:
@@ -104,8 +109,10 @@ class MatvecPlan:
         busy = overlapped(multiplying, reading, arriving)
 
         # A kernel that shares the SM with the one before it has part of its weights already.
-        hidden = self.resident > 1 and overlaps(self.facts)
-        start = 1500 * (1 - self.weight_slots / rounds if hidden else 1)
+        # One that does not frees SMs one by one, and the next kernel's blocks then pile up on them.
+        start = 1500 * (1 - self.weight_slots / rounds) if self.takes_turns else 1500
+        if overlaps(self.facts) and not self.takes_turns:
+            busy *= 1.25
         return float(waves * (busy + start + 1500 + (200 + 50 * rows) * (self.splits > 1)))
 
     @cached_property
@@ -129,7 +136,7 @@ def most_tokens(dtype: DType) -> int:
 
 def kernel(works: Sequence[Work], facts: Facts) -> Kernel:
     jobs = [
-        f"Matvec<{w.format.cuda}, {NUMBERS[w.dtype]}, {_bucket(w)}, {_folds(w.format, _rows(w))}, "
+        f"Matvec<{w.format.cuda}, {number(w.dtype)}, {_bucket(w)}, {_folds(w.format, _rows(w))}, "
         f"{card(facts)}, {w.cuda_epilogue}>"
         for w in works
     ]

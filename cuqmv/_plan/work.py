@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from cuqmv._arrays import FLOAT32, NUMBERS, DType, ceil_div
+from cuqmv._arrays import FLOAT32, DType, ceil_div, number
 from cuqmv._devices import Facts
 from cuqmv._formats import STRIP_CHANNELS, TILE_K, Format
 from cuqmv._layout import tile_bytes
@@ -35,7 +35,7 @@ class Work(NamedTuple):
 
     @property
     def cuda_epilogue(self) -> str:
-        return f"{self.epilogue}<{NUMBERS[self.result or self.dtype]}>"
+        return f"{self.epilogue}<{number(self.result or self.dtype)}>"
 
     @property
     def columns(self) -> int:
@@ -58,7 +58,7 @@ def overlaps(facts: Facts) -> bool:
 
 def overlapped(*times: float) -> float:
     """Things that happen at once take a little longer than the slowest."""
-    return float(sum(time**4 for time in times) ** 0.25)
+    return float(sum(time**6 for time in times) ** (1 / 6))
 
 
 def shared_budget(facts: Facts, resident: int) -> int:

@@ -2,18 +2,19 @@
 
 import ctypes
 import hashlib
+import math
 import os
 import re
 import struct
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from cuqmv import _source
-from cuqmv._devices import Facts, Gpu
+from cuqmv._devices import TURNSTILES_SHAPE, Facts, Gpu
 
 HERE = Path(__file__).parent
 BUILT = HERE.parent.parent / "build" / "emulator"
@@ -62,8 +63,12 @@ class Emulator(Gpu):
 
     def __init__(self, edit=lambda text: text):
         # So few processors that small weights already give each block several strips.
-        clusters = (2, 1, 0, 0, 0, 0, 0), (4, 2, 0, 0, 0, 0, 0)
+        clusters = 2, 1, 0, 0, 0, 0, 0
         self.facts = Facts(90, 4, clusters, 227 << 10, overlap=True, wgmma=True)
+        # One block too many has entered the first, so that a wait there has to give up.
+        self.counts = np.zeros(math.prod(TURNSTILES_SHAPE) + 128, np.uint8)
+        self.turnstiles = -(-self.address(self.counts) // 128) * 128
+        self.counts[self.turnstiles - self.address(self.counts)] = 1
         self.edit = edit
         self.kernels = {}
 
@@ -72,8 +77,26 @@ class Emulator(Gpu):
         array.reshape(-1).view(np.uint8)[:] = 0xFF
         return array
 
-    def address(self, array):
-        return array.ctypes.data
+    def lasting(self, shape):
+        return self.empty(shape, np.uint8)
+
+    def wrap(self, *description):
+        raise AssertionError("no other library has arrays on the emulator")
+
+    def stream(self):
+        return 0
+
+    def on_stream(self, stream):
+        return nullcontext()
+
+    def wait_for(self, stream):
+        pass
+
+    def hold(self, arrays):
+        pass
+
+    def bind(self, launch, arguments):
+        return lambda stream: self.launch(launch, arguments.raw)
 
     def compile(self, kernel):
         if kernel not in self.kernels:
@@ -105,7 +128,7 @@ class Emulator(Gpu):
         assert address % 16 == stride % 16 == 0
         assert stride >= 2 * shape[1]
         assert 0 < box_rows <= 256
-        return struct.pack("5q", address, stride, *shape, box_rows)
+        return struct.pack("5q88x", address, stride, *shape, box_rows)
 
     def synchronize(self):
         pass

@@ -107,6 +107,7 @@ inline void arrive_after_copies(Shared at) { emulator::arrive_after_copies(point
 inline bool phase_is_over(Shared at, u32 parity) {
   return emulator::phase_is_over(pointer(at), parity);
 }
+inline bool phase_is_over_now(Shared at, u32 parity) { return phase_is_over(at, parity); }
 
 inline void wait_for_copies() {}
 inline void copy_async(Shared to, const u8* from, int bytes = 16) {
@@ -130,6 +131,8 @@ inline void store_async(Shared to, SumFragment sums, Shared barrier) {
   emulator::count_bytes(there(barrier), sizeof(sums));
 }
 
+inline u32 processor() { return blockIdx.x % 3; }
+inline void pause() {}
 inline void fence_async() {}
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
