@@ -15,7 +15,10 @@ demo: $(VENV)/has-run-$(CUDA)
 # The tests compile kernels with NVRTC, which needs no driver.
 DEV := $(VENV)/has-dev-$(or $(CUDA),cuda13)
 
-test: lint
+# What the tests of other libraries' arrays and of the examples need. Without one, its tests skip.
+FRAMEWORKS ?= torch==2.13.0 'jax$(if $(CUDA),[$(CUDA)])' transformers
+
+test: lint $(VENV)/has-frameworks
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 12
 
 lint: $(DEV)
@@ -42,6 +45,10 @@ $(BIN)/pip:
 
 $(VENV)/has-run-$(CUDA): pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e '.$(if $(CUDA),[$(CUDA)])'
+	touch $@
+
+$(VENV)/has-frameworks: Makefile $(DEV)
+	$(BIN)/pip install -q pip $(FRAMEWORKS)
 	touch $@
 
 $(VENV)/has-dev-%: pyproject.toml | $(BIN)/pip

@@ -93,6 +93,8 @@ struct Matvec {
 
   DEVICE void run() const {
     Card::let_next_kernel_start();
+    // A block with no work holds its SM's room, or later kernels would put two blocks there.
+    if (strips == 0) return Card::wait_for_previous_kernel();
     set_up();
     __syncthreads();
     if (warp == consumers) fetch_weights();

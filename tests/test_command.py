@@ -71,4 +71,4 @@ def test_the_wheel_is_complete(tmp_path):
 
 def test_importing_loads_no_gpu_library(tmp_path):
     modules = python(tmp_path, ROOT, "-c", "import sys, cuqmv; print(*sys.modules)").split()
-    assert not {"cupy", "cuda.bindings", "torch", "jax", "rich"} & set(modules)
+    assert not {"cupy", "cuda.bindings", "torch", "jax", "rich", "ml_dtypes"} & set(modules)

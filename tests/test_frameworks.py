@@ -1,7 +1,5 @@
 """Arrays of other libraries: they come in without a copy, and results come back in their type."""
 
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -27,11 +25,6 @@ MAKERS = pytest.mark.parametrize("make", [to_torch, to_jax], ids=["torch", "jax"
 
 def host(array):
     return on_host(array, "the result")
-
-
-def test_importing_cuqmv_imports_no_framework():
-    program = "import sys, cuqmv; print(sys.modules.keys() & {'torch', 'jax', 'cupy', 'ml_dtypes'})"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 
 @MAKERS

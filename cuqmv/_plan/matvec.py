@@ -50,8 +50,7 @@ class MatvecPlan:
 
     @property
     def takes_turns(self) -> bool:
-        """See kernels_cu/turns.cuh. A routed kernel cannot fetch ahead."""
-        return self.resident > 1 and overlaps(self.facts) and not self.work.experts
+        return _takes_turns(self.work, self.facts, self.resident)
 
     @cached_property
     def launch(self) -> Launch:
@@ -93,7 +92,7 @@ class MatvecPlan:
     def cost(self) -> float:
         work, rows, tile = self.work, _rows(self.work), tile_bytes(self.work.format)
         strips, columns = _shares(work, self.clusters)[1], ceil_div(work.columns, self.splits)
-        blocks = self.blocks
+        blocks = min(self.blocks, _batches(work) * work.strips // work.joined * self.splits)
         waves = ceil_div(blocks, self.facts.processors)
         rounds = ceil_div(strips * columns, self.consumers)
 
@@ -151,12 +150,13 @@ def plans(work: Work, facts: Facts) -> Iterator[MatvecPlan]:
         # Whole waves of blocks, as few as leave room for each block's sums.
         wave, batches = facts.room(splits), _batches(work)
         fewest = ceil_div(work.strips * _sum_slot_bytes(work), _SUMS_BYTES)
-        clusters = min(
-            ceil_div(fewest * batches, wave) * wave // batches, work.strips // work.joined
-        )
+        clusters = ceil_div(fewest * batches, wave) * wave // batches
         for consumers, resident in _BLOCKS:
             if (consumers + _PRODUCERS) * resident <= most_warps:
-                plan = _fit(work, facts, clusters, splits, consumers, resident)
+                most = (
+                    clusters if _takes_turns(work, facts, resident) else work.strips // work.joined
+                )
+                plan = _fit(work, facts, min(clusters, most), splits, consumers, resident)
                 if plan:
                     yield plan
 
@@ -192,15 +192,20 @@ def _fit(
     return None
 
 
+def _takes_turns(work: Work, facts: Facts, resident: int) -> bool:
+    """See kernels_cu/turns.cuh. A routed kernel cannot fetch ahead."""
+    return resident > 1 and overlaps(facts) and not work.experts
+
+
 def _batches(work: Work) -> int:
     """With experts, each token is a batch of its own."""
     return work.tokens if work.experts else 1
 
 
 def _shares(work: Work, clusters: int) -> tuple[int, int]:
-    """The fewest and the most strips of a cluster."""
+    """The fewest and the most strips of a cluster that has any."""
     results = work.strips // work.joined
-    return results // clusters * work.joined, ceil_div(results, clusters) * work.joined
+    return max(results // clusters, 1) * work.joined, ceil_div(results, clusters) * work.joined
 
 
 def _bucket(work: Work) -> int:
