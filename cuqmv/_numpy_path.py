@@ -50,7 +50,7 @@ def gather_linear(x: Array, w: Plain, ids: Array, out: Array, is_new: bool) -> N
 
 
 def _sums(x: Array, w: Plain, *addends: Array | None) -> Array:
-    n, k = w.shape
+    n, k = w.shape[0], x.shape[-1]
     tokens = np.asarray(x).reshape(-1, k).astype(np.float32, copy=False)
     flat = np.empty((len(tokens), n), np.float32)
     for rows in row_slices(n, k, np):

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from cuqmv._arrays import Array, Shape, row_slices
 from cuqmv._formats import NO_OFFSET, WHOLE_ROW, Format
+from cuqmv._order import Order
 from cuqmv._streams import from_stream, in_blocks, to_stream
 
 
@@ -19,6 +20,7 @@ class Plain:
     format: Format
     shape: Shape  # (N, K), or (E, N, K) with the rows of all experts one after another.
     streams: Mapping[str, Array]
+    order: Order | None = None  # With one, `shape` counts the stored columns.
 
     @classmethod
     def build(
@@ -44,7 +46,7 @@ class Plain:
 
     def converted(self, convert: Callable[[Array], Array]) -> "Plain":
         streams = {name: convert(stream) for name, stream in self.streams.items()}
-        return Plain(self.format, self.shape, streams)
+        return replace(self, streams=streams)
 
     def expert(self, index: int) -> "Plain":
         n = self.shape[1]
@@ -64,11 +66,11 @@ class Plain:
         dense *= scales
         if format.offsets != NO_OFFSET:
             dense += offsets
-        return dense.reshape(len(codes), -1)[:, :k]
+        return dense.reshape(len(codes), -1)[:, self.order.places if self.order else slice(k)]
 
     def write_dense(self, dense: Array, ids: Array | None = None) -> None:
         """All rows, or those that `ids` names, into a contiguous array."""
-        k = self.shape[-1]
+        k = dense.shape[-1]
         flat, chosen = dense.reshape(-1, k), None if ids is None else ids.ravel()
         for rows in row_slices(len(flat), k, np):
             flat[rows] = self.dense_rows(rows if chosen is None else chosen[rows])

@@ -11,6 +11,7 @@ from cuqmv._tiled import Tiled, count_strips
 MAX_PARTS = 4
 
 ROUTES = struct.Struct("Q2q2Q4i")
+_SCATTER = struct.Struct("Qi4x")
 _HEAD = struct.Struct("Qq2i")
 _PART = struct.Struct("Q2ifQ2q")
 _ADDEND = struct.Struct("Q3q")
@@ -18,6 +19,7 @@ _ACTIVATION = struct.Struct("i0q")
 _ADDEND_TYPES = None, "F16", "BF16", "F32"
 
 NO_ADDEND = bytes(_ADDEND.size)
+NO_SCATTER = bytes(_SCATTER.size)
 _NO_ROUTES = bytes(ROUTES.size)
 _UNUSED_PART = _PART.pack(0, 0, 2**31 - 1, 1.0, 0, 0, 0) + NO_ADDEND
 
@@ -42,6 +44,11 @@ def pack_addend(rows: Rows, dtype: DType) -> bytes:
     return _ADDEND.pack(*rows, _ADDEND_TYPES.index(number(dtype)))
 
 
+def pack_scatter(w: Tiled) -> bytes:
+    assert w.order
+    return _SCATTER.pack(w.gpu.address(w.order_tables), w.order.k)
+
+
 def pack_problem(
     x: Rows,
     tokens: int,
@@ -50,6 +57,7 @@ def pack_problem(
     residual: bytes = NO_ADDEND,
     routes: bytes = _NO_ROUTES,
     activation: int = 0,
+    scatter: bytes = NO_SCATTER,
 ) -> bytes:
     packed, first_strip = _HEAD.pack(x.address, x.token_stride, tokens, parts[0].w.shape[-1]), 0
     for w, y, bias in parts:
@@ -58,4 +66,4 @@ def pack_problem(
         )
         first_strip += count_strips(w.shape[-2:])
     packed += _UNUSED_PART * (MAX_PARTS - len(parts))
-    return packed + residual + routes + _ACTIVATION.pack(activation)
+    return packed + residual + routes + scatter + _ACTIVATION.pack(activation)

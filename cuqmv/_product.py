@@ -6,18 +6,20 @@ from typing import Any
 
 from cuqmv import _plan
 from cuqmv._activations import ACTIVATIONS
-from cuqmv._arrays import FLOAT32, Array, DType, number
-from cuqmv._devices import Gpu, Launch
+from cuqmv._arrays import FLOAT32, Array, DType, ceil_div, number
+from cuqmv._devices import Facts, Gpu, Launch
 from cuqmv._plan import Work
 from cuqmv._plan.gemm import GemmPlan
 from cuqmv._problem import (
     MAX_PARTS,
     NO_ADDEND,
+    NO_SCATTER,
     RESIDUAL_AT,
     ROUTES,
     Part,
     pack_addend,
     pack_problem,
+    pack_scatter,
     part_addresses,
 )
 from cuqmv._replay import Box, Recording
@@ -29,12 +31,18 @@ GROUP_BY_EXPERT = Kernel("routes.cuh", "group_by_expert")
 
 _MAX_SEGMENTS = 3  # Each adds its whole code to the kernel.
 _GATE_ARGUMENTS = struct.Struct("3Q3q2i")
+_REORDER_ARGUMENTS = struct.Struct("2Q2q2i")
+_MOST_WINDOW = 16384
 _BATCH_BYTES = 12
 _X_ARGUMENTS = struct.Struct("128si60x")
 
 
 def gate_kernel(dtype: DType) -> Kernel:
     return Kernel("activations.cuh", f"gate<{number(dtype)}>")
+
+
+def reorder_kernel(facts: Facts) -> Kernel:
+    return Kernel("scatter.cuh", f"reorder<{_plan.card(facts)}>")
 
 
 def linear(
@@ -47,11 +55,11 @@ def linear(
 ) -> Recording | None:
     """Gives a recording if the call was a single launch."""
     with Stage(weights[0].gpu) as stage:
-        operands = stage.operands(x)
+        operands = stage.operands(x, padded=any(w.order for w in weights))
         packed = [_addend(stage, bias) for bias in biases]
         added = _addend(stage, residual, outs[0])
         results = [stage.result(out, are_new) for out in outs]
-        recording = _multiply(operands, x, list(map(Part, weights, results, packed)), added)
+        recording = _multiply(stage, operands, x, list(map(Part, weights, results, packed)), added)
         return None if stage.used_scratch else recording
 
 
@@ -64,19 +72,19 @@ def glu(
     is_new: bool,
 ) -> Recording | None:
     gate, up = weights
-    gpu, (n, k), which = gate.gpu, gate.shape, list(ACTIVATIONS).index(activation)
-    tokens = x.size // k
+    gpu, n, which = gate.gpu, gate.shape[0], list(ACTIVATIONS).index(activation)
+    tokens = x.size // x.shape[-1]
     with Stage(gpu) as stage:
-        operands = stage.operands(x)
+        operands = stage.operands(x, padded=any(w.order for w in weights))
         packed = [_addend(stage, bias) for bias in biases]
         y = stage.result(out, is_new)
-        if gate.format.cuda == up.format.cuda:
+        if _arrange([gate, up]) == [[[0, 1]]]:
             parts = list(map(Part, weights, (y, y), packed))
-            recording = _multiply(operands, x, parts, activation=which, epilogue="Glu")
+            recording = _multiply(stage, operands, x, parts, activation=which, epilogue="Glu")
             return None if stage.used_scratch else recording
         # A block multiplies only one format, so these sums have to meet in memory.
         sums = [Rows(stage.scratch(4 * out.size), 4 * n, 4) for _ in weights]
-        _multiply(operands, x, list(map(Part, weights, sums, packed)), result=FLOAT32)
+        _multiply(stage, operands, x, list(map(Part, weights, sums, packed)), result=FLOAT32)
         arguments = _GATE_ARGUMENTS.pack(sums[0].address, sums[1].address, *y, tokens, n, which)
         gpu.launch_threads(gate_kernel(x.dtype), out.size, arguments)
         return None
@@ -109,6 +117,8 @@ def warm_up(weights: Sequence[Tiled], dtype: DType, tokens: int) -> None:
     gpu, kernels = weights[0].gpu, staging_kernels(dtype)
     if len(weights) == 1 and len(weights[0].shape) == 2:
         kernels.append(dequantize_kernel(weights[0].format, dtype))
+    if any(w.order for w in weights):
+        kernels.append(reorder_kernel(gpu.facts))
     launches = [
         [_work([weights[i] for i in segment], dtype, tokens) for segment in launch]
         for launch in _arrange(weights)
@@ -116,13 +126,12 @@ def warm_up(weights: Sequence[Tiled], dtype: DType, tokens: int) -> None:
     if len(weights[0].shape) == 3:
         kernels.append(GROUP_BY_EXPERT)
         launches = [[launches[0][0]._replace(tokens=tokens * weights[0].shape[0])]]
-    elif len(weights) == 2 and weights[0].shape == weights[1].shape:
-        (works,) = launches
-        if len(works) == 1:
-            launches.append([works[0]._replace(epilogue="Glu")])
+    elif len(weights) == 2 and weights[0].shape[0] == weights[1].shape[0]:
+        if _arrange(weights) == [[[0, 1]]]:
+            launches.append([launches[0][0]._replace(epilogue="Glu")])
         else:
             kernels.append(gate_kernel(dtype))
-            launches.append([work._replace(result=FLOAT32) for work in works])
+            launches += [[work._replace(result=FLOAT32) for work in works] for works in launches]
     for kernel in kernels + [k for works in launches for k in _plan.kernels(works, gpu.facts)]:
         gpu.compile(kernel)
 
@@ -141,6 +150,20 @@ def _segment(gpu: Gpu, plan: _plan.Plan, x: Rows, problem: bytes) -> Recording:
     )
 
 
+def _reorder(stage: Stage, x: Rows, rows: int, w: Tiled) -> Rows:
+    """x in the order of the weight's stored columns."""
+    gpu, pieces = stage.gpu, ceil_div(w.shape[-1], 8)
+    reordered = Rows(stage.scratch(rows * pieces * 16), pieces * 16, 2)
+    window = 8 * ceil_div(pieces, ceil_div(8 * pieces, _MOST_WINDOW))
+    windows = ceil_div(8 * pieces, window)
+    launch = Launch(
+        reorder_kernel(gpu.facts), rows * windows, 512, 2 * window, _plan.overlaps(gpu.facts)
+    )
+    fields = x.address, reordered.address, x.token_stride, reordered.token_stride, windows, window
+    gpu.launch(launch, pack_scatter(w) + _REORDER_ARGUMENTS.pack(*fields))
+    return reordered
+
+
 def _addend(stage: Stage, array: Array | None, out: Array | None = None) -> bytes:
     return NO_ADDEND if array is None else pack_addend(stage.addend(array, out), array.dtype)
 
@@ -156,19 +179,23 @@ def _work(weights: Sequence[Tiled], dtype: DType, tokens: int) -> Work:
 
 
 def _arrange(weights: Sequence[Tiled]) -> list[list[list[int]]]:
-    """Indices by launch and by segment. A segment's parts have one format."""
-    by_format: dict[str, list[int]] = {}
+    """Indices by launch and by segment. A launch has one order of x, and a segment one format."""
+    kinds: dict[object, dict[str, list[int]]] = {}
     for index, w in enumerate(weights):
-        by_format.setdefault(w.format.cuda, []).append(index)
-    segments = [
-        same[i : i + MAX_PARTS]
-        for same in by_format.values()
-        for i in range(0, len(same), MAX_PARTS)
-    ]
-    return [segments[i : i + _MAX_SEGMENTS] for i in range(0, len(segments), _MAX_SEGMENTS)]
+        kinds.setdefault((w.order, w.shape[-1]), {}).setdefault(w.format.cuda, []).append(index)
+    launches = []
+    for by_format in kinds.values():
+        segments = [piece for same in by_format.values() for piece in _pieces(same, MAX_PARTS)]
+        launches += _pieces(segments, _MAX_SEGMENTS)
+    return launches
+
+
+def _pieces(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def _multiply(
+    stage: Stage,
     operands: Rows,
     x: Array,
     parts: Sequence[Part],
@@ -184,6 +211,11 @@ def _multiply(
             _work([parts[i].w for i in segment], x.dtype, tokens)._replace(**changes)
             for segment in segments
         )
+        w, rows, scatter = parts[segments[0][0]].w, operands, NO_SCATTER
+        if w.order and _plan.can_scatter(works, gpu.facts):
+            works, scatter = tuple(work._replace(scatters=True) for work in works), pack_scatter(w)
+        elif w.order:
+            rows = _reorder(stage, operands, tokens * _plan.terms(x.dtype), w)
         plans: Sequence[_plan.Plan]
         if len(works) == 1:
             plans = [_plan.choose(works[0], gpu.facts)]
@@ -194,8 +226,10 @@ def _multiply(
         arguments, holes, boxes = b"", [], []
         for segment, plan in zip(segments, plans, strict=True):
             own = [parts[i] for i in segment]
-            problem = pack_problem(operands, tokens, x.dtype, own, residual, activation=activation)
-            job = _segment(gpu, plan, operands, problem)
+            problem = pack_problem(
+                rows, tokens, x.dtype, own, residual, activation=activation, scatter=scatter
+            )
+            job = _segment(gpu, plan, rows, problem)
             start = len(arguments) + job.holes[0][0]
             holes += [(start, 0), (start + RESIDUAL_AT, residual_slot)]
             for place, i in enumerate(segment):

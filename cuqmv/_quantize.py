@@ -1,6 +1,4 @@
-"""Dense weights to quantized ones, by rounding each group between its extremes."""
-
-from typing import Any
+"""Dense weights to quantized ones, with scales from the search in _search.py."""
 
 import numpy as np
 
@@ -23,6 +21,7 @@ from cuqmv._formats import (
     check_group_size,
 )
 from cuqmv._plain import Plain
+from cuqmv._search import Grid, Groups, reciprocal
 from cuqmv._streams import in_blocks
 from cuqmv._weight import QuantizedWeight, check_shape, from_plain
 
@@ -66,7 +65,9 @@ def _quantize(
             chosen = _ggml_format(name, k, group_size, symmetric, peak)
         else:
             chosen = _int_format(name, group_size or 128, bool(symmetric), peak)
-        plain = Plain.build(chosen, dense.shape, device.xp, lambda some: _round(rows[some], chosen))
+        plain = Plain.build(
+            chosen, dense.shape, device.xp, lambda some: _round(rows[some], chosen, device)
+        )
         return from_plain(plain, device)
 
 
@@ -115,57 +116,89 @@ def _int_format(name: str, group_size: int, symmetric: bool, peak: float) -> For
     return Format(name, bits, group_size, floats, Fixed(0), floats)
 
 
-def _round(rows: Array, format: Format) -> dict[str, Array]:
+@np.errstate(over="ignore", invalid="ignore")  # A trial that overflows merely loses.
+def _round(rows: Array, format: Format, device: Device) -> dict[str, Array]:
     """The values of each plane."""
     assert isinstance(format.zeros, Fixed)
-    xp, k, top = namespace(rows), rows.shape[1], (1 << format.bits) - 1
+    xp, (n, k), zero = namespace(rows), rows.shape, format.zeros.value
     size = k if format.group_size == WHOLE_ROW else format.group_size
-    groups = in_blocks(rows.astype(FLOAT32), size)
-    if k % size:
-        groups[:, -1, k % size :] = groups[:, -1, :1]  # Padding must not widen the range.
-    low, high = groups.min(axis=2), groups.max(axis=2)
+    weights = in_blocks(rows.astype(FLOAT32), size)
+    if k % size:  # A short group fills up with copies of itself.
+        weights[:, -1] = weights[:, -1][:, xp.arange(size) % (k % size)]
+    weights = weights.reshape(-1, size)
 
-    planes: dict[str, Array] = {}
-    if format.offsets == NO_OFFSET:
-        # The largest magnitude gets code 0, on the side of the zero that has one code more.
-        wanted = xp.where(high > -low, high, low) / -format.zeros.value
-    else:
-        if isinstance(format.offsets, Stepped):
-            low = xp.minimum(low, 0)  # One step serves the whole block, so all share its sign.
-        offsets = _store(low, format.offsets, "offsets", format.group_size, planes)
-        groups -= offsets[..., None]
-        wanted = (high - offsets) / top
-        if isinstance(format.scales, Stepped):
-            wanted = xp.maximum(wanted, 0)
-    scales = _store(wanted, format.scales, "scales", format.group_size, planes)
-    codes = xp.rint(_divide(groups, scales[..., None])) + format.zeros.value
-    planes["codes"] = codes.clip(0, top).astype(np.uint8).reshape(len(rows), -1)[:, :k]
-    return planes
+    low, high = -zero, (1 << format.bits) - 1 - zero
+    groups = Groups(weights, low, high, device)
+    store = _store_floats if isinstance(format.scales, Floats) else _store_stepped
+    grid, planes = store(groups, format)
+    codes = xp.rint((weights - grid.offset[:, None]) * reciprocal(grid.scale)[:, None])
+    planes["codes"] = (codes.clip(low, high) + zero).astype(np.uint8).reshape(n, -1)[:, :k]
+    return {name: values.reshape(n, -1) for name, values in planes.items()}
 
 
-def _store(
-    wanted: Array, field: Field, name: str, group_size: int, planes: dict[str, Any]
-) -> Array:
-    """Put the nearest values that `field` can hold into `planes`, and return them in float32."""
-    if isinstance(field, Floats):
-        planes[name] = wanted.astype(field.dtype)
-        return planes[name].astype(FLOAT32)
-    assert isinstance(field, Stepped)
-    xp, signed = namespace(wanted), field.integers.signed
-    top = (1 << field.integers.bits - signed) - 1
-    blocks = in_blocks(wanted, TILE_K // group_size)
-    low, high = blocks.min(axis=2), blocks.max(axis=2)
-    ideal = xp.where(high > -low, high, low) / top
-    steps = ideal.astype(FLOAT16)
-    # Steps are often subnormal, and one that rounded far down would clip its largest groups.
-    short = xp.abs(steps.astype(FLOAT32)) < xp.abs(ideal)
-    planes[f"{name}_steps"] = steps = (steps.view(np.uint16) + short).view(FLOAT16)
-    steps = steps.astype(FLOAT32)[..., None]
-    integers = xp.rint(_divide(blocks, steps)).clip(-top * signed, top)
-    planes[name] = integers.astype(np.int8 if signed else np.uint8).reshape(wanted.shape)
-    return (integers * steps).reshape(wanted.shape)
+def _store_floats(groups: Groups, format: Format) -> tuple[Grid, dict[str, Array]]:
+    """The best grid that the format can hold, and the values of its planes."""
+    assert isinstance(format.scales, Floats)
+    dtype = format.scales.dtype
+
+    def rounded(grid: Grid) -> Grid:
+        return Grid(*(values.astype(dtype).astype(FLOAT32) for values in grid))
+
+    trials = [groups.spanning(), groups.search()]
+    if format.offsets != NO_OFFSET:  # A narrow group far from 0 may miss its rounded offset.
+        trials.append(groups.reaching(rounded(trials[0]).offset))
+    grid = groups.choose(map(rounded, trials))
+    planes = {"scales": grid.scale.astype(dtype), "offsets": grid.offset.astype(dtype)}
+    return grid, planes
 
 
-def _divide(a: Array, b: Array) -> Array:
-    """a / b, and 0 where b is 0."""
-    return a / namespace(a).where(b == 0, np.float32(np.inf), b)
+def _store_stepped(groups: Groups, format: Format) -> tuple[Grid, dict[str, Array]]:
+    """Likewise for two levels. Each group tries the integers next to its ideal ones."""
+    ideal = groups.search()
+    xp, changes = namespace(ideal.scale), [(0, 0), (-1, 0), (1, 0)]
+    fields = {"scales": format.scales}
+    if format.offsets != NO_OFFSET:
+        # One step serves a whole block, so no offset is above 0.
+        clipped = ideal.offset > 0
+        from_zero = groups.reaching(0 * ideal.offset)
+        ideal = Grid(*(xp.where(clipped, *pair) for pair in zip(from_zero, ideal, strict=True)))
+        changes += [(0, -1), (0, 1), (-1, -1), (1, 1)]
+        fields["offsets"] = format.offsets
+    levels = [
+        _Levels(v, field, format.group_size)
+        for v, field in zip(ideal, fields.values(), strict=False)
+    ]
+
+    def trial(change: tuple[int, int]) -> Grid:
+        values = [level.values(by) for level, by in zip(levels, change, strict=False)]
+        return Grid(values[0], values[1] if len(values) > 1 else ideal.offset)
+
+    grid, planes = groups.choose(map(trial, changes)), {}
+    for name, level, values in zip(fields, levels, grid, strict=False):
+        planes[name], planes[f"{name}_steps"] = level.integers(values), level.steps
+    return grid, planes
+
+
+class _Levels:
+    """A Stepped field: a float16 step for each block, chosen for the `wanted` values."""
+
+    def __init__(self, wanted: Array, field: Field, group_size: int) -> None:
+        assert isinstance(field, Stepped)
+        xp, signed = namespace(wanted), field.integers.signed
+        self._top = (1 << field.integers.bits - signed) - 1
+        self._bottom, self._dtype = -self._top * signed, np.int8 if signed else np.uint8
+        blocks = xp.ascontiguousarray(wanted.reshape(-1, TILE_K // group_size).T)
+        least, most = blocks.min(axis=0), blocks.max(axis=0)
+        ideal = xp.where(most > -least, most, least) / self._top
+        steps = ideal.astype(FLOAT16)
+        # Steps are often subnormal, and one that rounded far down would clip its largest groups.
+        short = xp.abs(steps.astype(FLOAT32)) < xp.abs(ideal)
+        self.steps = (steps.view(np.uint16) + short).view(FLOAT16)
+        self._step = self.steps.astype(FLOAT32).repeat(TILE_K // group_size)
+        self._nearest = xp.rint(wanted * reciprocal(self._step))
+
+    def values(self, change: int) -> Array:
+        return (self._nearest + change).clip(self._bottom, self._top) * self._step
+
+    def integers(self, values: Array) -> Array:
+        return namespace(values).rint(values * reciprocal(self._step)).astype(self._dtype)

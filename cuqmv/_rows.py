@@ -69,14 +69,18 @@ class Stage(ExitStack):
     def reads(self, array: Array) -> None:
         self._read_in_place.append(array)
 
-    def operands(self, x: Array) -> Rows:
-        """16-bit rows, one after another, that can be copied 16 bytes at a time."""
+    def operands(self, x: Array, padded: bool = False) -> Rows:
+        """16-bit rows, one after another, that can be copied 16 bytes at a time.
+
+        If they are `padded`, that includes their last bytes.
+        """
         rows, k = self._in_place(x), x.shape[-1]
         if (
             rows
             and x.itemsize == rows.element_stride == 2
             and (rows.address | rows.token_stride) % 16 == 0
             and (rows.token_stride >= 2 * k or x.size == k)
+            and not (padded and k % 8)
         ):
             self.reads(x)
             return rows

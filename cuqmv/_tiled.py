@@ -10,6 +10,7 @@ from cuqmv import _layout
 from cuqmv._arrays import FLOAT16, Array, DType, Shape, ceil_div, number
 from cuqmv._devices import Gpu
 from cuqmv._formats import STRIP_CHANNELS, TILE_K, Format
+from cuqmv._order import Order
 from cuqmv._plain import Plain
 from cuqmv._rows import merged_axes, pack_walk
 from cuqmv._source import Kernel
@@ -18,7 +19,7 @@ TILE = Kernel("tiling.cuh", "tile")
 UNTILE = Kernel("tiling.cuh", "untile")
 
 _TILING_ARGUMENTS = struct.Struct("3Q3q5i4x")
-_DEQUANTIZE_ARGUMENTS = struct.Struct("2Qq3i")
+_DEQUANTIZE_ARGUMENTS = struct.Struct("3Qq4i")
 
 
 def dequantize_kernel(format: Format, dtype: DType) -> Kernel:
@@ -37,6 +38,8 @@ class Tiled:
     gpu: Gpu
     tiles: Array  # uint8, (strips, bytes of a strip)
     exponent: int  # Every weight is below 2 ** exponent in size.
+    order: Order | None = None
+    order_tables: Array = None
 
     @classmethod
     def from_plain(cls, plain: Plain, gpu: Gpu) -> "Tiled":
@@ -44,7 +47,14 @@ class Tiled:
         format, shape = plain.format, plain.shape
         tiles = gpu.lasting((count_strips(shape), _layout.strip_bytes(format, shape[-1])))
         with gpu.current():
-            tiled = cls(format, shape, gpu, tiles, math.frexp(plain.bound())[1])
+            tables = None
+            if plain.order:
+                values = plain.order.tables(shape[-1])
+                tables = gpu.lasting((1, len(values)))
+                tables[0] = gpu.upload(values)
+            tiled = cls(
+                format, shape, gpu, tiles, math.frexp(plain.bound())[1], plain.order, tables
+            )
         tiled._permute(TILE, plain)
         return tiled
 
@@ -52,13 +62,13 @@ class Tiled:
         rows, k = math.prod(self.shape[:-1]), self.shape[-1]
         planes = self.format.planes
         streams = {p.name: self.gpu.empty((rows, p.row_bytes(k)), np.uint8) for p in planes}
-        plain = Plain(self.format, self.shape, streams)
+        plain = Plain(self.format, self.shape, streams, self.order)
         self._permute(UNTILE, plain)
         return plain
 
     @property
     def nbytes(self) -> int:
-        return int(self.tiles.nbytes)
+        return int(self.tiles.nbytes + (self.order_tables.nbytes if self.order else 0))
 
     def gain(self, dtype: DType) -> float:
         """What the GEMM multiplies weights by before it rounds them, so that they fit the type."""
@@ -74,18 +84,20 @@ class Tiled:
     def write_dense(self, dense: Array, ids: Array | None = None) -> None:
         """All rows, or those that `ids` names, into a contiguous array."""
         gpu, (n, k), dtype = self.gpu, self.shape[-2:], dense.dtype
-        rows, id_bytes = dense.size // k, 0 if ids is None else ids.itemsize
+        rows, id_bytes = dense.size // dense.shape[-1], 0 if ids is None else ids.itemsize
         if rows:
             walk = (
                 pack_walk(0, [])
                 if ids is None
                 else pack_walk(gpu.address(ids), merged_axes(ids.shape, ids.strides))
             )
-            arguments = gpu.address(self.tiles), gpu.address(dense), rows, n, k, id_bytes
+            sources = gpu.address(self.order_tables) + self.order.sources_at if self.order else 0
+            addresses = gpu.address(self.tiles), sources, gpu.address(dense)
             gpu.launch_threads(
                 dequantize_kernel(self.format, dtype),
                 4 * rows * ceil_div(k, TILE_K),
-                walk + _DEQUANTIZE_ARGUMENTS.pack(*arguments),
+                walk
+                + _DEQUANTIZE_ARGUMENTS.pack(*addresses, rows, n, k, dense.shape[-1], id_bytes),
             )
 
     def _permute(self, kernel: Kernel, plain: Plain) -> None:

@@ -29,7 +29,8 @@ class QuantizedWeight:
     @property
     def shape(self) -> Shape:
         """(N, K), or (E, N, K) for experts."""
-        return self._stored.shape
+        stored = self._stored
+        return (stored.shape[0], stored.order.k) if stored.order else stored.shape
 
     @property
     def format(self) -> str:
@@ -48,8 +49,8 @@ class QuantizedWeight:
     @property
     def bits_per_weight(self) -> float:
         """The size of the codes and scales, without padding, over the number of weights."""
-        k = self.shape[-1]
-        return sum(plane.bits * plane.length(k) for plane in self._stored.format.planes) / k
+        planes, k = self._stored.format.planes, self._stored.shape[-1]
+        return sum(plane.bits * plane.length(k) for plane in planes) / self.shape[-1]
 
     @property
     def T(self) -> "_Transposed":  # noqa: N802

@@ -7,9 +7,10 @@
 struct DequantizeArguments {
   Strided ids;
   const u8* tiles;
-  u8* dense;  // (rows, k), contiguous.
+  const u16* sources;  // If not null: where each stored column goes, or a place past the row.
+  u8* dense;           // (rows, dense_k), contiguous.
   i64 rows;
-  int channels, k;
+  int channels, k, dense_k;
   int id_bytes;  // 0 without ids.
 };
 
@@ -26,7 +27,7 @@ __global__ void dequantize(const __grid_constant__ DequantizeArguments a) {
   const i64 matrix = a.id_bytes ? 0 : row / a.channels;
   const i64 strip = matrix * ceil_div(a.channels, kStripChannels) + channel / kStripChannels;
   const u8* source = a.tiles + strip * Format::strip_bytes(columns);
-  auto* dense = (typename Number::Storage*)a.dense + row * a.k;
+  auto* dense = (typename Number::Storage*)a.dense + row * a.dense_k;
 
 #pragma unroll 1
   for (int unit = 0; unit < kTileUnits; ++unit) {
@@ -44,8 +45,9 @@ __global__ void dequantize(const __grid_constant__ DequantizeArguments a) {
         weights[half] = groups.weight(2 * group + half, code);
       }
       const int k = column * kTileK + unit * kUnitK + i / 2 * 8 + 2 * quad + i % 2;
-      if (k < a.k)
-        dense[k] = Number::round(!valid ? not_a_number() : channel % 2 ? weights[1] : weights[0]);
+      const int to = a.sources && k < a.k ? a.sources[k] : k;
+      if (k < a.k && to < a.dense_k)
+        dense[to] = Number::round(!valid ? not_a_number() : channel % 2 ? weights[1] : weights[0]);
     }
   }
 }

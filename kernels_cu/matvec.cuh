@@ -30,6 +30,7 @@ struct MatvecArguments {
   Problem problem;
   RingLayout weights, x, inbox;
   int zeros_at, sums_at, sums_end;    // A slot of zeros for masking x, and then the sums.
+  int cleared_at;                     // From here to the end, memory starts as zeros.
   int blocks, clusters;               // In all, and for each batch.
   int share, clusters_with_one_more;  // In units of the epilogue's strips.
   int split_bits;                     // 1 for clusters of two blocks, or else 0.
@@ -97,9 +98,11 @@ struct Matvec {
     if (strips == 0) return Card::wait_for_previous_kernel();
     set_up();
     __syncthreads();
+    const bool scatters = Number::kTerms == 1 && !Epilogue::kRouted && problem.scatter.places;
+    if (scatters && warp != consumers) scatter_x();
     if (warp == consumers) fetch_weights();
-    else if (warp > consumers) fetch_x();
-    else consume();
+    else if (warp < consumers) consume();
+    else if (!scatters) fetch_x();
     Card::wait_for_previous_kernel();
     finish();
   }
@@ -113,7 +116,7 @@ struct Matvec {
         Inbox(arguments.inbox).open(own_pieces() * kJoined * 2 * kLanes * sizeof(SumFragment)),
             Inbox::allow_sending();
 #pragma unroll 1
-    for (int at = arguments.zeros_at + 16 * threadIdx.x; at < arguments.sums_end;
+    for (int at = arguments.cleared_at + 16 * threadIdx.x; at < arguments.sums_end;
          at += 16 * blockDim.x)
       *ptx::pointer<Words<16>>(ptx::shared_start() + at) = {};
   }
@@ -172,6 +175,22 @@ struct Matvec {
       }
       ptx::arrive_after_copies(ring.full());
     }
+  }
+
+  // By all warps but the weights' producer. The planner gives x a cleared slot for every column.
+  DEVICE void scatter_x() const {
+    Ring ring(arguments.x);
+    const auto put = [&](int row, u32 k, u16 value) {
+      *ptx::pointer<u16>(ring.ahead(k / kTileK).data() + Tile::place_in_slot(row, k % kTileK)) =
+          value;
+    };
+    problem.scatter.run<kRows, Card>(problem.x, problem.x_stride, tokens, first_column * kTileK,
+                                     columns * kTileK, lesser(warp, consumers) * kLanes + lane,
+                                     (consumers + 1) * kLanes, put);
+    ptx::sync_warps(consumers + 1);
+    if (warp > consumers)
+#pragma unroll 1
+      for (int column = 0; column < columns; ++column) ptx::arrive(ring.ahead(column).full());
   }
 
   // The planner gives x at least as many slots as a round has columns, and columns land in order.

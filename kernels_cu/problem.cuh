@@ -2,6 +2,7 @@
 #pragma once
 #include "activations.cuh"
 #include "routes.cuh"
+#include "scatter.cuh"
 
 constexpr int kMaxParts = 4;
 
@@ -117,6 +118,7 @@ struct Problem {
   Part parts[kMaxParts];
   Addend residual;
   Routes routes;
+  Scatter scatter;  // For the matvec only.
   Activation activation;
 
   DEVICE int columns() const { return ceil_div(k, kTileK); }

@@ -1,6 +1,5 @@
 """Arrays of other libraries: they come in without a copy, and results come back in their type."""
 
-
 import numpy as np
 import pytest
 

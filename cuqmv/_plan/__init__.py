@@ -8,14 +8,26 @@ from typing import NamedTuple, TypeAlias
 from cuqmv._devices import Facts, Launch
 from cuqmv._layout import tile_bytes
 from cuqmv._plan import gemm, matvec
-from cuqmv._plan.work import Work, has_heavy_fields, terms
+from cuqmv._plan.work import Work, card, has_heavy_fields, overlaps, terms
 from cuqmv._source import Kernel
 
-__all__ = ["Plan", "Work", "choose", "choose_together", "kernels", "plans", "terms"]
+__all__ = [
+    "Plan",
+    "Work",
+    "can_scatter",
+    "card",
+    "choose",
+    "choose_together",
+    "kernels",
+    "overlaps",
+    "plans",
+    "terms",
+]
 
 Plan: TypeAlias = matvec.MatvecPlan | gemm.GemmPlan
 
 _GROUPING_BYTES = 16 << 20  # What could be read in the time that grouping by expert takes.
+_MOST_SCATTERED = 1 << 16  # Elements of x, which every block has to go through.
 _MOST_UNGROUPED = 1024  # Beyond this, a block for each token costs more than its reading.
 
 
@@ -50,6 +62,16 @@ def choose_together(works: tuple[Work, ...], facts: Facts) -> Together:
         launch = plan.launch._replace(kernel=plan.kernel(works), blocks=blocks, shared_bytes=shared)
         return Together(launch, segments)
     raise RuntimeError(f"no plan fits {works} on {facts}")
+
+
+@lru_cache(maxsize=4096)
+def can_scatter(works: tuple[Work, ...], facts: Facts) -> bool:
+    """Whether these segments had better reorder x themselves than have a kernel do it first."""
+    work = _most_demanding(works)._replace(strips=sum(work.strips for work in works), scatters=True)
+    if terms(work.dtype) > 1 or _needs_gemm(work, facts) or work.tokens * work.k > _MOST_SCATTERED:
+        return False
+    segments = [work._replace(scatters=True) for work in works]
+    return any(all(plan.divided(segments)) for plan in plans(work, facts))
 
 
 def kernels(works: Sequence[Work], facts: Facts) -> list[Kernel]:

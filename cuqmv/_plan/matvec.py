@@ -112,6 +112,7 @@ class MatvecPlan:
         start = 1500 * (1 - self.weight_slots / rounds) if self.takes_turns else 1500
         if overlaps(self.facts) and not self.takes_turns:
             busy *= 1.25
+        busy += 0.06 * rows * work.k / self.splits * work.scatters
         return float(waves * (busy + start + 1500 + (200 + 50 * rows) * (self.splits > 1)))
 
     @cached_property
@@ -119,14 +120,22 @@ class MatvecPlan:
         work, memory = self.work, SharedMemory(self.weight_slots + self.x_slots + 1)
         shares = _shares(work, self.clusters)
         weights = memory.ring(self.weight_slots, self.consumers * tile_bytes(work.format))
-        x = memory.ring(self.x_slots, _x_slot_bytes(work))
         inbox = memory.ring(
             1, (shares[1] + work.joined) * _sum_slot_bytes(work) * (self.splits - 1)
         )
+        x = memory.ring(self.x_slots, _x_slot_bytes(work))
         zeros_at = memory.take(_x_slot_bytes(work) if _folds(work.format, _rows(work)) > 1 else 0)
         sum_slots = max(ceil_div(self.consumers, strips) * strips for strips in shares)
         sums_at = memory.take(sum_slots * _sum_slot_bytes(work))
-        return memory.size, (*weights, *x, *inbox, zeros_at, sums_at, memory.size)
+        return memory.size, (
+            *weights,
+            *x,
+            *inbox,
+            zeros_at,
+            sums_at,
+            memory.size,
+            x[0] if work.scatters else zeros_at,
+        )
 
 
 def most_tokens(dtype: DType) -> int:
@@ -176,7 +185,7 @@ def _fit(
     fewest_strips, strips = _shares(work, clusters)
     rounds = ceil_div(strips * columns, consumers)
     # The kernel needs a slot of x for each column of a round.
-    fewest_x = ceil_div(consumers, fewest_strips)
+    fewest_x = columns if work.scatters else ceil_div(consumers, fewest_strips)
 
     most = min(rounds, budget // (consumers * tile_bytes(work.format)))
     for slots in range(most, min(rounds, 2) - 1, -1):

@@ -27,6 +27,7 @@ class Work(NamedTuple):
     epilogue: str = "Linear"  # A struct in kernels_cu/epilogues.cuh.
     result: DType | None = None  # If it is not x's dtype.
     experts: int = 0  # With experts, `tokens` counts the rows of the result, `strips` one expert's.
+    scatters: bool = False  # Whether the matvec itself puts x into the weight's order.
 
     @property
     def joined(self) -> int:

@@ -18,6 +18,7 @@
 #define __uint_as_float(bits) __builtin_bit_cast(float, unsigned(bits))
 #define __float_as_uint(value) __builtin_bit_cast(unsigned, float(value))
 #define fmaf __builtin_fmaf
+#define rintf __builtin_rintf
 #define erfcf __builtin_erfcf
 #define __expf __builtin_expf
 #define __fdividef(a, b) ((a) / (b))
