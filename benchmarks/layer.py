@@ -10,7 +10,7 @@ import numpy as np
 
 import cuqmv
 from benchmarks.timing import count_copies, pretending, read_bandwidth, time_calls, time_replays
-from benchmarks.workload import Product, clone, gaussian, random_weight, stored_bytes
+from benchmarks.workload import Product, card_name, clone, gaussian, random_weight, stored_bytes
 from cuqmv.testing import assert_snr
 
 # Llama-3-8B, with V in Q6_K as in a Q4_K_M file.
@@ -60,7 +60,7 @@ def time_layer(layers, tokens):
     nbytes = sum(w.nbytes for w in parts[0].values())
     parts += [{name: clone(w) for name, w in parts[0].items()} for _ in range(count_copies(nbytes))]
     times["mixed_qkv"] = time_calls(qkv, parts)
-    times["one_format"] = Product((nbytes // 2304 // 16 * 16, 4096), "q4_k").time(tokens)
+    times["one_format"] = Product.random((nbytes // 2304 // 16 * 16, 4096), "q4_k").time(tokens)
     return times
 
 
@@ -74,7 +74,7 @@ def time_experts():
     times = {"one_token": time_calls(lambda call: cuqmv.gather_linear(x, *call, out=y), calls)}
     assert_snr(y[0, -1], exact(x[0], first[int(routes[-1, 0, -1])]))
     with pretending(overlap=False):
-        times["isolated_linear"] = Product((CHOSEN * n, k), "q4_k").time(1)
+        times["isolated_linear"] = Product.random((CHOSEN * n, k), "q4_k").time(1)
 
     x, y = gaussian((2048, k)), empty(2048, CHOSEN, n)
     host_ids = np.argsort(random.random((2048, count)))[:, :CHOSEN]
@@ -100,7 +100,7 @@ def main():
     first = {name: random_weight(s, "q6_k" if name == "v" else "q4_k") for name, s in LAYER.items()}
     layers = [{name: clone(w) for name, w in first.items()} for _ in range(8)]
     floor = sum(map(stored_bytes, first.values())) / read_bandwidth()
-    card = cp.cuda.runtime.getDeviceProperties(cp.cuda.Device().id)["name"].decode()
+    card = card_name()
     print(f"{card}: the layer's floor is {floor:.1f}")
     report = {"card": card, "floor": floor, "layer": {}}
     for tokens in 1, 4, 8, 64:

@@ -28,7 +28,7 @@ def sweep(product, tokens, within):
 
 def run(shapes, formats, token_counts, within):
     for shape, format in itertools.product(shapes, formats):
-        product = workload.Product(shape, format)
+        product = workload.Product.random(shape, format)
         for tokens in token_counts:
             times = list(sweep(product, tokens, within))
             best, least = min(times, key=lambda timed: timed[1])

@@ -6,7 +6,6 @@ import json
 import statistics
 from pathlib import Path
 
-import cupy as cp
 import numpy as np
 
 from benchmarks import peers, workload
@@ -56,7 +55,7 @@ class Rivals:
 
 def run_suite(name, bandwidth, stored, live):
     shapes, formats, token_counts = SUITES[name]
-    products = {w: workload.Product(*w) for w in itertools.product(shapes, formats)}
+    products = {w: workload.Product.random(*w) for w in itertools.product(shapes, formats)}
     rivals = Rivals(products, token_counts, stored, live)
     print(f"\n{name:24}" + "".join(f"{c:>11}" for c in COLUMNS), end="")
     print("  of floor (chained, isolated)  over best peer  over cuBLAS")
@@ -94,7 +93,7 @@ def run_steps():
     """What one more row costs, at every count where a plan can change."""
     steps = []
     for shape, format in itertools.product(workload.GEMM_SHAPES, workload.FORMATS):
-        product = workload.Product(shape, format)
+        product = workload.Product.random(shape, format)
         times = {m: [product.time(m), product.time(m + 1)] for m in workload.STEP_TOKENS}
         print(f"{format} {shape}", *(f"{m}:{b / a:.2f}" for m, (a, b) in times.items()), flush=True)
         steps.append({"format": format, "n": shape[0], "k": shape[1], "times": times})
@@ -109,7 +108,7 @@ def main():
     parser.add_argument("--no-live-peers", action="store_true")
     options = parser.parse_args()
 
-    card = cp.cuda.runtime.getDeviceProperties(cp.cuda.Device().id)["name"].decode()
+    card = workload.card_name()
     bandwidth = read_bandwidth()
     print(f"{card}, reading {bandwidth / 1e6:.3f} TB/s")
     stored = peers.read_stored(options.stored) if options.stored else {}

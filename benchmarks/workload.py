@@ -20,6 +20,10 @@ GEMM_TOKENS = [32, 64, 128, 256, 1024, 4096]
 STEP_TOKENS = [4, 8, 16, *range(32, 641, 32)]
 
 
+def card_name():
+    return cp.cuda.runtime.getDeviceProperties(cp.cuda.Device().id)["name"].decode()
+
+
 def gaussian(shape, dtype=BFLOAT16, scale=1.0):
     values = cp.random.default_rng(shape[0]).standard_normal(shape, dtype=cp.float32)
     return (values * scale).astype(dtype)
@@ -42,12 +46,15 @@ def stored_bytes(w):
 class Product:
     """One weight, in enough copies that none stays in L2."""
 
-    def __init__(self, shape, format):
-        first = random_weight(shape, format)
+    def __init__(self, first):
         self.copies = [clone(first) for _ in range(count_copies(first.nbytes))]
         self.bytes = stored_bytes(first)
-        self.checked = slice(0, None, max(shape[0] // 2048, 1) | 1)
+        self.checked = slice(0, None, max(first.shape[0] // 2048, 1) | 1)
         self.dense = cuqmv.dequantize(first)[self.checked].astype(cp.float64)
+
+    @classmethod
+    def random(cls, shape, format):
+        return cls(random_weight(shape, format))
 
     def time(self, tokens, dtype=BFLOAT16):
         n, k = self.copies[0].shape

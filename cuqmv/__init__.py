@@ -1,7 +1,7 @@
 """Multiply activations by packed INT4, INT5 and INT6 weights on NVIDIA GPUs."""
 
 from cuqmv import testing
-from cuqmv._checkpoints import CheckpointError, load
+from cuqmv._checkpoints import CheckpointError, load, save
 from cuqmv._fused import FusedWeight, fuse
 from cuqmv._ops import dequantize, gather_linear, glu, linear, take, warmup
 from cuqmv._pack import from_executorch, pack
@@ -23,6 +23,7 @@ __all__ = [
     "load",
     "pack",
     "quantize",
+    "save",
     "take",
     "testing",
     "warmup",

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import cupy
+import cupyx
 import numpy as np
 from cuda.bindings import driver
 
@@ -23,6 +24,7 @@ from cuqmv._source import Kernel
 from cuqmv._tiled import TILE
 
 _OLDEST_CAPABILITY = 80
+_PIECE_BYTES = 2 << 20
 # Below this the scratch pool keeps its memory: taking it back from the driver costs 150 us.
 _SCRATCH_KEPT_BYTES = 256 << 20
 
@@ -144,7 +146,8 @@ class CudaGpu(Gpu):
         self._kernels: dict[Kernel, Any] = {}
         self._thread = _ThreadState()
         self._held: deque[tuple[Any, Sequence[Array]]] = deque()
-        self._holding = threading.Lock()
+        self._pinned: deque[tuple[Array, Any]] = deque()
+        self._holding, self._receiving = threading.Lock(), threading.Lock()
         self._pool = self._create_pool()
         self._turnstiles = self.lasting(TURNSTILES_SHAPE)
         self.turnstiles = self.address(self._turnstiles)
@@ -174,6 +177,25 @@ class CudaGpu(Gpu):
 
     def address(self, array: Array) -> int:
         return array.data.ptr  # type: ignore[no-any-return]
+
+    def receive(self, size: int, fill: Callable[[Array], None]) -> Array:
+        # Through a few pinned buffers, so that reading overlaps copying and the host holds little.
+        data = self.empty((size,), np.uint8)
+        with self.current(), self._receiving:
+            if not self._pinned:
+                self._pinned += (
+                    (cupyx.empty_pinned(_PIECE_BYTES, np.uint8), cupy.cuda.Event())
+                    for _ in range(4)
+                )
+            for start in range(0, size, _PIECE_BYTES):
+                self._pinned.rotate()
+                buffer, copied = self._pinned[0]
+                copied.synchronize()
+                piece = buffer[: size - start]
+                fill(piece)
+                (data.data + start).copy_from_host_async(piece.ctypes.data, len(piece))
+                copied.record()
+        return data
 
     def compile(self, kernel: Kernel) -> Any:
         if kernel not in self._kernels:

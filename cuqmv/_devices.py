@@ -62,6 +62,12 @@ class Device:
     def address(self, array: Array) -> int:
         return array.ctypes.data  # type: ignore[no-any-return]
 
+    def receive(self, size: int, fill: Callable[[Array], None]) -> Array:
+        """An array of bytes. `fill` is given NumPy buffers for one piece after another."""
+        data = np.empty(size, np.uint8)
+        fill(data)
+        return data
+
     def upload(self, array: Array) -> Array:
         """An array of any device, on this one."""
         if self.holds(array):

@@ -1,7 +1,8 @@
 """Weights from codes and scales that the caller already has."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -23,9 +24,12 @@ from cuqmv._formats import (
     Stepped,
     check_group_size,
 )
+from cuqmv._order import Order
 from cuqmv._plain import Plain
 from cuqmv._streams import from_stream
 from cuqmv._weight import QuantizedWeight, check_shape, from_plain
+
+Codes: TypeAlias = Callable[[slice], Array]  # Gives some rows, in uint8.
 
 
 def pack(
@@ -51,19 +55,18 @@ def pack(
             zeros = caller.optional(zeros, "zeros")
         codes, scales = caller.view(codes, "codes"), caller.view(scales, "scales")
         offsets = caller.optional(offsets, "offsets")
-        return pack_arrays(caller.device, codes, scales, bits, zeros, offsets, group_size)
+        return _pack(caller.device, codes, scales, bits, zeros, offsets, group_size)
 
 
-def pack_arrays(
+def _pack(
     device: Device,
     codes: Array,
     scales: Array,
-    bits: int = 4,
-    zeros: Array | float | None = None,
-    offsets: Array | None = None,
-    group_size: int | None = None,
+    bits: int,
+    zeros: Array | float | None,
+    offsets: Array | None,
+    group_size: int | None,
 ) -> QuantizedWeight:
-    """`pack`, for the device's own arrays."""
     if not isinstance(bits, int | np.integer) or bits not in WIDTHS:
         raise ValueError(f"bits is {bits!r}; it must be 4, 5, 6 or 8")
     if codes.dtype.kind not in "ui":
@@ -73,28 +76,47 @@ def pack_arrays(
     group_size = _find_group_size(codes.shape, scales.shape, group_size)
     shape = (*codes.shape[:-1], Plane("scales", 0, group_size).length(k))
 
-    def read(array: Array, name: str) -> Array:
+    def by_rows(array: Array, name: str) -> Array:
+        if array is None or (name == "zeros" and isinstance(array, int | float | np.generic)):
+            return array
         _check_array(array, name, shape, "codes")
-        return _finite_float32(array, name).reshape(-1, shape[-1])
+        return array.reshape(-1, shape[-1])
 
-    with device.current():
-        for code in int(codes.min()), int(codes.max()):
-            if not 0 <= code < 1 << bits:
-                raise ValueError(f"codes holds {code}; {bits}-bit codes are 0 to {2**bits - 1}")
-        zeros = 1 << bits - 1 if zeros is None else zeros
-        if isinstance(zeros, int | float | np.generic):
-            zeros = device.xp.full(shape, float(zeros), np.float64)
-        fields = {
-            "scales": _narrowest_floats(read(scales, "scales")),
-            "zeros": _narrowest_zeros(read(zeros, "zeros"), bits),
-            "offsets": (NO_OFFSET, None),
-        }
-        if offsets is not None:
-            fields["offsets"] = _narrowest_floats(read(offsets, "offsets"))
-        format = Format(f"int{bits}", bits, group_size, *(field for field, _ in fields.values()))
-        planes = {name: values for name, (_, values) in fields.items() if values is not None}
-        rows = codes.reshape(-1, k)
-        return _build(format, codes.shape, device, planes, lambda some: rows[some].astype(np.uint8))
+    fields = by_rows(scales, "scales"), by_rows(zeros, "zeros"), by_rows(offsets, "offsets")
+    for code in int(codes.min()), int(codes.max()):
+        if not 0 <= code < 1 << bits:
+            raise ValueError(f"codes holds {code}; {bits}-bit codes are 0 to {2**bits - 1}")
+    rows = codes.reshape(-1, k)
+    return pack_groups(
+        device, codes.shape, bits, group_size, lambda some: rows[some].astype(np.uint8), *fields
+    )
+
+
+def pack_groups(
+    device: Device,
+    shape: Shape,
+    bits: int,
+    group_size: int,
+    codes: Codes,
+    scales: Array,
+    zeros: Array | float | None = None,
+    offsets: Array | None = None,
+    order: Order | None = None,
+) -> QuantizedWeight:
+    """For arrays of the right shapes, with a row for each channel, on the current device."""
+    zeros = 1 << bits - 1 if zeros is None else zeros
+    if isinstance(zeros, int | float | np.generic):
+        zeros = device.xp.full(scales.shape, float(zeros), np.float64)
+    fields = {
+        "scales": _narrowest_floats(_finite_float32(scales, "scales")),
+        "zeros": _narrowest_zeros(_finite_float32(zeros, "zeros"), bits),
+        "offsets": (NO_OFFSET, None),
+    }
+    if offsets is not None:
+        fields["offsets"] = _narrowest_floats(_finite_float32(offsets, "offsets"))
+    format = Format(f"int{bits}", bits, group_size, *(field for field, _ in fields.values()))
+    planes = {name: values for name, (_, values) in fields.items() if values is not None}
+    return _build(format, shape, device, planes, codes, order)
 
 
 def from_executorch(
@@ -192,12 +214,13 @@ def _build(
     shape: Shape,
     device: Device,
     planes: dict[str, Array],
-    codes: Callable[[slice], Array],
+    codes: Codes,
+    order: Order | None = None,
 ) -> QuantizedWeight:
     def values(some: slice) -> dict[str, Array]:
         return {"codes": codes(some)} | {name: plane[some] for name, plane in planes.items()}
 
-    return from_plain(Plain.build(format, shape, device.xp, values), device)
+    return from_plain(replace(Plain.build(format, shape, device.xp, values), order=order), device)
 
 
 def _executorch_bits(qh: Array | None, n: int, k: int) -> int:

@@ -42,17 +42,22 @@ def quantize(
         return _quantize(caller.device, caller.view(dense, "dense"), format, group_size, symmetric)
 
 
+def check_format(format: object) -> str:
+    """Its name in lower case."""
+    if not isinstance(format, str):
+        raise TypeError(f"format is {format!r}; it must be a name such as 'q4_k'")
+    if format.lower() not in FORMAT_NAMES:
+        raise ValueError(f"format is {format!r}; it must be one of {', '.join(FORMAT_NAMES)}")
+    return format.lower()
+
+
 def _quantize(
     device: Device, dense: Array, format: str, group_size: int | None, symmetric: bool | None
 ) -> QuantizedWeight:
     if not is_float(dense.dtype):
         raise TypeError(f"dense is {dense.dtype}; it must hold floats")
     check_shape(dense.shape, "dense")
-    if not isinstance(format, str):
-        raise TypeError(f"format is {format!r}; it must be a name such as 'q4_k'")
-    name, k = format.lower(), dense.shape[-1]
-    if name not in FORMAT_NAMES:
-        raise ValueError(f"format is {format!r}; it must be one of {', '.join(FORMAT_NAMES)}")
+    name, k = check_format(format), dense.shape[-1]
     if not isinstance(symmetric, bool | np.bool_ | None):
         raise TypeError(f"symmetric is {symmetric!r}; it must be True or False")
     if group_size is not None:

@@ -98,6 +98,9 @@ class Linear(_torch.nn.Module):
             errors.append(f"{name} must be a QuantizedWeight of shape {shape}")
         else:
             self._set_weight(weight.to(self._quantized.device))
+        bias = state.get(f"{prefix}bias")
+        if hasattr(bias, "__dlpack__") and not isinstance(bias, _torch.Tensor):
+            state[f"{prefix}bias"] = _as_bias(bias, self._quantized)
         super()._load_from_state_dict(state, prefix, *others)
 
 

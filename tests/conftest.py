@@ -65,3 +65,16 @@ def data():
     if not folder:
         pytest.skip("CUQMV_TEST_DATA does not name the folder of checkpoints/ and executorch/")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def language_model():
+    """The folder of SmolLM2-135M-Instruct (Hugging Face, Apache-2.0), or of its first six layers."""
+    if folder := os.environ.get("CUQMV_TEST_MODEL"):
+        return Path(folder)
+    hub = pytest.importorskip("huggingface_hub")
+    name, files = "HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "model.safetensors"]
+    try:
+        return Path(hub.snapshot_download(name, allow_patterns=files))
+    except OSError as error:
+        pytest.skip(f"CUQMV_TEST_MODEL is not set, and {name} cannot be fetched: {error}")

@@ -1,5 +1,6 @@
 """The command, from a checkout and from a wheel."""
 
+import json
 import os
 import re
 import shutil
@@ -10,8 +11,11 @@ from pathlib import Path
 
 import pytest
 
+import cuqmv
 from cuqmv._cli import main
-from tests.gguf_files import F32, gguf, q8_0
+from tests.checkpoint_files import write
+from tests.gguf_files import F32, Q3_K, gguf, q8_0
+from tests.support import gaussian
 
 ROOT = Path(__file__).parent.parent
 
@@ -72,3 +76,63 @@ def test_the_wheel_is_complete(tmp_path):
 def test_importing_loads_no_gpu_library(tmp_path):
     modules = python(tmp_path, ROOT, "-c", "import sys, cuqmv; print(*sys.modules)").split()
     assert not {"cupy", "cuda.bindings", "torch", "jax", "rich", "ml_dtypes"} & set(modules)
+
+
+def test_inspect(tmp_path, capsys):
+    tensors = [q8_0("[red]a\x1b[2J")[0], ("odd", (1, 256), Q3_K, bytes(110))]
+    (path := tmp_path / "model.gguf").write_bytes(gguf(tensors))
+    assert main(["inspect", str(path)]) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"\[red\]a\\x1b\[2J +2 x 64 +q8_0 +8.5\b", output)
+    assert "Unsupported: " in output
+    assert main(["inspect", str(path), "--json"]) == 0
+    first, second = json.loads(capsys.readouterr().out)["tensors"]
+    assert (first["shape"], first["bits_per_weight"], first["unsupported"]) == ([2, 64], 8.5, None)
+    assert "Q3_K" in second["unsupported"]
+
+
+def test_quantize(library, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    floats = {"a.weight": gaussian((8, 256)), "b.weight": gaussian((8, 64)), "norm": gaussian(8)}
+    source, target = write(tmp_path / "in", floats, {"layers": 2}), tmp_path / "out.safetensors"
+    assert (
+        main(["quantize", str(source), str(target), "--format", "Q6_K", "--device", library.name])
+        == 0
+    )
+    printed = capsys.readouterr()
+    assert "1 in q6_k, 1 in q8_0, 1 unchanged" in printed.out
+    assert "100%" in printed.err
+    model = cuqmv.load(target, device="cpu")
+    assert model.metadata == {"layers": 2}
+    cuqmv.testing.assert_snr(cuqmv.dequantize(model["a.weight"]), floats["a.weight"], 34)
+    assert (model["norm"] == floats["norm"]).all()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("inspect missing", "cannot read"),
+        ("quantize . out --format q3_k", "invalid choice: 'q3_k'"),
+        ("quantize . missing/out --format int4", "'missing' does not exist"),
+        ("quantize . model.safetensors --format int4", "a file of the input"),
+        ("quantize . out --format int4", "'b' cannot be quantized: dense holds inf"),
+    ],
+)
+def test_errors_are_one_line(tmp_path, capsys, monkeypatch, arguments, message):
+    monkeypatch.chdir(
+        write(tmp_path, {"a": gaussian((2, 8)), "b": gaussian((2, 8)) + float("inf")})
+    )
+    with pytest.raises(SystemExit) as ending:
+        sys.exit(main(arguments.split()))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert (bool(ending.value.code), message in line) == (True, True)
+    assert os.listdir() == ["model.safetensors"]
+
+
+def test_info(library, capsys, monkeypatch):
+    if library.name == "cpu":
+        monkeypatch.setitem(sys.modules, "cupy", None)
+    assert main(["info"]) == 0
+    found = dict(re.findall(r"^(\S+) +(.*)", capsys.readouterr().out, re.MULTILINE))
+    missing = [found[name].startswith("missing") for name in ("CuPy", "NVRTC", "Driver", "GPU")]
+    assert missing == [library.name == "cpu"] * 4

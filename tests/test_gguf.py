@@ -1,5 +1,6 @@
 """GGUF files: good ones, split ones and damaged ones."""
 
+import os
 import struct
 
 import numpy as np
@@ -148,5 +149,5 @@ def test_paths_that_are_not_the_file_any_more(tmp_path):
         checkpoint["w"]
     with pytest.raises(cuqmv.CheckpointError, match="No such file"):
         cuqmv.load(tmp_path / "absent.gguf")
-    with pytest.raises(cuqmv.CheckpointError, match="folder"):
-        cuqmv.load(tmp_path)
+    with pytest.raises(cuqmv.CheckpointError, match="a folder or a device"):
+        cuqmv.load(os.devnull)

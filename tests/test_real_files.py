@@ -15,13 +15,14 @@ from tests.support import DTYPES, PROMISED_DB, multiply
 @pytest.fixture
 def entries(data):
     manifest = json.loads((data / "checkpoints" / "manifest.json").read_text())
-    found = [entry for entry in manifest if entry["path"].endswith(".gguf")]
-    assert len(found) >= 26
+    found = [entry for entry in manifest if not entry["path"].endswith(".onnx")]
+    assert len(found) >= 133
     return found
 
 
 def load(data, entry, device):
-    return cuqmv.load(data / "checkpoints" / entry["path"], device=device)[entry["tensor"]]
+    name = entry["tensor"] if entry["format"] == "gguf" else f"{entry['tensor']}.weight"
+    return cuqmv.load(data / "checkpoints" / entry["path"], device=device)[name]
 
 
 def test_weights_bit_for_bit(device, data, entries):
@@ -35,10 +36,20 @@ def test_weights_bit_for_bit(device, data, entries):
         if entry["group_size"] is None:
             assert device.holds(w)
         else:
-            assert w.format == entry["ggml_type"].lower()
+            assert w.format == entry.get("ggml_type", f"int{entry['bits']}").lower()
             w = cuqmv.dequantize(w)
         digest = hashlib.sha256(to_numpy(w).astype(FLOAT32) + 0.0).hexdigest()
         assert digest == entry["w_sha256"], entry["tensor"]
+
+
+def test_biases(data, entries):
+    biased = [entry for entry in entries if "bias" in entry.get("keys", ())]
+    assert biased
+    for entry in biased:
+        model = cuqmv.load(data / "checkpoints" / entry["path"], device="cpu")
+        with np.load(data / "checkpoints" / entry["expected"]) as answers:
+            bias = model[entry["tensor"].removesuffix(".weight") + ".bias"]
+            np.testing.assert_array_equal(bias.astype(FLOAT32), answers[entry["keys"]["bias"]])
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
 from cuqmv._formats import FORMAT_NAMES, GROUP_SIZES
+from cuqmv._quantize import _quantize
 from cuqmv.testing import assert_snr
 from tests.support import (
     BFLOAT16,
@@ -23,20 +24,20 @@ from tests.support import (
     quantized,
 )
 
-# Bits for each weight, and what plain rounding reaches on Gaussian weights, in dB.
+# Bits for each weight, and what the search reaches on Gaussian weights, in dB.
 EXPECTED = {
-    "int4": (4.25, 19.7),
-    "int5": (5.25, 26.0),
-    "int6": (6.25, 32.1),
-    "int8": (8.25, 44.3),
-    "q4_0": (4.5, 21.0),
-    "q4_1": (5.0, 21.8),
-    "q5_0": (5.5, 27.1),
-    "q5_1": (6.0, 28.1),
-    "q8_0": (8.5, 45.1),
-    "q4_k": (4.5, 21.8),
-    "q5_k": (5.5, 28.1),
-    "q6_k": (6.5625, 34.2),
+    "int4": (4.25, 20.7),
+    "int5": (5.25, 26.8),
+    "int6": (6.25, 32.9),
+    "int8": (8.25, 45.0),
+    "q4_0": (4.5, 21.7),
+    "q4_1": (5.0, 23.1),
+    "q5_0": (5.5, 27.8),
+    "q5_1": (6.0, 29.3),
+    "q8_0": (8.5, 46.0),
+    "q4_k": (4.5, 23.0),
+    "q5_k": (5.5, 29.0),
+    "q6_k": (6.5625, 35.1),
 }
 
 
@@ -52,6 +53,30 @@ def test_quantize(library, format):
     assert (w.shape, w.format, w.device) == ((48, 1024), format, library.name)
     assert (w.bits_per_weight, w.nbytes) == (bits, bits * dense.size / 8)
     assert_snr(cuqmv.dequantize(w), dense, snr)
+
+
+def test_the_search_beats_other_tools_on_a_real_weight(library, language_model):
+    """Their figures are from llama.cpp and, for int4, from HQQ."""
+    dense = cuqmv.load(language_model, device=library)["model.layers.5.mlp.down_proj.weight"]
+    for format, snr in {
+        "q4_k": 22.83,
+        "q5_k": 28.75,
+        "q6_k": 34.89,
+        "q4_0": 21.17,
+        "int4": 20.02,
+    }.items():
+        assert_snr(cuqmv.dequantize(cuqmv.quantize(dense, format)), dense, snr)
+
+
+@pytest.mark.parametrize("format", ["q4_k", "q6_k"])
+def test_the_search_by_kernel_agrees_with_numpy(kernels, format):
+    dense = gaussian((5, 256))
+    by_kernel = _quantize(kernels, kernels.upload(dense), format, None, None)
+    by_numpy = cuqmv.quantize(dense, format)
+    assert (
+        abs(snr_db(cuqmv.dequantize(by_kernel), dense) - snr_db(cuqmv.dequantize(by_numpy), dense))
+        < 0.05
+    )
 
 
 @pytest.mark.parametrize("symmetric", [False, True])

@@ -1,10 +1,12 @@
 """The mapping that `load` returns, whatever the kind of file."""
 
 import difflib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
 
 from cuqmv._arrays import Shape
+from cuqmv._checkpoints.files import CheckpointError
 from cuqmv._devices import Device, Gpu
 
 
@@ -13,17 +15,31 @@ class Entry(NamedTuple):
 
     shape: Shape
     type: str
+    size: int  # In the file, or 0 if that is not known.
     quantized: bool  # Whether `read` gives a single QuantizedWeight.
     read: Callable[[Device], Any]
+    problem: Exception | None = None
+
+    @classmethod
+    def unsupported(cls, shape: Shape, type: str, size: int, problem: Exception) -> "Entry":
+        def refuse(device: Device) -> NoReturn:
+            raise CheckpointError(*problem.args)
+
+        return cls(shape, type, size, False, refuse, problem)
 
 
 class Checkpoint(Mapping[str, Any]):
     """Tensors by name. Every look-up reads the file again, so keep what you need."""
 
-    def __init__(self, metadata: dict[str, Any], entries: dict[str, Entry], device: Device) -> None:
+    def __init__(
+        self,
+        metadata: dict[str, Any],
+        entries: dict[str, Entry],
+        device: Device,
+        files: Collection[Path],
+    ) -> None:
         self.metadata = metadata
-        self._entries = entries
-        self._device = device
+        self._entries, self._device, self._files = entries, device, files
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._entries:

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
 
-import numpy as np
-
 from cuqmv._arrays import Array
+from cuqmv._devices import CPU, Device
 
 
 class CheckpointError(ValueError):
@@ -51,13 +50,15 @@ class File:
         except OSError as error:
             raise self._unreadable(error) from error
 
-    def read(self, start: int, size: int) -> Array:
-        data = np.empty(size, np.uint8)
+    def read(self, start: int, size: int, device: Device = CPU) -> Array:
         with self.open() as stream:
             stream.seek(start)
-            if stream.readinto(data.data) != size:
-                raise self.error(f"the file ends before byte {start + size}")
-        return data
+
+            def fill(buffer: Array) -> None:
+                if stream.readinto(buffer.data) != len(buffer):
+                    raise self.error(f"the file ends before byte {start + size}")
+
+            return device.receive(size, fill)
 
     def _unreadable(self, error: Exception) -> CheckpointError:
         return self.error(f"cannot read the file ({getattr(error, 'strerror', None) or error})")

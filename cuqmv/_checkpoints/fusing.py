@@ -7,7 +7,12 @@ from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._devices import Device
 from cuqmv._fused import FusedWeight, fuse
 
-_GROUPS = {"attn_qkv": ("attn_q", "attn_k", "attn_v"), "ffn_gate_up": ("ffn_gate", "ffn_up")}
+_GROUPS = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "ffn_gate_up": ("ffn_gate", "ffn_up"),
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+}
 
 
 def fuse_entries(entries: dict[str, Entry]) -> dict[str, Entry]:
@@ -31,11 +36,21 @@ def _fuse_group(entries: dict[str, Entry], group: str, members: list[str]) -> No
         return
     for member in members:
         del entries[f"{member}.weight"]
-    n, k = sum(w.shape[0] for w in weights), weights[0].shape[1]
-    entries[f"{group}.weight"] = Entry((n, k), "fused", False, partial(_read_weights, weights))
+    entries[f"{group}.weight"] = fused_entry(weights)
     biases = [entries.pop(f"{member}.bias", None) for member in members]
     if any(biases):
-        entries[f"{group}.bias"] = Entry((n,), "fused", False, partial(_read_biases, biases))
+        entries[f"{group}.bias"] = tuple_entry(biases)
+
+
+def fused_entry(weights: list[Entry]) -> Entry:
+    shape = sum(w.shape[0] for w in weights), weights[0].shape[1]
+    return Entry(
+        shape, "fused", sum(w.size for w in weights), False, partial(_read_weights, weights)
+    )
+
+
+def tuple_entry(parts: list[Entry | None]) -> Entry:
+    return Entry((len(parts),), "tuple", 0, False, partial(_read_biases, parts))
 
 
 def _read_weights(weights: list[Entry], device: Device) -> FusedWeight:

@@ -3,8 +3,7 @@
 import math
 import re
 from functools import partial
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from cuqmv._arrays import Array, DType, named_dtype
 from cuqmv._checkpoints.checkpoint import Entry
@@ -26,8 +25,9 @@ _UNSUPPORTED |= {29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4"
 _PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 
 
-def read(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
-    parts = _read_parts(File(path))
+def read(given: File) -> tuple[dict[str, Any], dict[str, Entry], list[File]]:
+    """The metadata, the entries, and the files of all parts."""
+    parts = _read_parts(given)
     entries: dict[str, Entry] = {}
     for file, _, tensors in parts:
         end = 0
@@ -38,8 +38,8 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
                 raise file.error(f"tensor {name} appears twice")
             if tensor.start < end:
                 raise file.error(f"tensor {name} starts at byte {tensor.start}, inside another")
-            found[tensor.name], size = _describe(file, tensor)
-            end = tensor.start + size
+            found[tensor.name] = _describe(file, tensor)
+            end = tensor.start + found[tensor.name].size
             if end > file.size:
                 raise file.error(
                     f"tensor {name} reaches byte {end}, but the file has only {file.size}: "
@@ -53,7 +53,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
         raise file.error(
             f"split.tensors.count is {quoted(promised)}, but the parts hold {len(entries)} tensors"
         )
-    return metadata, entries
+    return metadata, entries, [file for file, _, _ in parts]
 
 
 def _read_parts(given: File) -> list[tuple[File, dict[str, Any], list[Tensor]]]:
@@ -80,24 +80,22 @@ def _read_parts(given: File) -> list[tuple[File, dict[str, Any], list[Tensor]]]:
     return parts
 
 
-def _describe(file: File, tensor: Tensor) -> tuple[Entry, int]:
-    """The entry, and the bytes that it is known to take."""
+def _describe(file: File, tensor: Tensor) -> Entry:
     shape = tensor.shape
 
-    def unsupported(type: str, reason: str) -> Entry:
-        def refuse(device: Device) -> NoReturn:
-            raise file.error(f"tensor {quoted(tensor.name)} {reason}")
-
-        return Entry(shape, type, False, refuse)
+    def unsupported(type: str, size: int, reason: str) -> Entry:
+        return Entry.unsupported(
+            shape, type, size, file.error(f"tensor {quoted(tensor.name)} {reason}")
+        )
 
     if tensor.type in _ARRAYS:
         dtype = named_dtype(_ARRAYS[tensor.type])
-        entry = Entry(shape, dtype.name, False, partial(_read_array, file, tensor, dtype))
-        return entry, math.prod(shape) * dtype.itemsize
+        size = math.prod(shape) * dtype.itemsize
+        return Entry(shape, dtype.name, size, False, partial(_read_array, file, tensor, dtype))
     if tensor.type not in _QUANTIZED:
         type = _UNSUPPORTED.get(tensor.type, f"number {tensor.type}")
         supported = ", ".join(name.upper() for name in GGML_FORMATS)
-        return unsupported(type, f"has type {type}; the supported ones are {supported}"), 0
+        return unsupported(type, 0, f"has type {type}; the supported ones are {supported}")
 
     format = GGML_FORMATS[_QUANTIZED[tensor.type]]
     if not shape or shape[-1] % block_size(format):
@@ -108,8 +106,8 @@ def _describe(file: File, tensor: Tensor) -> tuple[Entry, int]:
     size = math.prod(shape[:-1]) * _row_bytes(format, shape[-1])
     if len(shape) not in (2, 3) or 0 in shape:
         reason = f"has shape {shape}; a quantized one must be (N, K) or (E, N, K), and not empty"
-        return unsupported(format.name, reason), size
-    return Entry(shape, format.name, True, partial(_read_weight, file, tensor, format)), size
+        return unsupported(format.name, size, reason)
+    return Entry(shape, format.name, size, True, partial(_read_weight, file, tensor, format))
 
 
 def _row_bytes(format: Format, k: int) -> int:
@@ -117,8 +115,8 @@ def _row_bytes(format: Format, k: int) -> int:
 
 
 def _read_array(file: File, tensor: Tensor, dtype: DType, device: Device) -> Array:
-    data = file.read(tensor.start, math.prod(tensor.shape) * dtype.itemsize)
-    return device.upload(data.view(dtype).reshape(tensor.shape))
+    data = file.read(tensor.start, math.prod(tensor.shape) * dtype.itemsize, device)
+    return data.view(dtype).reshape(tensor.shape)
 
 
 def _read_weight(file: File, tensor: Tensor, format: Format, device: Device) -> QuantizedWeight:
@@ -126,9 +124,9 @@ def _read_weight(file: File, tensor: Tensor, format: Format, device: Device) -> 
 
     def values(rows: slice) -> dict[str, Array]:
         data = file.read(
-            tensor.start + rows.start * row_bytes, (rows.stop - rows.start) * row_bytes
+            tensor.start + rows.start * row_bytes, (rows.stop - rows.start) * row_bytes, device
         )
         block_bytes = _row_bytes(format, block_size(format))
-        return take_apart(format, device.upload(data.reshape(-1, row_bytes)), block_bytes)
+        return take_apart(format, data.reshape(-1, row_bytes), block_bytes)
 
     return from_plain(Plain.build(format, tensor.shape, device.xp, values), device)

@@ -12,6 +12,7 @@ from rich.table import Column, Table
 
 import cuqmv
 from cuqmv._arrays import Array, named_dtype, to_numpy
+from cuqmv._cli import terminal
 from cuqmv._devices import CPU, Device, NoGpuError, find_gpu
 from cuqmv._weight import QuantizedWeight
 
@@ -20,8 +21,8 @@ _CHECKED_CHANNELS = 2048
 _GRAPH_CALLS = 50
 
 
-def run(file: str | None) -> None:
-    console = Console(markup=False, emoji=False, highlight=False)
+def run(file: str | None = None) -> None:
+    console = terminal.console()
     try:
         device: Device = find_gpu()
         card = device.xp.cuda.runtime.getDeviceProperties(device.xp.cuda.Device().id)["name"]
@@ -62,8 +63,7 @@ def _file_weights(file: str, console: Console) -> Iterator[tuple[str, QuantizedW
         raise ValueError(f"{file!r} has no weight in a supported format; its types are: {types}")
     for _, name in sorted(largest.items()):
         w = checkpoint[name]
-        plain = name.isprintable() and name.encode(console.encoding, "ignore") == name.encode()
-        label = name if plain else ascii(name)
+        label = terminal.plain(name, console)
         yield (f"{label}[0]", w[0]) if len(w.shape) == 3 else (label, w)
 
 

@@ -1,0 +1,130 @@
+"""Time opening, loading and quantizing, and act-order weights: python -m benchmarks.loading"""
+
+import json
+import multiprocessing
+import re
+import tempfile
+import time
+from pathlib import Path
+
+import cupy as cp
+import numpy as np
+
+import cuqmv
+from benchmarks import workload
+from tests import checkpoint_files, gguf_files
+
+N, K = 14336, 4096
+Q4_K = 12
+
+
+def write_gguf(path, size):
+    """Random blocks with sound steps, and a vocabulary. Gives the bytes of a tensor."""
+    blocks = np.random.default_rng(0).integers(0, 256, (N * K // 256, 144), np.uint8)
+    blocks[:, :4] = np.float16([0.001, 0.002]).view(np.uint8)
+    count = round(size / blocks.nbytes)
+    tensors = [(f"w{i}", (N, K), Q4_K, b"", i * blocks.nbytes) for i in range(count)]
+    keys = [
+        (key, gguf_files.words(*(f"{key} {i}" for i in range(150_000))))
+        for key in ("tokens", "merges")
+    ]
+    with path.open("wb") as file:
+        file.write(gguf_files.gguf(tensors, keys))
+        for _ in range(count):
+            file.write(blocks)
+    return blocks.nbytes
+
+
+def gptq_layer(name, shape, act_order):
+    """Symmetric 4 bits in groups of 128."""
+    (n, k), random = shape, np.random.default_rng(0)
+    groups = np.arange(k, dtype=np.int32) // 128
+    tensors = {
+        f"{name}.qweight": random.integers(-(2**31), 2**31, (k // 8, n), np.int32),
+        f"{name}.qzeros": np.full((k // 128, n // 8), 0x77777777, np.int32),
+        f"{name}.scales": random.uniform(0.002, 0.004, (k // 128, n)).astype(np.float16),
+        f"{name}.g_idx": random.permutation(groups) if act_order else groups,
+    }
+    return tensors, {
+        "quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
+    }
+
+
+def resident_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def load_all(warm_up, path):
+    """In a process of its own. Seconds to open and to load, and the growth of its memory."""
+    dict(cuqmv.load(warm_up, device="cuda"))
+    start = time.perf_counter()
+    model = cuqmv.load(path, device="cuda")
+    opening = time.perf_counter() - start
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+    before, start = resident_bytes("VmRSS"), time.perf_counter()
+    weights = dict(model)
+    loading = time.perf_counter() - start
+    return (
+        opening,
+        loading,
+        resident_bytes("VmHWM") - before,
+        sum(w.nbytes for w in weights.values()),
+    )
+
+
+def time_loading(folder):
+    def report(name, warm_up, path, largest):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            opening, loading, growth, size = pool.apply(load_all, (warm_up, path))
+        print(
+            f"{name} of {size / 1e9:.1f} GB: opens in {opening:.3f} s, loads at "
+            f"{size / loading / 1e9:.2f} GB/s, host memory grows by {growth / 1e6:.1f} MB "
+            f"({growth / largest:.2f} of the largest tensor)"
+        )
+
+    write_gguf(folder / "one.gguf", 33e6)
+    for size in 0.5e9, 5e9:
+        report(
+            "GGUF",
+            folder / "one.gguf",
+            folder / "model.gguf",
+            write_gguf(folder / "model.gguf", size),
+        )
+    layer, config = gptq_layer("w", (N, K), act_order=False)
+    tensors = {f"{i}{name}": tensor for i in range(16) for name, tensor in layer.items()}
+    paths = (
+        checkpoint_files.write(folder / n, t, config) for n, t in (("one", layer), ("all", tensors))
+    )
+    report("GPTQ", *paths, N * K // 2)
+
+
+def time_quantizing():
+    dense, times = workload.gaussian((28672, 4096), scale=0.02), {}
+    for format in 2 * ["q4_k", "q5_k", "q6_k", "q4_0", "int4"]:  # The first round compiles.
+        cp.cuda.Device().synchronize()
+        start = time.perf_counter()
+        cuqmv.quantize(dense, format)
+        times[format] = round(time.perf_counter() - start, 3)
+    print("Seconds to quantize (28672, 4096):", json.dumps(times))
+
+
+def time_act_order(folder):
+    for shape in [workload.HEADLINE, *workload.LAYER]:
+        paths = (checkpoint_files.write(folder, *gptq_layer("w", shape, a)) for a in (False, True))
+        ordinary, shuffled = (workload.Product(cuqmv.load(path)["w.weight"]) for path in paths)
+        times = {m: (ordinary.time(m), shuffled.time(m)) for m in (1, 2, 4, 8, 16, 64, 256, 1024)}
+        print(
+            f"Act-order {shape}:", *(f"M={m} {b:.1f} ({b / a:.2f})" for m, (a, b) in times.items())
+        )
+
+
+def main():
+    print(workload.card_name())
+    with tempfile.TemporaryDirectory() as folder:
+        time_loading(Path(folder))
+        time_quantizing()
+        time_act_order(Path(folder, "act-order"))
+
+
+if __name__ == "__main__":
+    main()

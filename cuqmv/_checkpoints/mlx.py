@@ -1,0 +1,38 @@
+"""MLX checkpoints in the affine mode."""
+
+from cuqmv._checkpoints.checkpoint import Entry
+from cuqmv._checkpoints.layers import SCALES, WORDS, Layer, Parts, layers_with, unpack
+from cuqmv._checkpoints.safetensors import Tensor
+from cuqmv._checkpoints.settings import Settings
+from cuqmv._devices import Device
+
+
+def read(settings: Settings, tensors: dict[str, Tensor]) -> dict[str, Entry]:
+    entries = {}
+    for layer in layers_with(tensors, "scales"):
+        own = settings.as_written.get(layer.name, True)
+        if own is False:
+            raise layer.error("has scales, but the settings leave it out")
+        entries[layer.name] = _describe(layer, settings.overridden({} if own is True else own))
+    return entries
+
+
+def _describe(layer: Layer, settings: Settings) -> Entry:
+    settings.choice("mode", ["affine"], "affine")
+    bits, group_size = settings.choice("bits", range(1, 9)), settings.get("group_size", int)
+    packed = layer.take("weight", WORDS, (2, 3))
+    scales, biases = (layer.take(suffix, SCALES, (2, 3)) for suffix in ("scales", "biases"))
+    rows, (k, spare) = packed.shape[:-1], divmod(32 * packed.shape[-1], bits)
+    said = f"bits {bits} and group_size {group_size}"
+    if spare:
+        raise packed.error(f"has shape {packed.shape}, which is no whole row with {said}")
+    for tensor in scales, biases:
+        layer.expect(tensor, (*rows, layer.count_groups(k, group_size)), said)
+
+    def read_parts(device: Device) -> Parts:
+        words, scale, offset = (
+            t.read(device).reshape(-1, t.shape[-1]) for t in (packed, scales, biases)
+        )
+        return Parts(lambda some: unpack(words[some], bits, k), scale, 0, offset)
+
+    return layer.entry((*rows, k), bits, group_size, read_parts)

@@ -1,0 +1,47 @@
+"""Quantizing a model's float matrices as they are read."""
+
+from functools import partial
+from typing import Any
+
+from cuqmv._checkpoints.checkpoint import Entry
+from cuqmv._checkpoints.files import CheckpointError, quoted
+from cuqmv._checkpoints.safetensors import FLOATS
+from cuqmv._devices import Device
+from cuqmv._formats import GGML_FORMATS, block_size
+from cuqmv._quantize import check_format, quantize
+from cuqmv._weight import QuantizedWeight
+
+_KEPT = "bias", ".gate.weight", ".router.weight", "ffn_gate_inp.weight"  # Routers pick experts.
+_SHORTER_BLOCKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}  # As llama.cpp chooses.
+
+
+def quantized_entries(entries: dict[str, Entry], format: str, **options: Any) -> dict[str, Entry]:
+    """New entries for the float matrices among these. `options` go to `quantize`."""
+    format, found = check_format(format), {}
+    for name, entry in entries.items():
+        is_matrix = len(entry.shape) == 2 or (len(entry.shape) == 3 and "_exps." in name)
+        if (
+            is_matrix
+            and min(entry.shape) > 1
+            and entry.type in FLOATS.values()
+            and not name.endswith(_KEPT)
+        ):
+            type = _fitting(format, entry.shape[-1])
+            read = partial(_read, name, entry, type, options if type == format else {})
+            found[name] = entry._replace(type=type, quantized=True, read=read)
+    return found
+
+
+def _fitting(format: str, k: int) -> str:
+    for name in format, _SHORTER_BLOCKS.get(format, format):
+        if name not in GGML_FORMATS or k % block_size(GGML_FORMATS[name]) == 0:
+            return name
+    return f"int{GGML_FORMATS[name].bits}"
+
+
+def _read(name: str, entry: Entry, format: str, options: Any, device: Device) -> QuantizedWeight:
+    dense = entry.read(device)
+    try:
+        return quantize(dense, format, **options)
+    except ValueError as error:
+        raise CheckpointError(f"tensor {quoted(name)} cannot be quantized: {error}") from error

@@ -1,0 +1,49 @@
+"""`cuqmv inspect`. It reads only headers."""
+
+import json
+import math
+from collections import Counter
+from typing import Any
+
+from rich import box
+from rich.table import Column, Table
+
+import cuqmv
+from cuqmv._checkpoints.checkpoint import Entry
+from cuqmv._cli.terminal import console, plain
+
+
+def run(path: str, as_json: bool) -> None:
+    entries = cuqmv.load(path, device="cpu")._entries
+    tensors = [_describe(name, entry) for name, entry in entries.items()]
+    if as_json:
+        print(json.dumps({"path": path, "tensors": tensors}, indent=1))
+        return
+    out = console()
+    columns = Column("tensor", overflow="fold"), "shape", "format", Column("bits", justify="right")
+    table = Table(*columns, box=box.SIMPLE)
+    for tensor in tensors:
+        bits = tensor["bits_per_weight"]
+        table.add_row(
+            plain(tensor["name"], out),
+            " x ".join(map(str, tensor["shape"])),
+            plain(tensor["format"], out),
+            "unsupported" if tensor["unsupported"] else "" if bits is None else f"{bits:.5g}",
+        )
+    out.print(table)
+    counts = Counter(tensor["format"] for tensor in tensors).most_common()
+    out.print(plain(f"{len(tensors)} tensors: " + ", ".join(f"{n} {f}" for f, n in counts), out))
+    for tensor in tensors:
+        if tensor["unsupported"]:
+            out.print(plain(f"Unsupported: {tensor['unsupported']}", out), soft_wrap=True)
+
+
+def _describe(name: str, entry: Entry) -> dict[str, Any]:
+    weights = math.prod(entry.shape)
+    return {
+        "name": name,
+        "shape": entry.shape,
+        "format": entry.type,
+        "bits_per_weight": 8 * entry.size / weights if entry.size and weights else None,
+        "unsupported": str(entry.problem) if entry.problem else None,
+    }

@@ -1,0 +1,137 @@
+"""Writers of safetensors checkpoints, one bit at a time, with their dense weights."""
+
+import json
+
+import numpy as np
+
+from tests.support import BFLOAT16
+
+TYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "int32": "I32", "int64": "I64"}
+TYPES |= {"uint32": "U32", "uint8": "U8"}
+
+
+def safetensors(tensors, edit=lambda header: None):
+    """Like MLX, it aligns nothing."""
+    header, data = {}, bytearray()
+    for name, array in tensors.items():
+        offsets = [len(data), len(data) + array.nbytes]
+        header[name] = {
+            "dtype": TYPES[array.dtype.name],
+            "shape": array.shape,
+            "data_offsets": offsets,
+        }
+        data += array.tobytes()
+    edit(header)
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data
+
+
+def write(folder, tensors, config=None):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "model.safetensors").write_bytes(safetensors(tensors))
+    if config is not None:
+        (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def words(codes, bits):
+    """Each row as a stream in int32."""
+    stream = (codes[..., None] >> np.arange(bits) & 1).reshape(*codes.shape[:-1], -1)
+    padding = [(0, 0)] * (codes.ndim - 1) + [(0, -stream.shape[-1] % 32)]
+    packed = np.packbits(np.pad(stream, padding).astype(np.uint8), axis=-1, bitorder="little")
+    return np.ascontiguousarray(packed).view(np.int32)
+
+
+def planar_words(codes, bits):
+    if bits in (4, 8):
+        return words(codes, bits)
+    blocks = codes.reshape(len(codes), -1, 32)
+    planes = words(blocks & 15, 4), words(blocks >> 4, bits - 4)
+    return np.concatenate(planes, axis=2).reshape(len(codes), -1)
+
+
+def _random(n, k, bits, group_size, symmetric, shuffled, dtype, seed):
+    random = np.random.default_rng(seed)
+    groups = np.arange(k) // (k if group_size == -1 else group_size)
+    shape = n, groups[-1] + 1
+    if shuffled:
+        groups = random.permutation(groups)
+    codes, scales = (
+        random.integers(0, 2**bits, (n, k)),
+        random.uniform(0.01, 0.02, shape).astype(dtype),
+    )
+    zeros = np.full(shape, 2 ** (bits - 1)) if symmetric else random.integers(0, 2**bits, shape)
+    dense = (codes - zeros[:, groups]).astype(np.float32) * scales[:, groups].astype(np.float32)
+    return codes, scales, zeros, groups.astype(np.int32), dense
+
+
+def _named(layer, **tensors):
+    return {f"{layer}.{name}": array for name, array in tensors.items() if array is not None}
+
+
+def gptq(
+    layer="a", n=32, k=128, bits=4, group_size=32, sym=False, desc_act=False, variant="gptq", seed=0
+):
+    codes, scales, zeros, groups, dense = _random(
+        n, k, bits, group_size, sym, desc_act, np.float16, seed
+    )
+    qzeros = planar_words(zeros.T, bits)
+    if variant == "gptq":
+        qzeros = qzeros - np.int32(0x11111111 if bits == 4 else 0x01010101)
+    qweight = planar_words(codes, bits).T
+    config = {"quant_method": "gptq", "bits": bits, "group_size": group_size, "sym": sym}
+    config |= {"desc_act": desc_act, "checkpoint_format": variant}
+    tensors = _named(layer, qweight=qweight, qzeros=qzeros, scales=scales.T, g_idx=groups)
+    return tensors, {"quantization_config": config}, dense
+
+
+def awq(layer="a", n=24, k=128, group_size=64):
+    codes, scales, zeros, _, dense = _random(n, k, 4, group_size, False, False, np.float16, 0)
+    order = (np.arange(0, n, 8)[:, None] + [0, 2, 4, 6, 1, 3, 5, 7]).ravel()
+    qweight, qzeros = words(codes[order].T, 4), words(zeros[order].T, 4)
+    config = {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": group_size}
+    tensors = _named(layer, qweight=qweight, qzeros=qzeros, scales=scales.T)
+    return tensors, {"quantization_config": config | {"zero_point": True}}, dense
+
+
+def compressed(layer="a", n=21, k=100, bits=4, group_size=32, symmetric=False, shuffled=False):
+    codes, scales, zeros, groups, dense = _random(
+        n, k, bits, group_size, symmetric, shuffled, BFLOAT16, 0
+    )
+    tensors = _named(
+        layer,
+        weight_packed=words(codes, bits),
+        weight_scale=scales,
+        weight_shape=np.array([n, k]),
+        weight_zero_point=None if symmetric else words(zeros.T, bits).T,
+        weight_g_idx=groups if shuffled else None,
+    )
+    weights = {"num_bits": bits, "symmetric": symmetric, "group_size": group_size, "type": "int"}
+    weights |= {"strategy": "channel" if group_size == -1 else "group"}
+    weights |= {"actorder": "group" if shuffled else None}
+    config = {"quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ["head"]}
+    config["config_groups"] = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return tensors, {"quantization_config": config}, dense
+
+
+def mlx(layer="a", rows=(19,), k=128, bits=4, group_size=64):
+    random = np.random.default_rng(0)
+    codes = random.integers(0, 2**bits, (*rows, k))
+    scales, biases = random.normal(0, 0.02, (2, *rows, k // group_size)).astype(BFLOAT16)
+    scale, bias = (a.astype(np.float32).repeat(group_size, -1) for a in (scales, biases))
+    tensors = _named(layer, weight=words(codes, bits).view(np.uint32), scales=scales, biases=biases)
+    config = {"quantization": {"bits": bits, "group_size": group_size}}
+    return tensors, config, codes.astype(np.float32) * scale + bias
+
+
+def hqq(layer="a", n=6, k=96, group_size=32, axis=1):
+    random = np.random.default_rng(0)
+    codes = random.integers(0, 16, (n * k // group_size, group_size), np.uint8)
+    scale, zero = random.uniform([[[0.01]], [[6]]], [[[0.02]], [[9]]], (2, len(codes), 1)).astype(
+        "f2"
+    )
+    high, low = np.split(codes, 2)
+    settings = {"nbits": np.int32(4), "group_size": np.int32(group_size), "axis": np.int32(axis)}
+    settings |= {"shape": np.array([n, k]), "packing": np.frombuffer(b"4bit_u8", np.uint8)}
+    tensors = _named(layer, W_q=high << 4 | low, scale=scale, zero=zero, **settings)
+    return tensors, None, ((codes - zero.astype("f4")) * scale.astype("f4")).reshape(n, k)

@@ -1,0 +1,212 @@
+"""safetensors checkpoints as people have them, and the variants that must be refused."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import cuqmv
+from cuqmv._arrays import FLOAT16, to_numpy
+from tests import checkpoint_files as files
+from tests.checkpoint_files import awq, compressed, gptq, hqq, mlx, write
+from tests.support import BFLOAT16, check, gaussian, multiply
+
+VARIANTS = {
+    "gptq 8 bits": lambda: gptq(bits=8),
+    "gptq_v2 8 bits": lambda: gptq(bits=8, variant="gptq_v2", sym=True),
+    "gptq_p 5 bits, act-order": lambda: gptq(bits=5, variant="gptq_p", desc_act=True),
+    "gptq_p 4 bits": lambda: gptq(variant="gptq_p"),
+    "gptq short last group": lambda: gptq(n=40, k=200, group_size=128),
+    "gptq short last group, act-order": lambda: gptq(k=200, group_size=64, desc_act=True),
+    "gptq groups of 1024": lambda: gptq(k=1536, group_size=1024, desc_act=True),
+    "gptq one long group": lambda: gptq(group_size=1024),
+    "awq": awq,
+    "awq in slices": lambda: awq(n=1000, k=1408, group_size=128),
+    "compressed-tensors short last group": compressed,
+    "compressed-tensors by channel": lambda: compressed(bits=8, group_size=-1, symmetric=True),
+    "compressed-tensors act-order": lambda: compressed(bits=6, shuffled=True),
+    "mlx 8 bits": lambda: mlx(bits=8),
+    "mlx experts": lambda: mlx(rows=(3, 5), bits=5),
+    "hqq": hqq,
+    "hqq with groups across rows": lambda: hqq(n=4, k=96, group_size=64),
+    "hqq in slices": lambda: hqq(n=1501, k=1024, group_size=64),
+}
+
+
+def assert_weight(w, dense):
+    np.testing.assert_array_equal(to_numpy(cuqmv.dequantize(w)), dense)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_variants(library, variant, tmp_path):
+    tensors, config, dense = VARIANTS[variant]()
+    floats = {
+        "a.bias": gaussian(dense.shape[-2], BFLOAT16),
+        "head.weight": gaussian((3, 5), FLOAT16),
+    }
+    model = cuqmv.load(write(tmp_path, tensors | floats, config), device=library.name)
+    assert set(model) == {"a.weight", *floats}
+    assert_weight(model["a.weight"], dense)
+    for name, array in floats.items():
+        np.testing.assert_array_equal(to_numpy(model[name]), array, strict=True)
+    w, dense = (model["a.weight"], dense) if dense.ndim == 2 else (model["a.weight"][1], dense[1])
+    x = gaussian((3, dense.shape[1]), FLOAT16)
+    check(multiply(x, w), x, dense)
+
+
+def test_gptq_may_leave_out_what_follows_from_its_settings(tmp_path):
+    tensors, config, dense = gptq(sym=True)
+    del tensors["a.qzeros"], tensors["a.g_idx"]
+    settings = {k: config["quantization_config"][k] for k in ("bits", "group_size", "sym")}
+    (write(tmp_path, tensors) / "quantize_config.json").write_text(json.dumps(settings))
+    assert_weight(cuqmv.load(tmp_path, device="cpu")["a.weight"], dense)
+
+
+@pytest.mark.parametrize("tool", [gptq, compressed, mlx])
+def test_settings_that_differ_by_layer(tool, tmp_path):
+    first, config, dense = tool("layers.0.up")
+    second, other, other_dense = tool("layers.1.up", bits=8, group_size=16)
+    settings, changes = (next(iter(c.values())) for c in (config, other))
+    if tool is gptq:
+        settings["dynamic"] = {r"+:.*\.1\..*": {"bits": 8, "group_size": 16}, "-:head": {}}
+    elif tool is mlx:
+        settings |= {"layers.1.up": changes, "head": False}
+    else:
+        group = changes["config_groups"]["group_0"] | {"targets": [r"re:.*\.(1|2)\.up$"]}
+        settings["config_groups"]["group_1"] = group
+    model = cuqmv.load(write(tmp_path, first | second, config), device="cpu")
+    assert_weight(model["layers.0.up.weight"], dense)
+    assert_weight(model["layers.1.up.weight"], other_dense)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("tool", [gptq, awq, compressed])
+def test_a_config_from_another_editor(tool, encoding, tmp_path):
+    tensors, config, dense = tool()
+    text = json.dumps(config, indent=2).replace("\n", "\r\n")
+    for word in "gptq", "awq", "gemm", "pack-quantized", "group_size":
+        text = text.replace(word, word.upper())
+    (write(tmp_path, tensors) / "Config.JSON").write_bytes(text.encode(encoding))
+    assert_weight(cuqmv.load(tmp_path, device="cpu")["a.weight"], dense)
+
+
+def test_shards_behind_links_as_in_a_hugging_face_cache(tmp_path):
+    tensors, config, dense = gptq()
+    names = [f"model-0000{i}-of-00002.safetensors" for i in (1, 2)]
+    shard_of = {name: names[i % 2] for i, name in enumerate(tensors)}
+    contents = {
+        s: files.safetensors({n: tensors[n] for n in tensors if shard_of[n] == s}) for s in names
+    }
+    contents["config.json"] = json.dumps(config).encode()
+    contents["model.safetensors.index.json"] = json.dumps({"weight_map": shard_of}).encode()
+    snapshot = tmp_path / "modèle [1] *" / "snapshot"
+    snapshot.mkdir(parents=True)
+    for number, (name, content) in enumerate(contents.items()):
+        (tmp_path / f"blob{number}").write_bytes(content)
+        (snapshot / name).symlink_to(f"../../blob{number}")
+
+    for path in snapshot, snapshot / "model.safetensors.index.json":
+        model = cuqmv.load(str(path), device="cpu")
+        assert model.metadata == config
+        assert_weight(model["a.weight"], dense)
+    with pytest.raises(cuqmv.CheckpointError, match="lacks its tensor"):
+        cuqmv.load(snapshot / names[0])
+    (snapshot / "model.safetensors.index.json").unlink()
+    assert_weight(cuqmv.load(snapshot, device="cpu")["a.weight"], dense)
+
+
+def test_a_folder_with_a_gguf(tmp_path, data):
+    shutil.copy(data / "checkpoints" / "gguf" / "types.gguf", tmp_path)
+    assert "blk.0.attn_q.weight" in cuqmv.load(tmp_path, device="cpu")
+
+
+def test_floats_are_quantized_and_fused_on_request(tmp_path):
+    shapes = {"q_proj": (8, 256), "k_proj": (4, 256), "v_proj": (4, 256), "o_proj": (8, 96)}
+    shapes |= {"odd": (8, 50), "norm": (256,), "mlp.gate": (4, 256)}
+    tensors = {f"m.{name}.weight": gaussian(shape, BFLOAT16) for name, shape in shapes.items()}
+    model = cuqmv.load(write(tmp_path, tensors), device="cpu", fuse=True, format="Q4_K")
+    assert [part.format for part in model["m.qkv_proj.weight"].parts] == ["q4_k"] * 3
+    assert [model[f"m.{name}.weight"].format for name in ("o_proj", "odd")] == ["q5_0", "int5"]
+    assert [model[f"m.{name}.weight"].dtype for name in ("norm", "mlp.gate")] == [BFLOAT16] * 2
+
+
+def scheme(settings):
+    return settings["config_groups"]["group_0"]
+
+
+# Each changes the settings s or the tensors t of a good checkpoint.
+REFUSED = {
+    "'marlin', which is not": (gptq, lambda s, t: s.update(checkpoint_format="marlin")),
+    "is_marlin_format is True": (gptq, lambda s, t: s.update(is_marlin_format=True)),
+    "quant_method is 'bitsandbytes'": (gptq, lambda s, t: s.update(quant_method="bitsandbytes")),
+    "quant_method is missing": (gptq, lambda s, t: s.pop("quant_method")),
+    "with bits 8 and group_size 32": (gptq, lambda s, t: s.update(bits=8)),
+    "group_size 64 it must be": (gptq, lambda s, t: s.update(group_size=64)),
+    "group_size 0": (gptq, lambda s, t: s.update(group_size=0)),
+    "bits is '4'": (gptq, lambda s, t: s.update(bits="4")),
+    "with sym it must be 8": (gptq, lambda s, t: s.update(sym=True)),
+    "zero point of 9 when read as checkpoint_format 'gptq'": (
+        lambda: gptq(sym=True, variant="gptq_v2"),
+        lambda s, t: s.update(checkpoint_format="gptq"),
+    ),
+    "lacks its tensor 'qzeros'": (gptq, lambda s, t: t.pop("a.qzeros")),
+    "fits no whole layer of gptq": (gptq, lambda s, t: t.pop("a.qweight")),
+    "lacks its tensor 'g_idx'": (lambda: gptq(desc_act=True), lambda s, t: t.pop("a.g_idx")),
+    "desc_act is false": (lambda: gptq(desc_act=True), lambda s, t: s.update(desc_act=False)),
+    "no shuffle": (lambda: gptq(desc_act=True), lambda s, t: t["a.g_idx"].put(0, 99)),
+    "need checkpoint_format 'gptq_p'": (lambda: gptq(bits=5, variant="gptq_v2"), None),
+    "has group_size 48": (lambda: gptq(k=96, group_size=48), None),
+    "scales holds nan": (gptq, lambda s, t: t["a.scales"].fill(np.nan)),
+    "both quantized and not": (gptq, lambda s, t: t.update({"a.weight": gaussian(2)})),
+    "leaves it out": (gptq, lambda s, t: s.update(dynamic={"-:a": {}})),
+    "too long to match": (gptq, lambda s, t: s.update(dynamic={"(a+)+b": {}})),
+    "version is 'gemv'": (awq, lambda s, t: s.update(version="gemv")),
+    "version is 'Marlin'": (awq, lambda s, t: s.update(version="Marlin")),
+    "zero_point is False": (awq, lambda s, t: s.update(zero_point=False)),
+    "with version 'gemm'": (awq, lambda s, t: t.update({"a.qweight": t["a.qweight"].T})),
+    "'float-quantized'": (compressed, lambda s, t: s.update(format="float-quantized")),
+    "input_activations": (compressed, lambda s, t: scheme(s).update(input_activations={})),
+    "strategy is 'block'": (compressed, lambda s, t: scheme(s)["weights"].update(strategy="block")),
+    "say symmetric": (compressed, lambda s, t: scheme(s)["weights"].update(symmetric=True)),
+    "none of the targets": (compressed, lambda s, t: scheme(s).update(targets=["b"])),
+    "'ignore' lists 'a'": (compressed, lambda s, t: s.update(ignore=["a"])),
+    "weight_shape": (compressed, lambda s, t: t["a.weight_shape"].fill(2**62)),
+    "mode is 'mxfp4'": (mlx, lambda s, t: s.update(mode="mxfp4")),
+    "has 3 bits": (lambda: mlx(bits=3), None),
+    "with bits 8": (mlx, lambda s, t: s.update(bits=8)),
+    "has axis 0": (lambda: hqq(axis=0), None),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_refused_by_name(message, tmp_path):
+    tool, change = REFUSED[message]
+    tensors, config, _ = tool()
+    if change:
+        change(next(iter(config.values())), tensors)
+    with pytest.raises(cuqmv.CheckpointError, match=message):
+        dict(cuqmv.load(write(tmp_path, tensors, config), device="cpu"))
+
+
+@pytest.mark.parametrize("tool", [gptq, awq, compressed, mlx])
+def test_packed_tensors_need_their_settings(tool, tmp_path):
+    with pytest.raises(cuqmv.CheckpointError, match=r"no config\.json"):
+        cuqmv.load(write(tmp_path, tool()[0]))
+
+
+def test_two_configs_that_disagree(tmp_path):
+    tensors, config, _ = gptq()
+    other = config["quantization_config"] | {"checkpoint_format": "gptq_v2"}
+    (write(tmp_path, tensors, config) / "quantize_config.json").write_text(json.dumps(other))
+    with pytest.raises(cuqmv.CheckpointError, match=r"quantize_config\.json says 'gptq_v2'"):
+        cuqmv.load(tmp_path)
+
+
+def test_one_unsupported_layer_leaves_the_others(tmp_path):
+    (good, config, dense), (bad, changes, _) = mlx("a"), mlx("b", bits=3)
+    config["quantization"]["b"] = changes["quantization"]
+    model = cuqmv.load(write(tmp_path, good | bad, config), device="cpu")
+    assert_weight(model["a.weight"], dense)
+    with pytest.raises(cuqmv.CheckpointError, match="'b' has 3 bits"):
+        model["b.weight"]
