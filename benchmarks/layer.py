@@ -27,39 +27,51 @@ def exact(x, w):
     return x.astype(cp.float64) @ cuqmv.dequantize(w).astype(cp.float64).T
 
 
-def time_layer(layers, tokens):
-    x, stream = gaussian((tokens, 4096)), gaussian((tokens, 4096), scale=2)
-    y = {name: empty(tokens, shape[0]) for name, shape in LAYER.items()}
+def random_layer():
+    return {name: random_weight(s, "q6_k" if name == "v" else "q4_k") for name, s in LAYER.items()}
 
-    def qkv(w):
-        cuqmv.linear(x, cuqmv.fuse(w["q"], w["k"], w["v"]), out=(y["q"], y["k"], y["v"]))
 
-    def fused(w):
-        qkv(w)
-        cuqmv.linear(y["q"], w["o"], residual=stream, out=y["o"])
+class Layer:
+    """A layer's arrays, and its calls on the weights `w`."""
+
+    def __init__(self, tokens):
+        self.x, self.stream = gaussian((tokens, 4096)), gaussian((tokens, 4096), scale=2)
+        self.y = {name: empty(tokens, shape[0]) for name, shape in LAYER.items()}
+
+    def qkv(self, w):
+        y = self.y
+        cuqmv.linear(self.x, cuqmv.fuse(w["q"], w["k"], w["v"]), out=(y["q"], y["k"], y["v"]))
+
+    def fused(self, w):
+        y = self.y
+        self.qkv(w)
+        cuqmv.linear(y["q"], w["o"], residual=self.stream, out=y["o"])
         cuqmv.glu(y["o"], cuqmv.fuse(w["gate"], w["up"]), out=y["up"])
         cuqmv.linear(y["up"], w["down"], residual=y["o"], out=y["down"])
 
-    def unfused(w):
+    def unfused(self, w):
         for name in LAYER:
-            cuqmv.linear(y["up"] if name == "down" else x, w[name], out=y[name])
+            cuqmv.linear(self.y["up"] if name == "down" else self.x, w[name], out=self.y[name])
 
-    def poison():
-        for array in y.values():
+    def poison(self):
+        for array in self.y.values():
             array.view(cp.uint8).fill(0xFF)
 
-    times = {"unfused": time_calls(unfused, layers)}
+
+def time_layer(layers, tokens):
+    layer = Layer(tokens)
+    times, y = {"unfused": time_calls(layer.unfused, layers)}, layer.y
     with pretending(overlap=False):
-        times["isolated"] = time_calls(fused, layers)
-    times["fused"] = time_calls(fused, layers, poison)
-    assert_snr(y["v"], exact(x, layers[0]["v"]))
+        times["isolated"] = time_calls(layer.fused, layers)
+    times["fused"] = time_calls(layer.fused, layers, layer.poison)
+    assert_snr(y["v"], exact(layer.x, layers[0]["v"]))
     assert_snr(y["down"], exact(y["up"], layers[0]["down"]) + y["o"].astype(cp.float64))
 
     # What a second format costs: against one weight of one format and as many bytes.
     parts = [{name: layers[0][name] for name in "qkv"}]
     nbytes = sum(w.nbytes for w in parts[0].values())
     parts += [{name: clone(w) for name, w in parts[0].items()} for _ in range(count_copies(nbytes))]
-    times["mixed_qkv"] = time_calls(qkv, parts)
+    times["mixed_qkv"] = time_calls(layer.qkv, parts)
     times["one_format"] = Product.random((nbytes // 2304 // 16 * 16, 4096), "q4_k").time(tokens)
     return times
 
@@ -97,7 +109,7 @@ def main():
     parser = argparse.ArgumentParser(description="Times are microseconds.")
     parser.add_argument("--json", type=Path, default=Path("build/layer.json"))
     path = parser.parse_args().json
-    first = {name: random_weight(s, "q6_k" if name == "v" else "q4_k") for name, s in LAYER.items()}
+    first = random_layer()
     layers = [{name: clone(w) for name, w in first.items()} for _ in range(8)]
     floor = sum(map(stored_bytes, first.values())) / read_bandwidth()
     card = card_name()

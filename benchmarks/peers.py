@@ -65,6 +65,17 @@ def time_cublas(shape, tokens):
     return _time(torch.nn.functional.linear, copies, _gaussian(tokens, shape[1]), dense)
 
 
+def time_cublas_chain(shapes, tokens):
+    """The sum over one matrix of each shape, in one graph."""
+    inputs = {k: _gaussian(tokens, k) for _, k in shapes}
+    matrices = [_gaussian(*shape, scale=0.02) for shape in shapes]
+
+    def call(_, dense):
+        return torch.nn.functional.linear(inputs[dense.shape[1]], dense)
+
+    return len(shapes) * _time(call, matrices, inputs[shapes[-1][1]], matrices[-1])
+
+
 def time_tinygemm(shape, format, tokens):
     (n, k), (_, group) = shape, SCHEMES[format]
     codes = torch.randint(0, 16, shape, device="cuda", dtype=torch.uint8)

@@ -31,6 +31,10 @@ class FusedWeight:
     def to(self, device: str | None) -> "FusedWeight":
         return fuse(*(part.to(device) for part in self._parts))
 
+    def shard(self, axis: int, rank: int, world_size: int) -> "FusedWeight":
+        """The same shard of each part."""
+        return fuse(*(part.shard(axis, rank, world_size) for part in self._parts))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return fuse, self._parts
 

@@ -8,6 +8,7 @@ from cuqmv._arrays import Array, Shape
 from cuqmv._devices import CPU, Device, Gpu, resolve
 from cuqmv._plain import Plain
 from cuqmv._replay import Replays
+from cuqmv._shard import cut, find_piece
 from cuqmv._tiled import Tiled
 
 
@@ -62,8 +63,21 @@ class QuantizedWeight:
         target = resolve(device)
         if target is self._device:
             return self
-        plain = self._stored.to_plain() if isinstance(self._stored, Tiled) else self._stored
-        return from_plain(plain.converted(target.upload), target)
+        return from_plain(self._plain().converted(target.upload), target)
+
+    def shard(self, axis: int, rank: int, world_size: int) -> "QuantizedWeight":
+        """Piece `rank` of `world_size` equal ones along an axis, exactly, on the same device.
+
+        Along K no group may be cut, except one that spans the whole row, and those of an act-order
+        weight.
+        """
+        axis, piece = find_piece(self.shape, self._stored, axis, rank, world_size)
+        with self._device.current():
+            return from_plain(cut(self._plain(), axis, piece, self._device), self._device)
+
+    def _plain(self) -> Plain:
+        """On the weight's device."""
+        return self._stored.to_plain() if isinstance(self._stored, Tiled) else self._stored
 
     def __getitem__(self, expert: int) -> "QuantizedWeight":
         """One expert of an (E, N, K) weight. It shares the memory."""
@@ -85,6 +99,9 @@ class QuantizedWeight:
 
     def __rmatmul__(self, x: Array) -> Array:
         raise TypeError(f"a weight of shape {self.shape} multiplies as x @ w.T, not as x @ w")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self._plain().converted(CPU.upload), self.device)
 
     def __copy__(self) -> "QuantizedWeight":
         return self
@@ -125,6 +142,10 @@ def check_shape(shape: Shape, name: str) -> None:
         raise ValueError(f"{name} has shape {shape}; it must be (N, K) or (E, N, K), and not empty")
     if max(math.prod(shape[:-1]), shape[-1]) > 1 << 30:
         raise ValueError(f"{name} has shape {shape}; rows and columns are each limited to 2**30")
+
+
+def _unpickle(plain: Plain, device: str) -> QuantizedWeight:
+    return _wrap(plain, CPU).to(device)
 
 
 def _wrap(stored: Plain | Tiled, device: Device) -> QuantizedWeight:

@@ -69,7 +69,7 @@ def data():
 
 @pytest.fixture(scope="session")
 def language_model():
-    """The folder of SmolLM2-135M-Instruct (Hugging Face, Apache-2.0), or of its first six layers."""
+    """The folder of SmolLM2-135M-Instruct (Hugging Face, Apache-2.0)."""
     if folder := os.environ.get("CUQMV_TEST_MODEL"):
         return Path(folder)
     hub = pytest.importorskip("huggingface_hub")

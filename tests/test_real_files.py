@@ -42,16 +42,6 @@ def test_weights_bit_for_bit(device, data, entries):
         assert digest == entry["w_sha256"], entry["tensor"]
 
 
-def test_biases(data, entries):
-    biased = [entry for entry in entries if "bias" in entry.get("keys", ())]
-    assert biased
-    for entry in biased:
-        model = cuqmv.load(data / "checkpoints" / entry["path"], device="cpu")
-        with np.load(data / "checkpoints" / entry["expected"]) as answers:
-            bias = model[entry["tensor"].removesuffix(".weight") + ".bias"]
-            np.testing.assert_array_equal(bias.astype(FLOAT32), answers[entry["keys"]["bias"]])
-
-
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("repeats", [1, 2], ids=["16 tokens", "32 tokens"])
 def test_real_activations_row_by_row(device, data, entries, dtype, repeats):

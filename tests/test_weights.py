@@ -9,7 +9,7 @@ import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
 from cuqmv._formats import FORMAT_NAMES, GROUP_SIZES
 from cuqmv._quantize import _quantize
-from cuqmv.testing import assert_snr
+from cuqmv.testing import assert_snr, snr_db
 from tests.support import (
     BFLOAT16,
     DTYPES,

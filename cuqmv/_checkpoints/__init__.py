@@ -10,6 +10,7 @@ from cuqmv._checkpoints.finding import find_files, kind_of
 from cuqmv._checkpoints.fusing import fuse_entries
 from cuqmv._checkpoints.quantizing import quantized_entries
 from cuqmv._checkpoints.saving import save
+from cuqmv._checkpoints.settings import read_config
 from cuqmv._devices import resolve
 
 __all__ = ["CheckpointError", "load", "save"]
@@ -53,6 +54,8 @@ def load(
         files += {tensor.file for tensor in tensors.values()}
         if saved.VERSION_KEY in header:
             metadata, entries = saved.read(first, header, tensors)
+            if not metadata and (beside := read_config(first.path.parent, "config.json")):
+                metadata = dict(beside.as_written)
         else:
             config, entries = tools.read(first.path.parent, tensors)
             metadata = header | config
