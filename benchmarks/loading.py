@@ -12,6 +12,7 @@ import numpy as np
 
 import cuqmv
 from benchmarks import workload
+from benchmarks.timing import rest
 from tests import checkpoint_files, gguf_files
 
 N, K = 14336, 4096
@@ -112,7 +113,9 @@ def time_act_order(folder):
     for shape in [workload.HEADLINE, *workload.LAYER]:
         paths = (checkpoint_files.write(folder, *gptq_layer("w", shape, a)) for a in (False, True))
         ordinary, shuffled = (workload.Product(cuqmv.load(path)["w.weight"]) for path in paths)
-        times = {m: (ordinary.time(m), shuffled.time(m)) for m in (1, 2, 4, 8, 16, 64, 256, 1024)}
+        times = {}
+        for m in 1, 2, 4, 8, 16, 64, 256, 1024:
+            times[m] = [rest(m) or product.time(m) for product in (ordinary, shuffled)]
         print(
             f"Act-order {shape}:", *(f"M={m} {b:.1f} ({b / a:.2f})" for m, (a, b) in times.items())
         )

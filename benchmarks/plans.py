@@ -3,6 +3,8 @@
 import argparse
 import itertools
 import json
+import random
+import statistics
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -26,15 +28,31 @@ def sweep(product, tokens, within):
             yield plan, product.time(tokens)
 
 
-def run(shapes, formats, token_counts, within):
-    for shape, format in itertools.product(shapes, formats):
+def run(cases, within):
+    """Each case is a shape, a format and token counts."""
+    for shape, format, token_counts in cases:
         product = workload.Product.random(shape, format)
         for tokens in token_counts:
             times = list(sweep(product, tokens, within))
             best, least = min(times, key=lambda timed: timed[1])
             print(f"{format} {shape} {tokens}: {times[0][1]:.1f} us, best {least:.1f} by {best}")
             cell = {"format": format, "n": shape[0], "k": shape[1], "tokens": tokens}
-            yield cell | {"plans": {repr(plan): time for plan, time in times}}
+            yield cell | {"regret": times[0][1] / least, "plans": {repr(p): t for p, t in times}}
+
+
+def random_cases(count, seed):
+    """Sizes are spread evenly over their logarithms."""
+    dice = random.Random(seed)
+
+    def size(least, most):
+        return round(least * (most / least) ** dice.random())
+
+    for format in itertools.islice(itertools.cycle(workload.FORMATS), count):
+        yield (
+            (8 * size(128, 4096), 256 * size(4, 64)),
+            format,
+            [size(1, 8), size(9, 16), size(17, 1024)],
+        )
 
 
 def main():
@@ -42,12 +60,23 @@ def main():
     parser.add_argument("--shapes", nargs="+", metavar="NxK")
     parser.add_argument("--formats", nargs="+", default=workload.FORMATS)
     parser.add_argument("--tokens", nargs="+", type=int, default=workload.MATVEC_TOKENS)
+    parser.add_argument("--random", type=int, metavar="COUNT", help="of shapes, in place of those")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--within", type=float, default=2, help="of the least predicted cost")
     parser.add_argument("--json", type=Path, default=Path("build/plans.json"))
     options = parser.parse_args()
     shapes = [tuple(map(int, shape.split("x"))) for shape in options.shapes or []]
+    cases = itertools.product(shapes or workload.SHAPES, options.formats, [options.tokens])
+    if options.random:
+        cases = random_cases(options.random, options.seed)
     timing.REPLAYS = 3
-    cells = list(run(shapes or workload.SHAPES, options.formats, options.tokens, options.within))
+    cells = list(run(cases, options.within))
+    regrets = [cell["regret"] - 1 for cell in cells]
+    print(
+        f"The choice is slower than the best plan by {statistics.mean(regrets):.1%} on average, "
+        f"by {max(regrets):.1%} at most, "
+        f"and by over 7% in {sum(r > 0.07 for r in regrets)} of {len(cells)}"
+    )
     options.json.parent.mkdir(parents=True, exist_ok=True)
     options.json.write_text(json.dumps(cells, indent=1))
 

@@ -13,11 +13,11 @@ from cuqmv._formats import STRIP_CHANNELS, TILE_K, WHOLE_ROW, Format, Plane
 
 
 class Region(NamedTuple):
-    """Where one plane lies in a strip."""
+    """Where one plane lies in a matrix."""
 
     plane: Plane
     start: int
-    stride: int  # Bytes to the next tile's share, or 0 if the whole strip has only one.
+    stride: int  # Bytes to the next tile's share.
 
 
 def values_in_tile(plane: Plane) -> int:
@@ -40,12 +40,14 @@ def strip_bytes(format: Format, k: int) -> int:
     return shared + ceil_div(k, TILE_K) * (tile_bytes(format) - shared)
 
 
-def regions(format: Format) -> list[Region]:
-    stride = tile_bytes(format) - _shared_bytes(format)
-    found, start = [], 0
-    for plane in sorted(format.planes, key=lambda plane: plane.covers != WHOLE_ROW):
-        found.append(Region(plane, start, 0 if plane.covers == WHOLE_ROW else stride))
-        start += plane_bytes(plane)
+def regions(format: Format, strips: int) -> list[Region]:
+    """For a matrix of so many strips. Planes with one value to a row lie before the tiles."""
+    shared, found = _shared_bytes(format), []
+    starts = {True: 0, False: strips * shared}
+    for plane in format.planes:
+        whole = plane.covers == WHOLE_ROW
+        found.append(Region(plane, starts[whole], shared if whole else tile_bytes(format) - shared))
+        starts[whole] += plane_bytes(plane)
     return found
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from cuqmv import _layout
 from cuqmv._arrays import FLOAT16, Array, DType, Shape, ceil_div, number
 from cuqmv._devices import Gpu
-from cuqmv._formats import STRIP_CHANNELS, TILE_K, Format
+from cuqmv._formats import STRIP_CHANNELS, TILE_K, WHOLE_ROW, Format
 from cuqmv._order import Order
 from cuqmv._plain import Plain
 from cuqmv._rows import merged_axes, pack_walk
@@ -36,7 +36,7 @@ class Tiled:
     format: Format
     shape: Shape
     gpu: Gpu
-    tiles: Array  # uint8, (strips, bytes of a strip)
+    tiles: Array  # uint8, with a row's worth for each strip; see kernels_cu/format.cuh.
     exponent: int  # Every weight is below 2 ** exponent in size.
     order: Order | None = None
     order_tables: Array = None
@@ -102,10 +102,10 @@ class Tiled:
 
     def _permute(self, kernel: Kernel, plain: Plain) -> None:
         gpu, (n, k), (strips, strip_bytes) = self.gpu, self.shape[-2:], self.tiles.shape
-        tables = []
-        for plane, start, stride in _layout.regions(self.format):
+        tables, matrix_strips = [], count_strips((n, k))
+        for plane, start, stride in _layout.regions(self.format, matrix_strips):
             stream = plain.streams[plane.name]
-            columns = ceil_div(k, TILE_K) if stride else 1
+            columns = 1 if plane.covers == WHOLE_ROW else ceil_div(k, TILE_K)
             words = _layout.plane_bytes(plane) // 4
             span = _layout.values_in_tile(plane) * plane.bits
             if kernel == TILE:
@@ -115,7 +115,16 @@ class Tiled:
             tables.append(gpu.upload(table))
             arguments = _TILING_ARGUMENTS.pack(
                 *(gpu.address(stream), gpu.address(self.tiles) + start, gpu.address(tables[-1])),
-                *(strips, strip_bytes, stream.shape[1], n, columns, stride, words, span),
+                *(
+                    strips,
+                    matrix_strips * strip_bytes,
+                    stream.shape[1],
+                    n,
+                    columns,
+                    stride,
+                    words,
+                    span,
+                ),
             )
             gpu.launch_threads(kernel, threads, arguments)
         # Products fetch tiles before they wait for earlier kernels, and from any stream.

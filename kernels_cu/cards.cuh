@@ -2,9 +2,10 @@
 // consecutive kernels overlap.
 //
 // fetch_tiles() is called by a whole warp. It fills the ring's slot with `count` tiles, one after
-// another, where lane i names tile i by its strip and column. `once` says that no other block
+// another, where lane i names tile i. `once` says that no other block
 // will read them.
 #pragma once
+#include "format.cuh"
 #include "ring.cuh"
 
 // sm_80 and later.
@@ -17,14 +18,13 @@ struct Ampere {
   static DEVICE void wait_for_previous_kernel() {}
 
   template <class Format>
-  static DEVICE void fetch_tiles(const Ring& ring, int lane, int count, const u8* strip, int column,
+  static DEVICE void fetch_tiles(const Ring& ring, int lane, int count, TileSource tile,
                                  bool once) {
-    const u64 own_codes = (u64)Format::codes_of(strip, column);
     for (int i = 0; i < count; ++i) {
       const Shared to = ring.data() + i * Format::kTileBytes;
-      const u8* codes = (const u8*)__shfl_sync(~0u, own_codes, i);
+      const u8* codes = (const u8*)__shfl_sync(~0u, (u64)tile.codes, i);
       if constexpr (Format::kSharedFields) {
-        const u8* fields = (const u8*)__shfl_sync(~0u, (u64)strip, i);
+        const u8* fields = (const u8*)__shfl_sync(~0u, (u64)tile.fields, i);
         copy<Format::kCodeBytes>(to, codes, lane);
         copy<Format::kFieldBytes>(to + Format::kCodeBytes, fields, lane);
       } else {
@@ -53,18 +53,17 @@ struct Hopper {
   static DEVICE void wait_for_previous_kernel() { ptx::wait_for_previous_kernel(); }
 
   template <class Format>
-  static DEVICE void fetch_tiles(const Ring& ring, int lane, int count, const u8* strip, int column,
+  static DEVICE void fetch_tiles(const Ring& ring, int lane, int count, TileSource tile,
                                  bool once) {
     if (lane == 0) ptx::arrive_expecting(ring.full(), count * Format::kTileBytes);
     __syncwarp();
     if (lane >= count) return;
     const Shared to = ring.data() + lane * Format::kTileBytes;
-    const u8* codes = Format::codes_of(strip, column);
     if constexpr (Format::kSharedFields) {
-      ptx::copy_bulk(to, codes, Format::kCodeBytes, ring.full(), once);
-      ptx::copy_bulk(to + Format::kCodeBytes, strip, Format::kFieldBytes, ring.full(), once);
+      ptx::copy_bulk(to, tile.codes, Format::kCodeBytes, ring.full(), once);
+      ptx::copy_bulk(to + Format::kCodeBytes, tile.fields, Format::kFieldBytes, ring.full(), once);
     } else {
-      ptx::copy_bulk(to, codes, Format::kTileBytes, ring.full(), once);
+      ptx::copy_bulk(to, tile.codes, Format::kTileBytes, ring.full(), once);
     }
   }
 };

@@ -51,7 +51,7 @@ struct Codes {
   static constexpr int kUnitBytes = kLanes * kBits * 4;
   static constexpr u32 kMask = ((1 << kBits) - 1) * 0x00010001;
 
-  // fragment<Operand>() holds (kBias<Operand> + code) * Operand::kUnit, exactly.
+  // biased<Operand>() holds (kBias<Operand> + code) * Operand::kUnit, exactly.
   template <class Operand>
   static constexpr int kBias = kBits <= Operand::kMantissaBits ? Operand::kBias : -Operand::kBias;
 
@@ -95,11 +95,17 @@ struct Codes {
     return kMagic ? and_or(pair, kMask * lift(i), kMagic) : pair & kMask * lift(i);
   }
 
+  // (code - zero) * Operand::Bytes::kUnit, exactly, where `minus` is minus(zero, i).
   template <class Operand>
-  DEVICE WeightFragment fragment(int step) const {
-    WeightFragment result;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) result.word[i] = biased<Operand>(step, i);
-    return result;
+  DEVICE u32 centred(int step, int i, u32 minus) const {
+    const float factor = Operand::Bytes::kFactor / lift(i);
+    return Operand::fma(lifted<Operand::Bytes::kMagic>(step, i), Operand::round(factor, factor),
+                        minus);
+  }
+
+  template <class Operand>
+  static DEVICE u32 minus(float zero, int i) {
+    const float value = (Operand::Bytes::kBias / lift(i) + zero) * -Operand::Bytes::kUnit;
+    return Operand::round(value, value);
   }
 };

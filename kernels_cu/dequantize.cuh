@@ -24,17 +24,18 @@ __global__ void dequantize(const __grid_constant__ DequantizeArguments a) {
   const i64 id = a.id_bytes ? read_id(a.ids[row], a.id_bytes) : row % a.channels;
   const bool valid = id >= 0 && id < a.channels;
   const int channel = valid ? id : 0, pair = channel % kStripChannels / 2, column = piece % columns;
-  const i64 matrix = a.id_bytes ? 0 : row / a.channels;
-  const i64 strip = matrix * ceil_div(a.channels, kStripChannels) + channel / kStripChannels;
-  const u8* source = a.tiles + strip * Format::strip_bytes(columns);
+  const Strip strip{a.tiles, u32(channel / kStripChannels),
+                    u32(ceil_div(a.channels, kStripChannels)),
+                    u32(a.id_bytes ? 0 : row / a.channels)};
+  const TileSource tile = Format::find_tile(strip, column, columns);
   auto* dense = (typename Number::Storage*)a.dense + row * a.dense_k;
 
 #pragma unroll 1
   for (int unit = 0; unit < kTileUnits; ++unit) {
     typename Format::LaneCodes codes;
     typename Format::template Groups<ceil_div(kUnitK, Format::kGroupK)> groups;
-    codes.read(Format::codes_of(source, column), 4 * pair + quad, unit);
-    groups.read(Format::fields_of(source, column), pair, unit * kUnitK / Format::kGroupK);
+    codes.read(tile.codes, 4 * pair + quad, unit);
+    groups.read(tile.fields, pair, unit * kUnitK / Format::kGroupK);
 #pragma unroll
     for (int i = 0; i < 4 * kUnitSteps; ++i) {
       const int step = i / 4, word = i % 4 / 2 * 2, group = step * kStepK / Format::kGroupK;

@@ -4,7 +4,7 @@
 //   kRouted      whether batch() reads what earlier kernels wrote, and tokens are scattered
 //   batch()      the tokens of a token tile
 //   x_token()    the token of x at a position in the batches
-//   find_strip() a strip's tiles
+//   find_strip() where a strip lies
 //   part_of()    the part that a strip belongs to
 //   start()      puts into a Patch what is added to its sums
 //   store()      takes it once they have been added
@@ -31,9 +31,9 @@ struct Linear : InOrder {
     return problem.parts[index];
   }
 
-  static DEVICE const u8* find_strip(const Problem& problem, Batch, int strip, i64 strip_bytes) {
+  static DEVICE Strip find_strip(const Problem& problem, Batch, int strip) {
     const Part& part = part_of(problem, strip);
-    return part.tiles + (strip - part.first_strip) * strip_bytes;
+    return part.strip(strip - part.first_strip);
   }
 
   template <class Patch>
@@ -60,8 +60,8 @@ struct Glu : InOrder {
     return problem.parts[strip & 1];
   }
 
-  static DEVICE const u8* find_strip(const Problem& problem, Batch, int strip, i64 strip_bytes) {
-    return part_of(problem, strip).tiles + (strip >> 1) * strip_bytes;
+  static DEVICE Strip find_strip(const Problem& problem, Batch, int strip) {
+    return part_of(problem, strip).strip(strip >> 1);
   }
 
   template <class Patch>
@@ -96,11 +96,8 @@ struct Experts {
 
   static DEVICE const Part& part_of(const Problem& problem, int) { return problem.parts[0]; }
 
-  static DEVICE const u8* find_strip(const Problem& problem, Batch batch, int strip,
-                                     i64 strip_bytes) {
-    const i64 expert = batch.expert < problem.routes.experts ? batch.expert : 0;
-    const Part& part = problem.parts[0];
-    return part.tiles + (expert * ceil_div(part.channels, kStripChannels) + strip) * strip_bytes;
+  static DEVICE Strip find_strip(const Problem& problem, Batch batch, int strip) {
+    return problem.parts[0].strip(strip, batch.expert < problem.routes.experts ? batch.expert : 0);
   }
 
   template <class Patch>

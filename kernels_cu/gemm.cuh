@@ -101,6 +101,7 @@ struct Gemm {
 
   DEVICE void run() const {
     Card::let_next_kernel_start();
+    if (threadIdx.x == 0) X::prepare(arguments.x_source);
     if constexpr (Epilogue::kRouted) Card::wait_for_previous_kernel();
     set_up();
     __syncthreads();
@@ -127,19 +128,22 @@ struct Gemm {
     if constexpr (Card::kClusters)
       if (splits > 1)
         Inbox(arguments.inbox)
-            .open((splits << way_bits) * kJoined * own_pieces() * sizeof(Piece) * kLanes);
+            .open((splits - 1 << way_bits) * kJoined * own_pieces() * sizeof(Piece) * kLanes);
   }
 
   DEVICE void fetch_weights() const {
     Ring ring(arguments.weights);
+    bool is_first = true;
     for_each_place([&](Place place) {
-      const u8* strip = Epilogue::find_strip(problem, place.batch, place.first_strip + lane,
-                                             Format::strip_bytes(problem.columns()));
+      const Strip strip = Epilogue::find_strip(problem, place.batch, place.first_strip + lane);
 #pragma unroll 1
       for (int column = first_column; column < first_column + columns; ++column, ring.advance()) {
         ring.wait_until_free();
-        Card::template fetch_tiles<Format>(ring, lane, place.strips, strip, column,
+        Card::template fetch_tiles<Format>(ring, lane, place.strips,
+                                           Format::find_tile(strip, column, problem.columns()),
                                            arguments.token_tiles == 1);
+        // The first x must not queue behind a whole ring of weights.
+        if (is_first) ring.wait_until_full(), is_first = false;
       }
     });
   }
@@ -147,7 +151,6 @@ struct Gemm {
   DEVICE void fetch_x() const {
     Ring ring(arguments.x);
     if (threadIdx.x % (2 * kLanes) >= X::kThreads) return;
-    X::prepare(arguments.x_source);
     for_each_place([&](Place place) {
       Card::wait_for_previous_kernel();
       X::fetch(ring, arguments.x_source, problem, place.batch, first_column, columns);
@@ -212,43 +215,37 @@ struct Gemm {
            lane;
   }
 
+  // Nothing may go into an inbox before its block has drained the rings.
   DEVICE void gather(const Piece* pieces) const {
-    if constexpr (Card::kClusters)
-      if (splits > 1) {
-        Inbox::allow_sending(), Inbox::wait_until_allowed();
-        put<true>(pieces);
-        return Inbox(arguments.inbox).wait();
-      }
+    if (splits == 1) ptx::sync_warps(consumers);
+    else if constexpr (Card::kClusters) Inbox::allow_sending(), Inbox::wait_until_allowed();
+    put(pieces);
     ptx::sync_warps(consumers);
-    put<false>(pieces);
-    ptx::sync_warps(consumers);
+    if (splits > 1) Inbox(arguments.inbox).wait();
   }
 
-  template <bool kSend>
   DEVICE void put(const Piece* pieces) const {
     const Inbox inbox(arguments.inbox);
 #pragma unroll
     for (int i = 0; i < kWarpStrips; ++i) {
       const u32 strip = warp_strip + i, first = strip / kJoined * kStripPieces;
-      u32 owner = kSend ? first / arguments.share : 0, piece = first - owner * arguments.share;
+      u32 owner = first / arguments.share, piece = first % arguments.share;
 #pragma unroll
       for (int j = 0; j < kStripPieces; ++j) {
         const u32 at = fragments_at(piece, strip % kJoined, (rank << way_bits) + way);
 #pragma unroll
         for (int octet = 0; octet < kPieceOctets; ++octet) {
           const SumFragment sum = pieces[i * kStripPieces + j][octet];
-          if constexpr (kSend) inbox.send(owner, at + octet * kLanes, sum);
-          else inbox.data()[at + octet * kLanes] = sum;
+          if (owner == rank) inbox.data()[at + octet * kLanes] = sum;
+          else if constexpr (Card::kClusters) inbox.send(owner, at + octet * kLanes, sum);
         }
-        if (++piece == arguments.share && kSend) piece = 0, ++owner;
+        if (++piece == arguments.share) piece = 0, ++owner;
       }
     }
   }
 
   DEVICE void add_up(Piece& sums, u32 piece, u32 member) const {
-    const SumFragment* from =
-        ptx::pointer<SumFragment>(ptx::shared_start() + arguments.inbox.start) +
-        fragments_at(piece, member, 0);
+    const SumFragment* from = Inbox(arguments.inbox).data() + fragments_at(piece, member, 0);
 #pragma unroll
     for (int octet = 0; octet < kPieceOctets; ++octet) sums[octet] = from[octet * kLanes];
 #pragma unroll 1

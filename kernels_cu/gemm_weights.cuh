@@ -36,7 +36,6 @@ class Dequantizer {
 
  private:
   using Operand = typename Number::Operand;
-  using Bytes = typename Operand::Bytes;
   using LaneCodes = typename Format::LaneCodes;
 
   static constexpr int kUnitGroups = ceil_div(kUnitK, Format::kGroupK);
@@ -56,18 +55,15 @@ class Dequantizer {
   // code - zero is exact in 16 bits. A scale that is not takes two terms, of which the second is
   // too small for the rounding of its product to count.
   static DEVICE Group for_pairs(const Groups& groups, int at, float gain) {
-    const float zero = (Bytes::kBias / LaneCodes::lift(at) + groups.zero[at]) * Bytes::kUnit;
-    const float scale = groups.scale.times(at, gain / Bytes::kUnit);
+    const float scale = groups.scale.times(at, gain / Operand::Bytes::kUnit);
     const float rest = ptx::fma(Operand::widen(Operand::round(scale)), -1, scale);
-    return {Operand::round(scale, rest), Operand::round(-zero, -zero)};
+    return {Operand::round(scale, rest), LaneCodes::template minus<Operand>(groups.zero[at], at)};
   }
 
   DEVICE u32 in_pairs(int step, int i) const {
     constexpr u32 kMinusZeros = 0x80008000;  // Adding these, the compiler makes a multiplication.
     const auto [scale, shift] = current[i % 2];
-    const float factor = Bytes::kFactor / LaneCodes::lift(i);
-    const u32 integers = Operand::fma(codes.template lifted<Bytes::kMagic>(step, i),
-                                      Operand::round(factor, factor), shift);
+    const u32 integers = codes.template centred<Operand>(step, i, shift);
     const u32 rest = Format::template kScalesAre<Operand>
                          ? kMinusZeros
                          : Operand::fma(integers, ptx::twice<1>(scale), kMinusZeros);

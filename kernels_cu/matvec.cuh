@@ -94,8 +94,7 @@ struct Matvec {
 
   DEVICE void run() const {
     Card::let_next_kernel_start();
-    // A block with no work holds its SM's room, or later kernels would put two blocks there.
-    if (strips == 0) return Card::wait_for_previous_kernel();
+    if (strips == 0) return hold_room<Card>();
     set_up();
     __syncthreads();
     const bool scatters = Number::kTerms == 1 && !Epilogue::kRouted && problem.scatter.places;
@@ -132,11 +131,15 @@ struct Matvec {
     for (int left = strips * columns, round = 0; left > 0; left -= consumers, ++round) {
       // The first round goes out of turn, while the turn's number is on its way.
       if (round == 1) turn.wait(first_slot), __syncwarp();
-      const u8* strip = Epilogue::find_strip(problem, batch, first_strip + tile.strip,
-                                             Format::strip_bytes(problem.columns()));
+      // The block that starts last has no time to fill its ring, and its x must not queue behind
+      // it.
+      if (!arguments.turnstiles && round >= 2 && round < ring.slots())
+        first_slot.ahead(round - 2).wait_until_full();
+      const Strip strip = Epilogue::find_strip(problem, batch, first_strip + tile.strip);
+      const TileSource source =
+          Format::find_tile(strip, first_column + tile.column, problem.columns());
       ring.wait_until_free();
-      Card::template fetch_tiles<Format>(ring, lane, lesser(left, consumers), strip,
-                                         first_column + tile.column, true);
+      Card::template fetch_tiles<Format>(ring, lane, lesser(left, consumers), source, true);
       ring.advance();
       tile.advance();
     }
@@ -255,7 +258,7 @@ struct Matvec {
         const SumFragment* received = inbox.data() + inbox_at(own, member, 0);
         SumFragment sum = split_bits ? received[0] : add_copies(own, member);
         if (split_bits) add_to(sum, received[kLanes]);
-        piece.add(member, 0, Tile::add_folds(sum), 1 / Number::Operand::kUnit);
+        piece.add(member, 0, Tile::add_folds(sum), 1 / Tile::kUnit);
       }
       Epilogue::store(problem, find_batch(), piece);
     }

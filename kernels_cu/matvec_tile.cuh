@@ -23,6 +23,10 @@ struct MatvecTile {
   static constexpr int kFoldK = kTileK / kFolds;
   static_assert(kFolds == 1 || (kRows <= kWidth && kFolds <= Format::kGroups));
 
+  // Without folds, a product for sum(x) costs more than taking the pivot from every code.
+  static constexpr bool kCentred = !Format::kShifted && kFolds == 1;
+  static constexpr float kUnit = kCentred ? Operand::Bytes::kUnit : Operand::kUnit;  // Of the sums.
+
   // A slot of x holds 256 k of each row. The 16-byte pieces of each 128 bytes are shuffled, so that
   // the 8 columns of an mma lie in different banks. Padding instead would split up the copies.
   static constexpr int kRowBytes = 2 * kTileK;
@@ -73,7 +77,8 @@ struct MatvecTile {
 
     TokenFragment whole[kOctets][kFoldSteps], masked[kFolds][kFoldSteps];
     SumFragment shifted[kOctets] = {};
-    ShiftProduct<Format, Operand> shifts[kOctets];
+    ShiftProduct<Format, Operand, kOctets> shifts;
+    if constexpr (kShiftsByMma) shifts.read(fields, pair, lane % 4);
 #pragma unroll
     for (SumFragment& sum : sums) sum = {};
 
@@ -84,7 +89,10 @@ struct MatvecTile {
 #pragma unroll
       for (int unit = 0; unit < kTileUnits; ++unit)
         if (unit * kUnitSteps % kFoldSteps == start) codes[unit].read(tile, lane, unit);
-      if (start % (kGroupSteps * kGroupsPerRead) == 0)
+      float lent[2];
+      if constexpr (kShiftsByMma)
+        lent[0] = shifts.scale(group, 0), lent[1] = shifts.scale(group, 1);
+      else if (start % (kGroupSteps * kGroupsPerRead) == 0)
         groups.read(fields, pair, first_fold * kFoldGroups + group);
 
 #pragma unroll
@@ -96,7 +104,7 @@ struct MatvecTile {
           if (kFolds == 1 || kNeedsXSum) load(whole[octet], step, x + octet * 8 * kRowBytes);
           if (kNeedsXSum) x_sum = Operand::mma(levels, whole[octet][step], x_sum);
         }
-        if constexpr (kShiftsByMma) shifts[octet].add_x(whole[octet] + start, group, pair);
+        if constexpr (kShiftsByMma) shifts.add_x(octet, whole[octet] + start, group, pair);
 
         SumFragment dot[kChains] = {kExcess ? x_sum : SumFragment{}};
 #pragma unroll
@@ -105,17 +113,18 @@ struct MatvecTile {
           for (int step = start; step < start + kRunSteps; ++step) {
             if (kFolds > 1) load(masked[fold], step, zeros + in_fold[fold] * (x - zeros));
             const int at = fold * kFoldSteps + step;
-            dot[fold % kChains] = Operand::mma(
-                codes[at / kUnitSteps].template fragment<Operand>(at % kUnitSteps),
-                kFolds > 1 ? masked[fold][step] : whole[octet][step], dot[fold % kChains]);
+            dot[fold % kChains] = Operand::mma(fragment(codes[at / kUnitSteps], at % kUnitSteps),
+                                               kFolds > 1 ? masked[fold][step] : whole[octet][step],
+                                               dot[fold % kChains]);
           }
 
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int own = group % kGroupsPerRead + (kWidth == 1 ? i % 2 * kFoldGroups : 0);
+          const float scale = kShiftsByMma ? lent[i / 2] : groups.scale[2 * own + i / 2];
 #pragma unroll
           for (const SumFragment& chain : dot)
-            multiply_add(sums[octet].value[i], groups.scale[2 * own + i / 2], chain.value[i]);
+            multiply_add(sums[octet].value[i], scale, chain.value[i]);
           if (Format::kShifted && !kShiftsByMma)
             multiply_add(shifted[octet].value[i], groups.shift(2 * own + i / 2), x_sum.value[i]);
         }
@@ -124,7 +133,7 @@ struct MatvecTile {
 
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
-      if constexpr (kShiftsByMma) shifted[octet] = shifts[octet].multiply(fields, pair, lane % 4);
+      if constexpr (kShiftsByMma) shifted[octet] = shifts.multiply(octet);
       if constexpr (Format::kShifted)
 #pragma unroll
         for (int i = 0; i < 4; ++i)
@@ -150,7 +159,8 @@ struct MatvecTile {
   static constexpr int kChains = kFolds * kRunSteps > 8 ? 2 : 1;
 
   // What a fragment holds beyond code - pivot. With a shift it is a power of two, or 0.
-  static constexpr int kExcess = Format::LaneCodes::template kBias<Operand> + Format::kPivot;
+  static constexpr int kExcess =
+      kCentred ? 0 : Format::LaneCodes::template kBias<Operand> + Format::kPivot;
   static constexpr int kLevel = kExcess ? -kExcess : 1;
   static constexpr bool kShiftsByMma = Format::kShifted && Format::kGroups == 8 && kFolds == 1;
   static constexpr bool kNeedsXSum = (kExcess || Format::kShifted) && !kShiftsByMma;
@@ -165,6 +175,16 @@ struct MatvecTile {
   u32 line[2];  // Where in a slot this lane points for the first two loads.
   Shared zeros;
   WeightFragment levels;
+
+  static DEVICE WeightFragment fragment(const typename Format::LaneCodes& codes, int step) {
+    WeightFragment w;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      w.word[i] = kCentred ? codes.template centred<Operand>(
+                                 step, i, codes.template minus<Operand>(Format::kPivot, i))
+                           : codes.template biased<Operand>(step, i);
+    return w;
+  }
 
   // One load brings two steps.
   DEVICE void load(TokenFragment (&x)[kFoldSteps], int step, Shared slot) const {

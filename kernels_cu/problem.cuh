@@ -1,6 +1,7 @@
 // The arguments of a product. cuqmv/_problem.py packs these structs.
 #pragma once
 #include "activations.cuh"
+#include "format.cuh"
 #include "routes.cuh"
 #include "scatter.cuh"
 
@@ -79,6 +80,10 @@ struct Part {
   u8* y;
   i64 token_stride, channel_stride;  // Of y, in bytes.
   Addend bias;
+
+  DEVICE Strip strip(u32 index, u32 matrix = 0) const {
+    return {tiles, index, (channels + kStripChannels - 1u) / kStripChannels, matrix};
+  }
 
   // Writes the sums of the patch's first strip. `row_at` gives the bytes to a token's row.
   template <class Number, class Patch, class RowAt>

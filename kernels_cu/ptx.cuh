@@ -324,6 +324,7 @@ DEVICE u32 processor() {
   return index;
 }
 
+DEVICE u32 cycles() { return clock(); }
 DEVICE void pause() { asm volatile("nanosleep.u32 100;"); }
 
 // sm_90. One thread speaks for its block.

@@ -50,6 +50,8 @@ class Ring {
     if (slot >= end) slot -= layout.size, barriers -= layout.barriers_size, parity ^= 1;
   }
 
+  DEVICE int slots() const { return layout.barriers_size / kPairBytes; }
+
   // A later slot of the same lap.
   DEVICE Ring ahead(int count) const {
     Ring later = *this;

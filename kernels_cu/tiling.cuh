@@ -5,15 +5,21 @@
 
 struct TilingArguments {
   u8* plain;  // (matrices * channels, row_bytes)
-  u8* tiled;  // The plane's place in the first strip.
+  u8* tiled;  // The plane's place in the first tile.
   const u16* table;
-  i64 strips, strip_bytes, row_bytes;
+  i64 strips, matrix_bytes, row_bytes;
   int channels, columns;
-  int tile_stride;  // Bytes from one column's share of the plane to the next.
+  int tile_stride;  // Bytes from one tile's share of the plane to the next.
   int tile_words;   // The size of that share.
   int span;         // Bits of a plain row that go into it.
 
   DEVICE int matrix_strips() const { return ceil_div(channels, kStripChannels); }
+
+  // `strip` counts through all matrices.
+  DEVICE u8* share(i64 strip, i64 column) const {
+    return tiled + strip / matrix_strips() * matrix_bytes +
+           (column * matrix_strips() + strip % matrix_strips()) * tile_stride;
+  }
 };
 
 // One thread for each tiled word. table[bit][word] is row * span + the bit's place in the span;
@@ -35,7 +41,7 @@ __global__ void tile(const TilingArguments a) {
     if (row < rows && at / 8 < a.row_bytes)
       bits |= (plain[row * a.row_bytes + at / 8] >> at % 8 & 1u) << bit;
   }
-  ((u32*)(a.tiled + strip * a.strip_bytes + (i64)column * a.tile_stride))[word] = bits;
+  ((u32*)a.share(strip, column))[word] = bits;
 }
 
 // One thread for each plain byte. table[row][place in the span] is a bit of the tile's share.
@@ -51,7 +57,7 @@ __global__ void untile(const TilingArguments a) {
     const i64 at = index % a.row_bytes * 8 + bit, column = at / a.span;
     if (column >= a.columns) break;
     const int place = a.table[channel % kStripChannels * a.span + at % a.span];
-    const u8 byte = a.tiled[strip * a.strip_bytes + column * a.tile_stride + place / 8];
+    const u8 byte = a.share(strip, column)[place / 8];
     bits |= (byte >> place % 8 & 1u) << bit;
   }
   a.plain[index] = bits;

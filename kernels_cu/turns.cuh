@@ -38,3 +38,11 @@ class Turn {
   Turnstile* turnstile;
   u32 number;
 };
+
+// For a block with no work. An SM that stands empty gets two blocks of a later kernel, which halves
+// that kernel's speed and leaves another SM empty. So the block stays until the next is placed.
+template <class Card>
+DEVICE void hold_room() {
+  Card::wait_for_previous_kernel();
+  for (const u32 start = ptx::cycles(); ptx::cycles() - start < 1500;) ptx::pause();
+}

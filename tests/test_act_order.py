@@ -5,6 +5,7 @@ import pytest
 
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
+from cuqmv._order import Order
 from cuqmv.testing import assert_snr
 from tests.checkpoint_files import compressed, gptq, write
 from tests.support import BFLOAT16, LAYOUTS, check, each_plan, gaussian, multiply, strided
@@ -73,3 +74,14 @@ def test_rows_and_moves(device, shuffled):
     rows = cuqmv.take(w, device.upload(np.int32([5, 0])))
     np.testing.assert_array_equal(to_numpy(rows), dense[[5, 0]])
     np.testing.assert_array_equal(cuqmv.dequantize(w.to("cpu")), dense)
+
+
+@pytest.mark.parametrize(("k", "group_size"), [(4096, 128), (576, 64), (576, 128)])
+def test_a_warp_scatters_into_different_banks(k, group_size):
+    groups = np.random.default_rng(0).permutation(k) // group_size
+    places = Order.of_groups(groups, group_size).places
+    np.testing.assert_array_equal(np.sort(places), np.arange(k))
+    np.testing.assert_array_equal(places // group_size, groups)
+    for start in range(0, k, 256):
+        for together in places[start : start + 256].reshape(-1, 8).T:
+            assert len(set(together // 2 % 32)) == len(together)

@@ -10,10 +10,10 @@ from tests.support import BFLOAT16, formula, gaussian, pack_arguments, strided
 
 # Each is a piece of the source, and what replaces it.
 FAULTS = {
-    "flipped nibble": ("unit[p / 4] >> 4 * (p % 4)", "unit[p / 4] >> 4 * (p == 5 ? 0 : p % 4)"),
+    "flipped nibble": ("unit[p / 4] >> 4 * (p % 4)", "unit[p / 4] >> 4 * (p == 6 ? 0 : p % 4)"),
     "wrong stride": ("problem.x_stride", "(problem.x_stride - 16)"),
     "group off by one": ("raw.word[i * kSize / 4]", "raw.word[(i * kSize / 4 + 1) % kCount]"),
-    "missing code mask": ("and_or(pair, kMask,", "and_or(pair, kMask | 0x10,"),
+    "missing code mask": ("pair & kMask * lift(i)", "pair & (kMask * lift(i) | 0x10)"),
     "missing tail mask": ("greater(left - 8 * lane, 0), 8)", "8, 8)"),
 }
 

@@ -112,15 +112,15 @@ class Layer:
         codes, k, order = parts.codes, shape[-1], None
         in_order = np.arange(k) // (k if size == WHOLE_ROW else size)
         if parts.groups is not None and (parts.groups != in_order).any():
-            sources = np.argsort(parts.groups, kind="stable")
-            if (parts.groups[sources] != in_order).any():
+            if (np.sort(parts.groups) != in_order).any():
                 raise self.error(
                     f"has a g_idx that is no shuffle of k // group_size: it must give each of the "
                     f"groups 0 to {in_order[-1]} its {size} columns"
                 )
             if k > MOST_COLUMNS:
                 raise self.error(f"has act-order with K = {k}; the limit is {MOST_COLUMNS}")
-            order, chosen = Order.of(np.argsort(sources)), device.upload(sources)
+            order = Order.of_groups(parts.groups, size)
+            chosen = device.upload(np.argsort(order.places))
 
             def codes(rows: slice) -> Array:
                 return parts.codes(rows)[:, chosen]

@@ -132,6 +132,10 @@ inline void store_async(Shared to, SumFragment sums, Shared barrier) {
 }
 
 inline u32 processor() { return blockIdx.x % 3; }
+inline u32 cycles() {
+  static u32 now;
+  return now += 1000;
+}
 inline void pause() {}
 inline void fence_async() {}
 inline void let_next_kernel_start() {}
