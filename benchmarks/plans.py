@@ -24,6 +24,7 @@ def sweep(product, tokens, within):
     with ThreadPoolExecutor() as pool:
         list(pool.map(find_gpu().compile, {plan.launch.kernel for plan in plans}))
     for plan in plans:
+        timing.rest(tokens)
         with timing.pretending(), mock.patch.object(_plan, "choose", return_value=plan):
             yield plan, product.time(tokens)
 
@@ -51,7 +52,7 @@ def random_cases(count, seed):
         yield (
             (8 * size(128, 4096), 256 * size(4, 64)),
             format,
-            [size(1, 8), size(9, 16), size(17, 1024)],
+            [size(1, 8), size(9, 16), size(17, 1000)],
         )
 
 

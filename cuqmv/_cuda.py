@@ -252,14 +252,14 @@ class CudaGpu(Gpu):
             current.wait_event(event)
 
     def hold(self, arrays: Sequence[Array]) -> None:
-        if not arrays or _current_stream(self.index).is_capturing():
+        stream = _current_stream(self.index)
+        if not arrays or stream.is_capturing():
             return
-        event = cupy.cuda.Event(disable_timing=True)
-        event.record()
         with self._holding, _despite_capture():
             while self._held and self._held[0][0].done:
                 self._held.popleft()
-            self._held.append((event, arrays))
+            if not stream.done:
+                self._held.append((stream.record(), arrays))
 
     def wrap(self, address: int, shape: Shape, dtype: DType, strides: Shape, owner: Any) -> Array:
         if 0 in shape:

@@ -153,7 +153,8 @@ struct Gemm {
     if (threadIdx.x % (2 * kLanes) >= X::kThreads) return;
     for_each_place([&](Place place) {
       Card::wait_for_previous_kernel();
-      X::fetch(ring, arguments.x_source, problem, place.batch, first_column, columns);
+      X::fetch(ring, arguments.x_source, problem, place.batch, first_column, columns,
+               Loop::kWaysShareTiles ? 1 : 1 << way_bits);
     });
   }
 

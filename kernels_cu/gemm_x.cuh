@@ -22,14 +22,22 @@ struct XByBoxes {
 
   static DEVICE void prepare(const XArguments& x) { ptx::prefetch_map(x.map); }
 
+  // Consumers work on `together` columns at once, so those are fetched side by side.
   static DEVICE void fetch(Ring& ring, const XArguments& x, const Problem&, Batch batch,
-                           int first_column, int columns) {
+                           int first_column, int columns, int together) {
 #pragma unroll 1
-    for (int unit = 0; unit < columns * kTileUnits; ++unit, ring.advance()) {
-      ring.wait_until_free();
-      ptx::arrive_expecting(ring.full(), x.box_bytes);
-      ptx::copy_box(ring.data(), x.map, first_column * kTileK + unit * kUnitK,
-                    batch.first * Number::kTerms, ring.full());
+    for (int column = 0; column < columns; column += together) {
+#pragma unroll 1
+      for (int unit = 0; unit < kTileUnits; ++unit, ring.advance())
+#pragma unroll 1
+        for (int i = 0; i < lesser(together, columns - column); ++i) {
+          const Ring slot = ring.ahead(i * kTileUnits);
+          slot.wait_until_free();
+          ptx::arrive_expecting(slot.full(), x.box_bytes);
+          ptx::copy_box(slot.data(), x.map, (first_column + column + i) * kTileK + unit * kUnitK,
+                        batch.first * Number::kTerms, slot.full());
+        }
+      ring.advance((together - 1) * kTileUnits);
     }
   }
 };
@@ -42,7 +50,7 @@ struct XByThreads {
   static DEVICE void prepare(const XArguments&) {}
 
   static DEVICE void fetch(Ring& ring, const XArguments&, const Problem& problem, Batch batch,
-                           int first_column, int columns) {
+                           int first_column, int columns, int) {
     const int first_row = threadIdx.x % kThreads / 8, piece = threadIdx.x % 8;
     const int rows = batch.tokens * Number::kTerms - first_row;
     const u32 at = ptx::keep(place_in_x_slot(first_row, 8 * piece));

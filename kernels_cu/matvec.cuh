@@ -131,10 +131,8 @@ struct Matvec {
     for (int left = strips * columns, round = 0; left > 0; left -= consumers, ++round) {
       // The first round goes out of turn, while the turn's number is on its way.
       if (round == 1) turn.wait(first_slot), __syncwarp();
-      // The block that starts last has no time to fill its ring, and its x must not queue behind
-      // it.
-      if (!arguments.turnstiles && round >= 2 && round < ring.slots())
-        first_slot.ahead(round - 2).wait_until_full();
+      // The ring first fills two rounds at a time, so that x does not queue behind all of it.
+      if (round >= 2 && round < ring.slots()) first_slot.ahead(round - 2).wait_until_full();
       const Strip strip = Epilogue::find_strip(problem, batch, first_strip + tile.strip);
       const TileSource source =
           Format::find_tile(strip, first_column + tile.column, problem.columns());

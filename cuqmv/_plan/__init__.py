@@ -53,15 +53,13 @@ def choose(work: Work, facts: Facts) -> Plan:
 def choose_together(works: tuple[Work, ...], facts: Facts) -> Together:
     """Plan as if all strips had the most demanding format, and divide that plan."""
     whole = _most_demanding(works)._replace(strips=sum(work.strips for work in works))
-    for plan in sorted(plans(whole, facts), key=lambda plan: plan.cost()):
-        segments = [segment for segment in plan.divided(works) if segment]
-        if len(segments) < len(works):
-            continue
-        blocks = sum(segment.launch.blocks for segment in segments)
-        shared = max(segment.launch.shared_bytes for segment in segments)
-        launch = plan.launch._replace(kernel=plan.kernel(works), blocks=blocks, shared_bytes=shared)
-        return Together(launch, segments)
-    raise RuntimeError(f"no plan fits {works} on {facts}")
+    divided = [(plan, [s for s in plan.divided(works) if s]) for plan in plans(whole, facts)]
+    fitting = [(plan, segments) for plan, segments in divided if len(segments) == len(works)]
+    plan, segments = min(fitting, key=lambda found: found[0].cost_of(found[1]))
+    blocks = sum(segment.launch.blocks for segment in segments)
+    shared = max(segment.launch.shared_bytes for segment in segments)
+    launch = plan.launch._replace(kernel=plan.kernel(works), blocks=blocks, shared_bytes=shared)
+    return Together(launch, segments)
 
 
 @lru_cache(maxsize=4096)

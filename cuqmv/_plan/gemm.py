@@ -27,11 +27,11 @@ from cuqmv._plan.work import (
 from cuqmv._source import Kernel
 
 _PRODUCERS = 4
-_BOX_BYTES_PER_NS = 70  # From L2 into one SM.
+_BOX_BYTES_PER_NS = 95  # From L2 into one SM.
 _PIECE_ROWS, _PIECE_BYTES = 32, 2048  # Of one strip's sums.
 
 # Slots of weights and of x, the best first. One of weights lasts as long as four of x.
-_DEPTHS = ((8, 32), (6, 24), (4, 16), (3, 12), (3, 8), (2, 8), (4, 4), (3, 4), (2, 4))
+_DEPTHS = ((8, 32), (6, 24), (4, 16), (3, 12), (4, 8), (3, 8), (2, 8), (4, 4), (3, 4), (2, 4))
 _MMA_DEPTHS = ((4, 16), (4, 12), (3, 12), (3, 8), (2, 8), (2, 6), (2, 5), (2, 4), (2, 3), (1, 4))
 
 
@@ -117,6 +117,10 @@ class GemmPlan:
         block = self.consumers, self.ways, self.splits
         return [_fit(work, self.facts, self.tiling, *block) for work in works]
 
+    def cost_of(self, segments: Sequence[object]) -> float:
+        """Of the plans that divided() gave, which share this one's waves."""
+        return self.cost()
+
     def cost(self) -> float:
         work, rows, strips = self.work, self.tiling.rows, self.block_strips
         token_tiles, tokens = self.tiles[1], self.tile_tokens
@@ -137,17 +141,20 @@ class GemmPlan:
         if self.weight_slots == 1:
             busy += 1500 * columns
 
-        ending = strips * rows * self.ways * (2.6 if self.splits > 1 else 1.7)
+        ending = strips * rows * self.ways * (3.1 - 1.2 / self.splits)
+        if self._share:
+            ending += 50 * (self.ways * self.splits + 1) + 1150 * (self.splits > 1)
         if (parts := self._places[2]) > 1:  # Fewer warps are less efficient.
             turns -= 0.75 * (1 - 1 / parts)
-        return turns * (busy + ending + 2200 * bool(self._share) + 125 * self.splits)
+        return turns * (busy + ending)
 
     def _tile_time(self) -> float:
-        """An SM's time for one tile. While wgmma runs, other instructions go at half speed."""
-        work, rows = self.work, self.tiling.rows
-        dequantizing = 0.16 * _instructions(work.format) * (1 + 20 / self.consumers**2)
+        """An SM's time for one tile. While wgmma runs, other instructions go at half speed; and
+        even where they are hidden they draw power, which lowers the clock."""
+        work, rows, instructions = self.work, self.tiling.rows, _instructions(self.work.format)
+        dequantizing = 0.18 * instructions * (1 + 20 / self.consumers**2)
         if _uses_wgmma(work, self.facts):
-            return max(1.14 * rows, dequantizing + 0.6 * rows)
+            return max(1.17 * rows + 0.036 * instructions, dequantizing + 0.55 * rows)
         return dequantizing + 1.9 * rows * terms(work.dtype)
 
     @property

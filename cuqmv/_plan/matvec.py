@@ -1,15 +1,16 @@
 """Plans for kernels_cu/matvec.cuh."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from cuqmv._arrays import DType, ceil_div, number
 from cuqmv._devices import Facts, Launch
 from cuqmv._formats import TILE_K, Format
 from cuqmv._layout import tile_bytes
 from cuqmv._plan.work import (
-    L2_BYTES_PER_NS,
     MEMORY_BYTES_PER_NS,
     SharedMemory,
     Work,
@@ -27,8 +28,7 @@ from cuqmv._source import Kernel
 
 _TOKEN_BUCKETS = (1, 2, 3, 4, 8, 16)
 _PRODUCERS = 2
-# Consumers, and blocks to an SM. The smallest are for cards with little shared memory.
-_BLOCKS = ((8, 2), (8, 1), (12, 1), (16, 1), (4, 1), (2, 1))
+_L2_BYTES_PER_NS = 38  # Into one SM.
 _SUMS_BYTES = 20 << 10  # More than this would crowd out the rings.
 _X_ROUNDS = 3  # x queues behind the weights, so it too must be asked for well ahead.
 
@@ -54,11 +54,13 @@ class MatvecPlan:
 
     @cached_property
     def launch(self) -> Launch:
+        # Two blocks of unequal sizes could leave a hole in shared memory that fits neither.
+        shared = shared_budget(self.facts, self.resident) if self.takes_turns else self._layout[0]
         return Launch(
             self.kernel([self.work]),
             blocks=self.blocks,
             threads=32 * (self.consumers + _PRODUCERS),
-            shared_bytes=self._layout[0],
+            shared_bytes=shared,
             overlap=overlaps(self.facts),
             cluster=self.splits,
         )
@@ -89,31 +91,35 @@ class MatvecPlan:
             for work, count in zip(works, clusters, strict=True)
         ]
 
+    def cost_of(self, segments: Sequence[Any]) -> float:
+        """Of the plans that divided() gave, which run side by side."""
+        return float(max(segment.cost() for segment in segments))
+
     def cost(self) -> float:
         work, rows, tile = self.work, _rows(self.work), tile_bytes(self.work.format)
         strips, columns = _shares(work, self.clusters)[1], ceil_div(work.columns, self.splits)
-        blocks = min(self.blocks, _batches(work) * work.strips // work.joined * self.splits)
-        waves = ceil_div(blocks, self.facts.processors)
+        waves = ceil_div(self.blocks, self.facts.processors)
         rounds = ceil_div(strips * columns, self.consumers)
 
-        # A warp's tile takes a fixed latency, and its share of the SM's instruction slots.
-        share = (23 + 4.5 * work.format.bits) * (1 + rows / 20) * (1 + work.format.tile_groups / 64)
-        multiplying = rounds * (200 + max(self.consumers, 6) * share)
-        reading = strips * columns * tile * blocks / waves / MEMORY_BYTES_PER_NS
+        # A round takes a fixed latency, and each tile its share of the SM's instruction slots.
+        share = 4 * (1 + rows) * (1 + work.format.tile_groups / 12.5)
+        multiplying = 250 * rounds + strips * columns * share
+        reading = _batches(work) * work.strips * work.columns * tile / waves / MEMORY_BYTES_PER_NS
         if self.weight_slots < rounds:  # Too few bytes in flight leave the memory idle.
-            reading *= 1 + 4000 / (tile * self.consumers * (self.weight_slots - 1))
-        arriving = columns * (strips * tile + _x_slot_bytes(work)) / L2_BYTES_PER_NS
+            reading *= 1 + 13000 / (tile * self.consumers * (self.weight_slots - 1))
+        arriving = columns * (strips * tile + _x_slot_bytes(work)) / _L2_BYTES_PER_NS
         if self.x_slots < columns:
             arriving = max(arriving, 1500 * columns / self.x_slots)
         busy = overlapped(multiplying, reading, arriving)
 
-        # A kernel that shares the SM with the one before it has part of its weights already.
-        # One that does not frees SMs one by one, and the next kernel's blocks then pile up on them.
-        start = 1500 * (1 - self.weight_slots / rounds) if self.takes_turns else 1500
-        if overlaps(self.facts) and not self.takes_turns:
-            busy *= 1.25
-        busy += 0.06 * rows * work.k / self.splits * work.scatters
-        return float(waves * (busy + start + 1500 + (200 + 50 * rows) * (self.splits > 1)))
+        # A kernel that shares the SM with the one before it has part of its weights already. One
+        # that does not frees SMs one by one, and a neighbour that does then piles up on them.
+        if overlaps(self.facts) and not self.takes_turns and rows <= 8:
+            busy *= 2
+        start = (910.0 if self.takes_turns else 1350.0) + 164 * self.consumers
+        start += 0.04 * rows * work.k / self.splits * work.scatters
+        ending = strips * ceil_div(rows, 8) * (101 if self.splits > 1 else 34)
+        return waves * (start + busy + ending)
 
     @cached_property
     def _layout(self) -> tuple[int, tuple[int, ...]]:
@@ -153,21 +159,25 @@ def kernel(works: Sequence[Work], facts: Facts) -> Kernel:
 
 
 def plans(work: Work, facts: Facts) -> Iterator[MatvecPlan]:
-    most_warps = _most_warps(work.format, _rows(work), facts)
     # Larger clusters leave too many SMs idle.
-    for splits in (1, 2) if work.columns > 1 and facts.room(2) else (1,):
+    sizes = (1, 2) if work.columns > 1 and facts.room(2) else (1,)
+    # Consumers, and blocks to an SM.
+    most_warps = _most_warps(work.format, _rows(work), facts)
+    pair = 8 if most_warps >= 20 else 4
+    blocks = [(pair, 2), (8, 1), (12, 1), (16, 1)]
+    if facts.shared_bytes < 200 << 10:
+        blocks += [(4, 1), (2, 1)]
+    for splits, (consumers, resident) in itertools.product(sizes, blocks):
+        if (consumers + _PRODUCERS) * resident > most_warps:
+            continue
         # Whole waves of blocks, as few as leave room for each block's sums.
         wave, batches = facts.room(splits), _batches(work)
         fewest = ceil_div(work.strips * _sum_slot_bytes(work), _SUMS_BYTES)
         clusters = ceil_div(fewest * batches, wave) * wave // batches
-        for consumers, resident in _BLOCKS:
-            if (consumers + _PRODUCERS) * resident <= most_warps:
-                most = (
-                    clusters if _takes_turns(work, facts, resident) else work.strips // work.joined
-                )
-                plan = _fit(work, facts, min(clusters, most), splits, consumers, resident)
-                if plan:
-                    yield plan
+        if not _takes_turns(work, facts, resident):  # See hold_room in kernels_cu/turns.cuh.
+            clusters = min(clusters, work.strips // work.joined)
+        if plan := _fit(work, facts, clusters, splits, consumers, resident):
+            yield plan
 
 
 def _most_warps(format: Format, rows: int, facts: Facts) -> int:

@@ -14,8 +14,7 @@ _BARRIER_BYTES = 16
 _RESERVED_BYTES = 1024  # The shared memory that the system keeps for each block.
 
 # Costs are in nanoseconds on an H100. Only their order matters, so they serve other cards too.
-MEMORY_BYTES_PER_NS = 3000
-L2_BYTES_PER_NS = 45  # Into one SM.
+MEMORY_BYTES_PER_NS = 3150
 
 
 class Work(NamedTuple):
