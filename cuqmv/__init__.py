@@ -2,9 +2,10 @@
 
 from cuqmv import testing
 from cuqmv._checkpoints import CheckpointError, load, save
+from cuqmv._executorch import from_executorch
 from cuqmv._fused import FusedWeight, fuse
 from cuqmv._ops import dequantize, gather_linear, glu, linear, take, warmup
-from cuqmv._pack import from_executorch, pack
+from cuqmv._pack import pack
 from cuqmv._quantize import quantize
 from cuqmv._weight import QuantizedWeight
 

@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +20,7 @@ from cuda.bindings import driver
 from cuqmv import _source
 from cuqmv._arrays import Array, DType, Shape
 from cuqmv._devices import TURNSTILES_SHAPE, Facts, Gpu, Launch, NoGpuError
+from cuqmv._driver import call, configure, create_pool, despite_capture, encode_tensor_map
 from cuqmv._source import Kernel
 from cuqmv._tiled import TILE
 
@@ -49,27 +50,6 @@ def find(index: int | None) -> Gpu:
         return _open(index)
 
 
-def _call(function: Any, *arguments: Any) -> Any:
-    """The result of a driver function, or its error raised."""
-    error, *results = function(*arguments)
-    if error == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise MemoryError(f"the GPU is out of memory ({function.__name__})")
-    if error:
-        raise RuntimeError(f"{function.__name__} failed with {error.name}")
-    return results[0] if results else None
-
-
-@contextmanager
-def _despite_capture() -> Iterator[None]:
-    """For calls that have nothing to do with a graph, and would spoil its capture."""
-    exchange = driver.cuThreadExchangeStreamCaptureMode
-    before = _call(exchange, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-    try:
-        yield
-    finally:
-        _call(exchange, before)
-
-
 def _as_cupy_stream(stream: int) -> Any:
     if not stream:
         return cupy.cuda.Stream.null
@@ -78,42 +58,6 @@ def _as_cupy_stream(stream: int) -> Any:
 
 class _Owner:
     """Memory is freed when this is."""
-
-
-def _configure(launch: Launch) -> Any:
-    config = driver.CUlaunchConfig()
-    config.gridDimX, config.blockDimX = launch.blocks, launch.threads
-    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-    config.sharedMemBytes = launch.shared_bytes
-    kinds, attributes = driver.CUlaunchAttributeID, []
-    if launch.overlap:
-        attributes.append(overlap := driver.CUlaunchAttribute())
-        overlap.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
-    if launch.cluster > 1:
-        attributes.append(cluster := driver.CUlaunchAttribute())
-        cluster.id = kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        cluster.value.clusterDim.x = launch.cluster
-        cluster.value.clusterDim.y = cluster.value.clusterDim.z = 1
-    if attributes:
-        config.attrs, config.numAttrs = attributes, len(attributes)
-    return config
-
-
-@lru_cache(maxsize=1024)
-def _encode_tensor_map(address: int, stride: int, shape: Shape, box_rows: int) -> bytes:
-    wide, narrow = driver.cuuint64_t, driver.cuuint32_t
-    encoded = _call(
-        driver.cuTensorMapEncodeTiled,
-        *(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, address),
-        *([wide(shape[1]), wide(shape[0])], [wide(stride)]),
-        *([narrow(64), narrow(box_rows)], [narrow(1), narrow(1)]),
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-    return ctypes.string_at(encoded.getPtr(), 128)
 
 
 class _ThreadState(threading.local):
@@ -148,10 +92,10 @@ class CudaGpu(Gpu):
         self._held: deque[tuple[Any, Sequence[Array]]] = deque()
         self._pinned: deque[tuple[Array, Any]] = deque()
         self._holding, self._receiving = threading.Lock(), threading.Lock()
-        self._pool = self._create_pool()
         self._turnstiles = self.lasting(TURNSTILES_SHAPE)
         self.turnstiles = self.address(self._turnstiles)
         with self.current():
+            self._pool = create_pool(index, _SCRATCH_KEPT_BYTES)
             self._turnstiles.data.memset(0, self._turnstiles.nbytes)
             cupy.cuda.Stream.null.synchronize()
         self.facts = Facts(
@@ -199,7 +143,7 @@ class CudaGpu(Gpu):
 
     def compile(self, kernel: Kernel) -> Any:
         if kernel not in self._kernels:
-            with self.current(), _despite_capture():
+            with self.current(), despite_capture():
                 module = cupy.RawModule(
                     code=_source.read(kernel.header),
                     options=kernel.options,
@@ -222,11 +166,11 @@ class CudaGpu(Gpu):
             self._bind_context()
             if len(thread.launches) > 4096:
                 thread.launches.clear()
-            prepared = thread.launches[launch] = _configure(launch), self.compile(launch.kernel)
+            prepared = thread.launches[launch] = configure(launch), self.compile(launch.kernel)
         config, function = prepared
         config.hStream = self.stream()
         thread.arguments.raw = arguments
-        _call(driver.cuLaunchKernelEx, config, function, thread.argument_list_address, 0)
+        call(driver.cuLaunchKernelEx, config, function, thread.argument_list_address, 0)
 
     def bind(self, launch: Launch, arguments: Any) -> Callable[[int], None]:
         return _BoundLaunch(self, launch, arguments).run
@@ -255,7 +199,7 @@ class CudaGpu(Gpu):
         stream = _current_stream(self.index)
         if not arrays or stream.is_capturing():
             return
-        with self._holding, _despite_capture():
+        with self._holding, despite_capture():
             while self._held and self._held[0][0].done:
                 self._held.popleft()
             if not stream.done:
@@ -273,18 +217,18 @@ class CudaGpu(Gpu):
         with self.current():
             self._bind_context()
             try:
-                address = _call(driver.cuMemAlloc, math.prod(shape))
+                address = call(driver.cuMemAlloc, math.prod(shape))
             except MemoryError:
                 cupy.get_default_memory_pool().free_all_blocks()
-                address = _call(driver.cuMemAlloc, math.prod(shape))
+                address = call(driver.cuMemAlloc, math.prod(shape))
         owner = _Owner()
         weakref.finalize(owner, self._free, address).atexit = False
         return self.wrap(int(address), shape, np.dtype(np.uint8), (shape[1], 1), owner)
 
     def _free(self, address: Any) -> None:
-        with self.current(), _despite_capture():
+        with self.current(), despite_capture():
             self._bind_context()
-            _call(driver.cuMemFree, address)
+            call(driver.cuMemFree, address)
 
     @contextmanager
     def scratch(self, size: int) -> Iterator[int]:
@@ -292,15 +236,15 @@ class CudaGpu(Gpu):
         with self.current():
             self._bind_context()
             stream = self.stream()
-            memory = _call(driver.cuMemAllocFromPoolAsync, size, self._pool, stream)
+            memory = call(driver.cuMemAllocFromPoolAsync, size, self._pool, stream)
             try:
                 yield int(memory)
             finally:
-                _call(driver.cuMemFreeAsync, memory, stream)
+                call(driver.cuMemFreeAsync, memory, stream)
 
     def tensor_map(self, address: int, stride: int, shape: Shape, box_rows: int) -> bytes:
         self._bind_context()
-        return _encode_tensor_map(address, stride, shape, box_rows)
+        return encode_tensor_map(address, stride, shape, box_rows)
 
     def synchronize(self) -> None:
         with self.current():
@@ -309,47 +253,41 @@ class CudaGpu(Gpu):
     def _bind_context(self) -> None:
         """The runtime gives a new thread its context by itself; the driver does not."""
         if not self._thread.has_context:
-            context = _call(driver.cuDevicePrimaryCtxRetain, self.index)
-            _call(driver.cuCtxSetCurrent, context)
+            with self.current():
+                call(driver.cuCtxSetCurrent, call(driver.cuDevicePrimaryCtxRetain, self.index))
             self._thread.has_context = True
 
     def _count_clusters(self) -> tuple[int, ...]:
         """Any kernel will do, with so much shared memory that each block needs a whole SM."""
         with self.current():
-            count = partial(_call, driver.cuOccupancyMaxActiveClusters, self.compile(TILE))
+            count = partial(call, driver.cuOccupancyMaxActiveClusters, self.compile(TILE))
             launches = (
                 Launch(TILE, size, 32, self._shared_limit, cluster=size) for size in range(2, 9)
             )
-            return tuple(int(count(_configure(launch))) for launch in launches)
-
-    def _create_pool(self) -> Any:
-        properties = driver.CUmemPoolProps()
-        properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        properties.location.id = self.index
-        with self.current():
-            self._bind_context()
-            pool = _call(driver.cuMemPoolCreate, properties)
-            threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-            kept = driver.cuuint64_t(_SCRATCH_KEPT_BYTES)
-            _call(driver.cuMemPoolSetAttribute, pool, threshold, kept)
-        return pool
+            return tuple(int(count(configure(launch))) for launch in launches)
 
 
 class _BoundLaunch:
+    """A launch with all but its stream settled. The caller keeps `arguments` alive."""
+
     def __init__(self, gpu: CudaGpu, launch: Launch, arguments: Any) -> None:
-        self.gpu, self.config, self.stream = gpu, _configure(launch), 0
+        self.gpu, self.config, self.stream = gpu, configure(launch), 0
         self.pointers = ctypes.c_void_p(ctypes.addressof(arguments))
-        self.call = self.config, gpu.compile(launch.kernel), ctypes.addressof(self.pointers), 0
+        self.parameters = (
+            self.config,
+            gpu.compile(launch.kernel),
+            ctypes.addressof(self.pointers),
+            0,
+        )
 
     def run(self, stream: int) -> None:
         if stream != self.stream:
             self.config.hStream = self.stream = stream
-        if _current_index() != self.gpu.index or _launch_kernel(*self.call)[0]:
+        if _current_index() != self.gpu.index or _launch_kernel(*self.parameters)[0]:
             # Another GPU is current, or this is a new thread with the identity of an old one.
             with self.gpu.current():
                 self.gpu._bind_context()
-                _call(_launch_kernel, *self.call)
+                call(_launch_kernel, *self.parameters)
 
 
 _opening = threading.Lock()

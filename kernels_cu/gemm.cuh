@@ -11,7 +11,7 @@
 //
 // With few places, K is split: among the blocks of a cluster, and among the warps of a block. A
 // block then has one place. The sums meet in an inbox, over the drained rings, and are added in a
-// fixed order. Gate and up meet there too.
+// fixed order. Gate and up meet there too. The warps that share a strip are its "ways".
 #pragma once
 #include "cards.cuh"
 #include "epilogues.cuh"
@@ -46,6 +46,7 @@ struct Gemm {
   // Results are finished in pieces of one strip by 32 rows.
   static constexpr int kPieceOctets = 4, kStripPieces = kOctets / kPieceOctets;
   using Piece = SumFragment[kPieceOctets];
+  using Results = Patch<kJoined, kPieceOctets, Number::kTerms>;
 
   using Arguments = GemmArguments;
 
@@ -96,6 +97,7 @@ struct Gemm {
       const Place place = find_place(index);
       // There is room for the worst routing, so many batches are empty.
       if (!Epilogue::kRouted || place.batch.tokens) body(place);
+      if (kJoined > 1) break;  // It has an inbox, and so one place.
     }
   }
 
@@ -105,19 +107,25 @@ struct Gemm {
     if constexpr (Epilogue::kRouted) Card::wait_for_previous_kernel();
     set_up();
     __syncthreads();
+    // Each role works out its own numbers. Any that both kept would have to fit into the few
+    // registers that the producers are left with.
     if (warp >= consumers) {
       Loop::give_registers();
-      if (warp == consumers) fetch_weights();
-      else if (warp >= consumers + 2) fetch_x();
-      ptx::wait_for_copies();
-      __syncwarp();
-      if constexpr (Card::kClusters)
-        if (splits > 1)
-          for_each_place([](Place) { Inbox::allow_sending(), Inbox::wait_until_allowed(); });
+      Gemm{arguments, ptx::keep_uniform(block)}.produce();
     } else {
       Loop::take_registers();
-      consume();
+      Gemm{arguments, ptx::keep_uniform(block)}.consume();
     }
+  }
+
+  DEVICE void produce() const {
+    if (warp == consumers) fetch_weights();
+    else if (warp >= consumers + 2) fetch_x();
+    ptx::wait_for_copies();
+    __syncwarp();
+    if constexpr (Card::kClusters)
+      if (splits > 1)
+        for_each_place([](Place) { Inbox::allow_sending(), Inbox::wait_until_allowed(); });
   }
 
   DEVICE void set_up() const {
@@ -165,7 +173,7 @@ struct Gemm {
     for_each_place([&](Place place) {
       // Past the last strip nothing is fetched. A warp that others count on multiplies whatever is
       // there, for nobody.
-      if (!arguments.share && warp / 4 * 4 * kWarpStrips >= place.strips) return stream.skip();
+      if (!meet() && warp / 4 * 4 * kWarpStrips >= place.strips) return stream.skip();
 #pragma unroll
       for (int i = 0; i < kWarpStrips; ++i)
         stream.gain[i] = Epilogue::part_of(problem, place.first_strip + warp_strip + i).gain;
@@ -176,32 +184,44 @@ struct Gemm {
     });
   }
 
-  // A loop cannot index registers, so each piece in turn moves to the front.
+  DEVICE bool meet() const { return kJoined > 1 || arguments.share; }
+
   DEVICE void finish(Piece* pieces, Place place) const {
-    const bool meet = kJoined > 1 || arguments.share;
-    if (meet) gather(pieces);
-    const int first = meet ? rank * arguments.share : warp_strip * kStripPieces;
-    const int count = meet ? own_pieces() : kWarpStrips * kStripPieces;
+    if (meet()) gather(pieces);
+    const int first = meet() ? rank * arguments.share : warp_strip * kStripPieces;
+    const int count = meet() ? own_pieces() : kWarpStrips * kStripPieces;
 #pragma unroll 1
-    for (int i = meet ? warp : 0; i < count; i += meet ? consumers : 1) {
-      if constexpr (kJoined > 1) {
-        Piece joined[kJoined];
+    for (int i = meet() ? warp : 0; i < count; i += meet() ? consumers : 1) {
+      Results results = start_results(place, first + i);
 #pragma unroll
-        for (int member = 0; member < kJoined; ++member) add_up(joined[member], i, member);
-        store(joined, place, first + i);
-      } else {
-        if (meet) add_up(pieces[0], i, 0);
+      for (int member = 0; member < kJoined; ++member) {
+        if (meet()) add_up(pieces[0], i, member);
+        else bring_to_front(pieces, i);
+        const float gain = Epilogue::part_of(problem, results.strip + member).gain;
 #pragma unroll
-        for (int later = 1; later < kWarpStrips * kStripPieces; ++later)
-          if (!meet && later == i) copy(pieces[0], pieces[later]);
-        store(pieces, place, first + i);
+        for (int octet = 0; octet < kPieceOctets; ++octet)
+          results.add(member, octet, pieces[0][octet], reciprocal_of_power(gain));
       }
+      Epilogue::store(problem, place.batch, results);
     }
   }
 
-  static DEVICE void copy(Piece& to, const Piece& from) {
+  DEVICE Results start_results(Place place, int piece) const {
+    Results results;
+    const int token = (piece % kStripPieces * 8 * kPieceOctets + lane % 4 * 2) / Number::kTerms;
+    results.strip = place.first_strip + piece / kStripPieces * kJoined, results.row = lane / 4 * 2;
+    results.first = place.batch.first + token, results.left = place.batch.tokens - token;
+    Epilogue::start(problem, results);
+    return results;
+  }
+
+  // A loop cannot index registers.
+  static DEVICE void bring_to_front(Piece* pieces, int index) {
 #pragma unroll
-    for (int octet = 0; octet < kPieceOctets; ++octet) to[octet] = from[octet];
+    for (int later = 1; later < kWarpStrips * kStripPieces; ++later)
+      if (later == index)
+#pragma unroll
+        for (int octet = 0; octet < kPieceOctets; ++octet) pieces[0][octet] = pieces[later][octet];
   }
 
   // ---- The inbox holds fragments as [piece][member][source][octet][lane].
@@ -218,8 +238,9 @@ struct Gemm {
 
   // Nothing may go into an inbox before its block has drained the rings.
   DEVICE void gather(const Piece* pieces) const {
-    if (splits == 1) ptx::sync_warps(consumers);
-    else if constexpr (Card::kClusters) Inbox::allow_sending(), Inbox::wait_until_allowed();
+    ptx::sync_warps(consumers);
+    if constexpr (Card::kClusters)
+      if (splits > 1) Inbox::allow_sending(), Inbox::wait_until_allowed();
     put(pieces);
     ptx::sync_warps(consumers);
     if (splits > 1) Inbox(arguments.inbox).wait();
@@ -254,21 +275,5 @@ struct Gemm {
 #pragma unroll
       for (int octet = 0; octet < kPieceOctets; ++octet)
         add_to(sums[octet], from[(source * kPieceOctets + octet) * kLanes]);
-  }
-
-  DEVICE void store(const Piece* joined, Place place, int piece) const {
-    Patch<kJoined, kPieceOctets, Number::kTerms> patch;
-    const int token = (piece % kStripPieces * 8 * kPieceOctets + lane % 4 * 2) / Number::kTerms;
-    patch.strip = place.first_strip + piece / kStripPieces * kJoined, patch.row = lane / 4 * 2;
-    patch.first = place.batch.first + token, patch.left = place.batch.tokens - token;
-    Epilogue::start(problem, patch);
-#pragma unroll
-    for (int member = 0; member < kJoined; ++member) {
-      const float gain = Epilogue::part_of(problem, patch.strip + member).gain;
-#pragma unroll
-      for (int octet = 0; octet < kPieceOctets; ++octet)
-        patch.add(member, octet, joined[member][octet], reciprocal_of_power(gain));
-    }
-    Epilogue::store(problem, place.batch, patch);
   }
 };

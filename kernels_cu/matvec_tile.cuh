@@ -166,10 +166,9 @@ struct MatvecTile {
   static constexpr bool kNeedsXSum = (kExcess || Format::kShifted) && !kShiftsByMma;
 
   // With much to load, a tile goes in pieces.
-  static constexpr int kPieceSteps = Format::kFieldBytes > 512 ? 4
-                                     : kShiftsByMma && (kOctets > 1 || Format::kCodeBytes > 3072)
-                                         ? 8
-                                         : 16;
+  static constexpr bool kCrowded =
+      Format::kShifted && (kShiftsByMma ? kOctets > 1 || Format::kCodeBytes > 3072 : kRows >= 8);
+  static constexpr int kPieceSteps = Format::kFieldBytes > 512 ? 4 : kCrowded ? 8 : 16;
 
   u32 lane, pair, first_fold, in_fold[kFolds];
   u32 line[2];  // Where in a slot this lane points for the first two loads.

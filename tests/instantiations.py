@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from rich.progress import track
 
-from cuqmv import _plan, _product, _rows, _search, _tiled
+from cuqmv import _launching, _plan, _product, _rows, _search, _tiled
 from cuqmv._formats import GGML_FORMATS
 from tests.nvrtc import compile_kernel
 from tests.support import CARDS, DTYPES, all_formats
@@ -32,7 +32,7 @@ def covering_set():
                 kernels = product_kernels(next(formats), dtype, card, *next(uses))
                 chosen.append((kernels[index % len(kernels)], card))
     others = [_tiled.TILE, _tiled.UNTILE, _product.GROUP_BY_EXPERT, _search.MOMENTS]
-    others.append(_product.reorder_kernel(CARDS[80]))
+    others.append(_launching.reorder_kernel(CARDS[80]))
     for dtype in DTYPES:
         others += [*_rows.staging_kernels(dtype), _product.gate_kernel(dtype)]
         others.append(_tiled.dequantize_kernel(next(formats), dtype))

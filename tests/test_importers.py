@@ -84,7 +84,7 @@ def test_settings_that_differ_by_layer(tool, tmp_path):
 @pytest.mark.parametrize("tool", [gptq, awq, compressed])
 def test_a_config_from_another_editor(tool, encoding, tmp_path):
     tensors, config, dense = tool()
-    text = json.dumps(config, indent=2).replace("\n", "\r\n")
+    text = json.dumps(config, indent=2).replace("\n", "\r\n").replace(": 4,", ": 4.0,")
     for word in "gptq", "awq", "gemm", "pack-quantized", "group_size":
         text = text.replace(word, word.upper())
     (write(tmp_path, tensors) / "Config.JSON").write_bytes(text.encode(encoding))

@@ -32,6 +32,8 @@ class Settings:
         value = self._values.get(key)
         if value is None and default is not _REQUIRED:
             return default
+        if kind is int and type(value) is float and value.is_integer():
+            value = int(value)
         if type(value) is not kind:
             found = "missing" if value is None else quoted(value)
             raise self.file.error(f"{key} is {found}; it must be {_KINDS[kind]}")

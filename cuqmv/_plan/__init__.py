@@ -89,7 +89,7 @@ def _most_demanding(works: Sequence[Work]) -> Work:
     def demands(work: Work) -> tuple[int, ...]:
         return has_heavy_fields(work.format), gemm.is_bulky(work.format), tile_bytes(work.format)
 
-    return max(works, key=demands)
+    return max(works, key=demands)._replace(mixed=len(works) > 1)
 
 
 def _needs_gemm(work: Work, facts: Facts) -> bool:

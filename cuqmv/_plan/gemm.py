@@ -200,8 +200,10 @@ def tilings(work: Work, facts: Facts) -> list[Tiling]:
     elif terms(work.dtype) > 1:
         listed, most = _MMA_TILINGS, 64
     else:
-        crowded = is_bulky(work.format) or work.experts or facts.capability >= 100
+        crowded = is_bulky(work.format) or work.experts or work.mixed or facts.capability >= 100
         listed, most = _MMA_TILINGS, 96 if crowded else 128
+    if work.joined > 1 and work.format.bits > 5:  # These come out with spills.
+        listed = [tiling for tiling in listed if tiling.rows != 96]
     rows = work.tokens * terms(work.dtype)
     return [t for t in listed if t.rows * t.warp_strips <= most and t.rows < rows + 32]
 

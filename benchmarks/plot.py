@@ -1,0 +1,50 @@
+"""Draw time against M from the JSON of benchmarks.products: python -m benchmarks.plot"""
+
+import argparse
+import json
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+FORMAT, SHAPE = "q4_k", (28672, 4096)
+PEERS = {"humming": "Humming", "executorch": "ExecuTorch", "ggml": "ggml", "tinygemm": "tinygemm"}
+
+
+def draw(report):
+    cells = [c for c in report["cells"] if (c["format"], c["n"], c["k"]) == (FORMAT, *SHAPE)]
+    lines = {"cuqmv": {c["tokens"]: c["chained"] for c in cells}}
+    for peer, name in PEERS.items():
+        lines[name] = {c["tokens"]: c["peers"][peer] for c in cells if peer in c["peers"]}
+    lines["dense cuBLAS"] = {c["tokens"]: c["cublas"] for c in cells if c["cublas"]}
+
+    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for name, times in lines.items():
+        style = {"linewidth": 2.5, "zorder": 3} if name == "cuqmv" else {"linewidth": 1.2}
+        if times:
+            axes.loglog(*zip(*sorted(times.items()), strict=True), ".-", label=name, **style)
+    axes.axhline(cells[0]["floor"], color="grey", linestyle="--", linewidth=1, label="floor")
+    tokens, times = sorted(lines["cuqmv"]), [20, 50, 100, 200, 500, 1000, 2000, 5000]
+    axes.set_xticks(tokens, labels=map(str, tokens))
+    axes.set_yticks(times, labels=map(str, times))
+    axes.minorticks_off()
+    axes.grid(alpha=0.25)
+    axes.set(xlabel="M, tokens", ylabel="microseconds", title=f"{FORMAT} {SHAPE}, {report['card']}")
+    axes.legend(frameon=False)
+    return figure
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, default=Path("build/products.json"))
+    parser.add_argument("--output", type=Path, default=Path("docs/speed.png"))
+    options = parser.parse_args()
+    with rc_context({"savefig.dpi": 130}):
+        draw(json.loads(options.json.read_text())).savefig(
+            options.output, metadata={"Software": None}
+        )
+
+
+if __name__ == "__main__":
+    main()
