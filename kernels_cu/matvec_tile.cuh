@@ -23,9 +23,11 @@ struct MatvecTile {
   static constexpr int kFoldK = kTileK / kFolds;
   static_assert(kFolds == 1 || (kRows <= kWidth && kFolds <= Format::kGroups));
 
-  // Without folds, a product for sum(x) costs more than taking the pivot from every code.
-  static constexpr bool kCentred = !Format::kShifted && kFolds == 1;
-  static constexpr float kUnit = kCentred ? Operand::Bytes::kUnit : Operand::kUnit;  // Of the sums.
+  // A code reaches the mma either as 128 + code, which costs one instruction less, or centred, as
+  // code - pivot. Without folds, centring is cheaper than a product that cancels the 128. float16
+  // always needs it: its bias would be 1024, and a subnormal code loses as many bits in the mma.
+  static constexpr bool kCentred = kSame<Operand, F16> || (!Format::kShifted && kFolds == 1);
+  static constexpr float kUnit = kCentred ? Operand::Bytes::kUnit : 1;  // Of the sums.
 
   // A slot of x holds 256 k of each row. The 16-byte pieces of each 128 bytes are shuffled, so that
   // the 8 columns of an mma lie in different banks. Padding instead would split up the copies.
@@ -64,7 +66,7 @@ struct MatvecTile {
     for (int i = 0; i < kFolds; ++i) in_fold[i] = ptx::keep(fold == i);
     // Adding lane / 32, which is 0, hides that the four words are equal: they then stay in four
     // registers, and are not copied before every mma.
-    u32 level = Operand::round(kLevel * Operand::kUnit, kLevel * Operand::kUnit) + lane / kLanes;
+    u32 level = Operand::round(kLevel, kLevel) + lane / kLanes;
 #pragma unroll
     for (u32& word : levels.word) word = level = ptx::keep(level);
   }
@@ -138,7 +140,7 @@ struct MatvecTile {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           multiply_add(sums[octet].value[i], shifted[octet].value[i],
-                       kShiftsByMma ? Operand::kUnit : 1.f / kLevel);
+                       kShiftsByMma ? 1 : 1.f / kLevel);
     }
   }
 

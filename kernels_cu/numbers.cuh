@@ -25,7 +25,7 @@ struct F16 {
   using Operand = F16;
   static constexpr int kTerms = 1;
 
-  // Tensor cores take subnormals at full speed, so there is no bias to cancel.
+  // A bare code is a subnormal, which widens exactly.
   static constexpr u32 kMagic = 0;
   static constexpr int kBias = 0;
   static constexpr float kUnit = 0x1p-24f;
