@@ -25,9 +25,10 @@ def draw(report):
         if times:
             axes.loglog(*zip(*sorted(times.items()), strict=True), ".-", label=name, **style)
     axes.axhline(cells[0]["floor"], color="grey", linestyle="--", linewidth=1, label="floor")
-    tokens, times = sorted(lines["cuqmv"]), [20, 50, 100, 200, 500, 1000, 2000, 5000]
+    tokens, times = sorted(lines["cuqmv"]), [20, 50, 100, 200, 500, 1000, 2000]
     axes.set_xticks(tokens, labels=map(str, tokens))
     axes.set_yticks(times, labels=map(str, times))
+    axes.set_ylim(18, 2000)
     axes.minorticks_off()
     axes.grid(alpha=0.25)
     axes.set(xlabel="M, tokens", ylabel="microseconds", title=f"{FORMAT} {SHAPE}, {report['card']}")

@@ -5,7 +5,7 @@
 //   matrix  | column | column | ...
 //
 // All blocks go through the columns together, so the GPU reads a matrix from start to end, which
-// the memory serves up to 9% faster than many separate runs.
+// the memory serves faster than many separate runs.
 //
 // Where one group spans the whole row, the matrix starts with the fields of every strip, and its
 // tiles hold only codes. In shared memory every tile has its fields behind it.

@@ -27,7 +27,7 @@ from cuqmv._plan.work import (
 from cuqmv._source import Kernel
 
 _PRODUCERS = 4
-_BOX_BYTES_PER_NS = 95  # From L2 into one SM.
+_L2_BYTES_PER_NS = {"Hopper": 95, "Ampere": 34}  # Into one SM, by the copy engine or by threads.
 _PIECE_ROWS, _PIECE_BYTES = 32, 2048  # Of one strip's sums.
 
 # Slots of weights and of x, the best first. One of weights lasts as long as four of x.
@@ -134,7 +134,7 @@ class GemmPlan:
 
         multiplying = strips * ceil_div(columns, self.ways) * self.ways * self._tile_time()
         x_bytes = 512 * min(rows, tokens * terms(work.dtype))
-        arriving = columns * (strips * tile + x_bytes) / _BOX_BYTES_PER_NS
+        arriving = columns * (strips * tile + x_bytes) / _L2_BYTES_PER_NS[card(self.facts)]
         matrices = min(work.experts, token_tiles) or 1
         reading = matrices * work.strips * work.columns * tile / MEMORY_BYTES_PER_NS / turns
         busy = overlapped(multiplying, arriving, reading)
@@ -209,7 +209,7 @@ def tilings(work: Work, facts: Facts) -> list[Tiling]:
 
 
 def kernel(works: Sequence[Work], tiling: Tiling, facts: Facts) -> Kernel:
-    warps = min(_most_warps(work, tiling, facts) for work in works)
+    warps = min(_most_warps(w._replace(mixed=len(works) > 1), tiling, facts) for w in works)
     loop, last = "MmaLoop", tiling.warp_strips
     if _uses_wgmma(works[0], facts):
         loop, last = "WgmmaLoop", 0 if works[0].experts else _DONATED_REGISTERS[warps]
@@ -283,5 +283,5 @@ def _most_warps(work: Work, tiling: Tiling, facts: Facts) -> int:
     """On an SM. With 20, 16 and 12 warps, a thread starts with 96, 128 and 168 registers."""
     if not _uses_wgmma(work, facts):
         return 12
-    rows = tiling.rows + 32 * is_bulky(work.format) + 128 * bool(work.experts)
+    rows = tiling.rows + 32 * (is_bulky(work.format) or work.mixed) + 128 * bool(work.experts)
     return 20 if rows <= 128 else 16 if rows <= 192 else 12
