@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
-from cuqmv._formats import FORMAT_NAMES, GROUP_SIZES
+from cuqmv._formats import FORMAT_NAMES, GROUP_SIZES, Fixed, Floats, Integers
 from cuqmv._quantize import _quantize
 from cuqmv.testing import assert_snr, snr_db
 from tests.support import (
@@ -123,6 +123,17 @@ def test_pack_keeps_every_bit(device, n, k, bits, group_size, scheme, dtype):
     assert result.dtype == dtype
     np.testing.assert_array_equal(result, dense.astype(dtype))
     np.testing.assert_array_equal(cuqmv.dequantize(w.to("cpu")), dense)
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_each_scheme_is_stored_in_its_own_types(name):
+    """Otherwise some field's kernels would go untested."""
+    format = cuqmv.pack(**pack_arguments(5, 100, 5, 32, name))._stored.format
+    for field, kind in zip(format.fields.values(), SCHEMES[name], strict=True):
+        if isinstance(kind, np.dtype):
+            assert field == Floats(kind)
+        else:
+            assert isinstance(field, Integers if kind is int else Fixed)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
