@@ -44,13 +44,14 @@ def index(*shards):
     return json.dumps({"weight_map": dict(zip("abc", shards, strict=False))}).encode()
 
 
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
 INDEX = "model.safetensors.index.json"
 DAMAGED = {
     "it starts with b''": {"model.safetensors": b""},
     "header claims": {"model.safetensors": GOOD[:30]},
     "header claims 1152921504606846976": {"m.safetensors": (2**60).to_bytes(8, "little") + b"{}"},
     "truncated": {"model.safetensors": GOOD[:-1]},
-    "Git LFS pointer": {"model.safetensors": b"version https://git-lfs.github.com/spec/v1\n"},
+    "Git LFS pointer": {"model.safetensors": LFS_POINTER},
     "JSON is damaged": {"model.safetensors": with_header(b'{"a": ')},
     "appears twice": {"model.safetensors": with_header(b'{"a": 1, "a": 2}')},
     "nested too deeply": {"model.safetensors": with_header(b'{"a":' + b"[" * 100_000)},
@@ -62,6 +63,12 @@ DAMAGED = {
     "reaches byte": {"model.safetensors": edited(data_offsets=[2**50, 2**50 + 24])},
     "'F8_E4M3', which is not supported": {"model.safetensors": edited(dtype="F8_E4M3")},
     "config.json.*JSON is damaged": {"model.safetensors": GOOD, "config.json": b"{,"},
+    "config.json.*Git LFS": {"model.safetensors": GOOD, "config.json": LFS_POINTER},
+    "__metadata__ is 1": {"model.safetensors": with_header(b'{"__metadata__": 1}')},
+    "names 10001 shards": {
+        INDEX: json.dumps({"weight_map": {i: str(i) for i in range(10_001)}}).encode()
+    },
+    "not a safetensors file": {INDEX: index("x"), "x": b"GGUF"},
     "gone.safetensors.*cannot read": {INDEX: index("x", "gone.safetensors"), "x": GOOD},
     "00002-of-00002.*cannot read": {"m-00001-of-00002.safetensors": GOOD},
     "puts 'c' in 'x', which lacks it": {INDEX: index("x", "x", "x"), "x": GOOD},

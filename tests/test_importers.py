@@ -160,7 +160,13 @@ REFUSED = {
     "scales holds nan": (gptq, lambda s, t: t["a.scales"].fill(np.nan)),
     "both quantized and not": (gptq, lambda s, t: t.update({"a.weight": gaussian(2)})),
     "leaves it out": (gptq, lambda s, t: s.update(dynamic={"-:a": {}})),
-    "too long to match": (gptq, lambda s, t: s.update(dynamic={"(a+)+b": {}})),
+    "'a\\(' is damaged": (gptq, lambda s, t: s.update(dynamic={"a(": {}})),
+    "has a rotation": (gptq, lambda s, t: s.update(rotation="hadamard")),
+    "'llm-awq'": (awq, lambda s, t: s.update(backend="llm-awq")),
+    "transform_config": (compressed, lambda s, t: s.update(transform_config={"u": {}})),
+    "settings leave it out": (mlx, lambda s, t: s.update(a=False)),
+    "no whole row with bits 6": (mlx, lambda s, t: s.update(bits=6)),
+    "name of 257 characters": (lambda: gptq("a" * 257), None),
     "version is 'gemv'": (awq, lambda s, t: s.update(version="gemv")),
     "version is 'Marlin'": (awq, lambda s, t: s.update(version="Marlin")),
     "zero_point is False": (awq, lambda s, t: s.update(zero_point=False)),
@@ -187,6 +193,41 @@ def test_refused_by_name(message, tmp_path):
         change(next(iter(config.values())), tensors)
     with pytest.raises(cuqmv.CheckpointError, match=message):
         dict(cuqmv.load(write(tmp_path, tensors, config), device="cpu"))
+
+
+def with_pattern(pattern, folder):
+    tensors, config, _ = gptq("model.layers.12.mlp.experts.7.up_proj", bits=8)
+    config["quantization_config"] |= {"bits": 4, "dynamic": {pattern: {"bits": 8}}}
+    return cuqmv.load(write(folder, tensors, config), device="cpu")
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r".*\.layers\.\d+\.mlp\.experts\.\d+\.(?:gate|up|down)_proj.*",
+        rf".*?\.({'|'.join(map(str, range(80)))})\..*(gate|up)_proj.*",
+        "|".join(f".*layers.{i}.*up.*" for i in range(20)),
+        r"(?i)(.*q.*|.*k.*|.*UP.*)[*+(]?",
+    ],
+)
+def test_patterns_as_people_write_them(pattern, tmp_path):
+    assert [w.format for w in with_pattern(pattern, tmp_path).values()] == ["int8"]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["(.+)+!", "(?x)(.+) +!", ".*" * 5, "(.*.*|!)" * 9 + "!", "(.|.|.|.|.|.|.|.)" * 12 + "!"],
+)
+def test_patterns_that_could_take_for_ever(pattern, tmp_path):
+    with pytest.raises(cuqmv.CheckpointError, match="too long to match"):
+        with_pattern(pattern, tmp_path)
+
+
+def test_the_settings_of_early_autoawq(tmp_path):
+    tensors, _, dense = awq()
+    settings = {"w_bit": 4, "q_group_size": 64, "zero_point": True, "version": "GEMM"}
+    (write(tmp_path, tensors) / "quant_config.json").write_text(json.dumps(settings))
+    assert_weight(cuqmv.load(tmp_path, device="cpu")["a.weight"], dense)
 
 
 @pytest.mark.parametrize("tool", [gptq, awq, compressed, mlx])

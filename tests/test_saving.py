@@ -115,6 +115,23 @@ def test_a_failure_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
     np.testing.assert_array_equal(cuqmv.load(path, device="cpu")["long"], np.arange(1 << 20))
 
 
+@pytest.mark.parametrize(
+    ("name", "mapping", "error", "message"),
+    [
+        ("m", [], TypeError, "mapping is a list"),
+        ("m", {1: gaussian(1)}, TypeError, "a name is 1"),
+        ("m", {"__metadata__": gaussian(1)}, ValueError, "keeps for itself"),
+        ("m", {"a": np.array(["text"])}, TypeError, "'a' is <U4"),
+        (".", {}, ValueError, "path is the folder"),
+        ("gone/m", {}, FileNotFoundError, "gone' does not exist"),
+    ],
+)
+def test_bad_arguments(tmp_path, name, mapping, error, message):
+    with pytest.raises(error, match=message):
+        cuqmv.save(tmp_path / name, mapping)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_torch_model_comes_back(tmp_path):
     torch = pytest.importorskip("torch")
     from cuqmv.torch import quantize_

@@ -1,4 +1,4 @@
-"""Reading cuqmv's own files, which docs/formats.md describes. Every version must stay readable."""
+"""Reading cuqmv's own files, which docs/files.md describes. Every version must stay readable."""
 
 import math
 from functools import partial

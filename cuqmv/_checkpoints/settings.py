@@ -1,5 +1,6 @@
 """The settings of a quantizing tool, from the config files beside a model."""
 
+import math
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -14,7 +15,9 @@ _KINDS = {int: "an integer", bool: "true or false", str: "text", dict: "an objec
 
 # Patterns come from files, and Python's matcher can take for ever. These keep it quick.
 MAX_NAME = 256
-_MAX_REPEATS, _MAX_CHOICES = 4, 12
+_MAX_WAYS, _WAYS_OF_A_REPEAT = 1 << 28, 64
+# Escapes, sets, and the question marks that offer no choice.
+_NO_CHOICE = re.compile(r"\\.|\[\^?\]?(?:\\.|[^]\\])*\]?|(?<=[(*+}])\?(?!\w*x)", re.DOTALL)
 
 
 class Settings:
@@ -65,18 +68,34 @@ class Settings:
         return Settings(self.file, {**self._values, **changes})
 
     def pattern(self, text: str) -> re.Pattern[str]:
-        bare = re.sub(r"\\.|\[[^]]*\]|\(\?[:!=]", lambda m: "(" if m[0][0] == "(" else "x", text)
-        repeats = max(sum(map(part.count, "*+{")) for part in bare.split("|"))
-        choices = bare.count("(") + bare.count("?")
-        if repeats > _MAX_REPEATS or choices > _MAX_CHOICES or re.search(r"\)[*+{]", bare):
+        if _count_ways(_NO_CHOICE.sub("_", text)) > _MAX_WAYS:
             raise self.file.error(
-                f"the pattern {quoted(text)} could take too long to match; the limits are "
-                f"{_MAX_REPEATS} repeats, none of them of a group, and {_MAX_CHOICES} choices"
+                f"the pattern {quoted(text)} could take too long to match; it may have 4 repeats "
+                "in a row, or fewer with many alternatives, and none of a group"
             )
         try:
             return re.compile(text)
-        except (re.error, OverflowError) as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise self.file.error(f"the pattern {quoted(text)} is damaged ({error})") from error
+
+
+def _count_ways(pattern: str) -> float:
+    """Roughly how many a matcher may have to try: choices in a row multiply, alternatives add."""
+    if re.search(r"\)[*+{]|\(\?\w*x", pattern):  # The flag x could hide a repeat of a group.
+        return math.inf
+    outer, before, ways = [], 0.0, 1.0
+    for sign in re.findall(r"[()|*+{?]", pattern):
+        if sign == "(":
+            outer.append((before, ways))
+            before, ways = 0, 1
+        elif sign == ")" and outer:
+            inner, (before, ways) = before + ways, outer.pop()
+            ways *= inner
+        elif sign == "|":
+            before, ways = before + ways, 1
+        else:
+            ways *= 2 if sign == "?" else _WAYS_OF_A_REPEAT
+    return before + ways
 
 
 def read_config(folder: Path, name: str) -> Settings | None:
