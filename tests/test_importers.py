@@ -223,6 +223,15 @@ def test_patterns_that_could_take_for_ever(pattern, tmp_path):
         with_pattern(pattern, tmp_path)
 
 
+@pytest.mark.parametrize("place", ["compression_config", "text_config.quantization_config"])
+def test_settings_elsewhere_in_the_config(place, tmp_path):
+    tensors, config, dense = compressed()
+    config = config["quantization_config"]
+    for key in reversed(place.split(".")):
+        config = {key: config}
+    assert_weight(cuqmv.load(write(tmp_path, tensors, config), device="cpu")["a.weight"], dense)
+
+
 def test_the_settings_of_early_autoawq(tmp_path):
     tensors, _, dense = awq()
     settings = {"w_bit": 4, "q_group_size": 64, "zero_point": True, "version": "GEMM"}

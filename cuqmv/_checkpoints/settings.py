@@ -111,13 +111,7 @@ def find_quantization(folder: Path, config: Settings | None) -> tuple[str | None
     """The tool's name, and its settings."""
     if config and "quantization" in config:
         return "mlx", config.section("quantization")
-    if config and "quantization_config" not in config:
-        config = config.section("text_config")
-    inside = (
-        config.section("quantization_config")
-        if config and "quantization_config" in config
-        else None
-    )
+    inside = _find_section(config) if config else None
 
     if beside := read_config(folder, "quantize_config.json"):
         if inside:
@@ -133,6 +127,14 @@ def find_quantization(folder: Path, config: Settings | None) -> tuple[str | None
         renamed = {"bits": beside.get("w_bit", int), "group_size": beside.get("q_group_size", int)}
         return "awq", beside.overridden(renamed)
     return None, None
+
+
+def _find_section(config: Settings) -> Settings | None:
+    """A multimodal model may have it one level down, and compressed-tensors had its own key."""
+    for key in "quantization_config", "compression_config":
+        if key in config:
+            return config.section(key)
+    return _find_section(config.section("text_config")) if "text_config" in config else None
 
 
 def _check_agreement(inside: Settings, beside: Settings) -> None:
