@@ -1,6 +1,7 @@
 """Kernels compile for every card, and keep to their registers."""
 
 import itertools
+import re
 
 import pytest
 
@@ -25,6 +26,10 @@ def test_no_spills(kernel, card):
     compiled = compile_kernel(kernel, card)
     assert compiled.local_bytes == 0
     assert "Performance Loss" not in compiled.log
+    if donation := re.search(r"product<(\d+), Gemm<WgmmaLoop<.*?, ([1-9]\d+)>, Hop", kernel.name):
+        # Consumers would wait for ever for registers that the block does not have.
+        warps, taken = map(int, donation.groups())
+        assert warps * compiled.registers >= (warps - 4) * taken + 4 * 32
 
 
 def test_local_memory_is_noticed(monkeypatch):
