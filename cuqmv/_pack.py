@@ -105,12 +105,12 @@ def pack_groups(
     if isinstance(zeros, int | float | np.generic):
         zeros = device.xp.full(scales.shape, float(zeros), np.float64)
     fields = {
-        "scales": _narrowest_floats(finite_float32(scales, "scales")),
-        "zeros": _narrowest_zeros(finite_float32(zeros, "zeros"), bits),
+        "scales": _narrowest_floats(scales, "scales"),
+        "zeros": _narrowest_zeros(zeros, bits),
         "offsets": (NO_OFFSET, None),
     }
     if offsets is not None:
-        fields["offsets"] = _narrowest_floats(finite_float32(offsets, "offsets"))
+        fields["offsets"] = _narrowest_floats(offsets, "offsets")
     format = Format(f"int{bits}", bits, group_size, *(field for field, _ in fields.values()))
     planes = {name: values for name, (_, values) in fields.items() if values is not None}
     return build_weight(format, shape, device, planes, codes, order)
@@ -166,9 +166,12 @@ def finite_float32(array: Array, name: str) -> Array:
     return values
 
 
-def _narrowest_floats(values: Array) -> tuple[Field, Any]:
-    """The smallest field that holds float32 `values` exactly."""
-    for dtype in map(named_dtype, ("float16", "bfloat16")):
+def _narrowest_floats(array: Array, name: str) -> tuple[Field, Any]:
+    """The smallest field that holds the values exactly."""
+    values = finite_float32(array, name)
+    # bfloat16 stays so even where float16 would do: a model's layers then share one format.
+    for candidate in ["bfloat16"] if array.dtype.name == "bfloat16" else ["float16", "bfloat16"]:
+        dtype = named_dtype(candidate)
         with np.errstate(over="ignore"):
             narrow = values.astype(dtype)
         # As integers, since on a GPU CuPy's comparisons take subnormals for zero.
@@ -177,10 +180,11 @@ def _narrowest_floats(values: Array) -> tuple[Field, Any]:
     return Floats(FLOAT32), values
 
 
-def _narrowest_zeros(values: Array, bits: int) -> tuple[Field, Any]:
+def _narrowest_zeros(zeros: Array, bits: int) -> tuple[Field, Any]:
+    values = finite_float32(zeros, "zeros")
     low, high = float(values.min()), float(values.max())
     if low < 0 or high > min(1 << bits, 255) or (values != namespace(values).rint(values)).any():
-        return _narrowest_floats(values)
+        return _narrowest_floats(zeros, "zeros")
     if low == high < 1 << bits:
         return Fixed(int(low)), None
     return Integers(4 if high < 16 else 8), values.astype(np.uint8)

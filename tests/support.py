@@ -87,9 +87,6 @@ def pack_arguments(n, k, bits, group_size, scheme, seed=1):
         centre = 2 ** (bits - 1) if scheme.zeros == 0 else 0
         offsets = random.normal(0, 0.1, shape) - centre * scales
         arguments["offsets"] = offsets.astype(scheme.offsets)
-    for values in arguments.values():
-        if getattr(values, "dtype", None) == BFLOAT16:
-            values[0, 0] = 3 * 2.0**-26  # Or pack would store them all as float16.
     return arguments
 
 
