@@ -7,7 +7,8 @@ from concurrent.futures import ProcessPoolExecutor
 from rich.progress import track
 
 from cuqmv import _launching, _plan, _product, _rows, _search, _tiled
-from cuqmv._formats import GGML_FORMATS
+from cuqmv._arrays import FLOAT16
+from cuqmv._formats import GGML_FORMATS, Floats, Format
 from tests.nvrtc import compile_kernel
 from tests.support import CARDS, DTYPES, all_formats
 
@@ -31,6 +32,11 @@ def covering_set():
             if card == 90 or (index + turn) % 2:
                 kernels = product_kernels(next(formats), dtype, card, *next(uses))
                 chosen.append((kernels[index % len(kernels)], card))
+    # Those that come nearest to spilling, where the planner's limits on registers are tested.
+    float_zero = Format("int4", 4, 64, Floats(FLOAT16), Floats(FLOAT16))
+    chosen += [(product_kernels(float_zero, dtype, 90, "Glu")[5], 90) for dtype in DTYPES[:2]]
+    for card, dtype in itertools.product((86, 89), DTYPES[:2]):
+        chosen.append((product_kernels(GGML_FORMATS["q5_1"], dtype, card)[-1], card))
     others = [_tiled.TILE, _tiled.UNTILE, _product.GROUP_BY_EXPERT, _search.MOMENTS]
     others.append(_launching.reorder_kernel(CARDS[80]))
     for dtype in DTYPES:

@@ -200,7 +200,9 @@ def tilings(work: Work, facts: Facts) -> list[Tiling]:
     elif terms(work.dtype) > 1:
         listed, most = _MMA_TILINGS, 64
     else:
-        crowded = is_bulky(work.format) or work.experts or work.mixed or facts.capability >= 100
+        # Of the cards before Blackwell, sm_86 and sm_89 need the most registers for the same code.
+        tight = facts.capability >= 100 or (facts.capability in (86, 89) and _shifts(work.format))
+        crowded = tight or is_bulky(work.format) or work.experts or work.mixed
         listed, most = _MMA_TILINGS, 96 if crowded else 128
     if work.joined > 1 and work.format.bits > 5:  # These come out with spills.
         listed = [tiling for tiling in listed if tiling.rows != 96]
@@ -275,8 +277,12 @@ def _instructions(format: Format) -> int:
 
 def is_bulky(format: Format) -> bool:
     """Whether dequantizing takes more registers than usual."""
-    symmetric = isinstance(format.zeros, Fixed) and format.offsets == NO_OFFSET
-    return has_heavy_fields(format) or (format.tile_groups > 8 and not symmetric)
+    return has_heavy_fields(format) or (format.tile_groups > 8 and _shifts(format))
+
+
+def _shifts(format: Format) -> bool:
+    """Whether a group has more to it than a scale."""
+    return not isinstance(format.zeros, Fixed) or format.offsets != NO_OFFSET
 
 
 def _most_warps(work: Work, tiling: Tiling, facts: Facts) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from cuqmv._arrays import DType, ceil_div, number
 from cuqmv._devices import Facts, Launch
-from cuqmv._formats import TILE_K, Format
+from cuqmv._formats import TILE_K, Fixed, Format, Integers
 from cuqmv._layout import tile_bytes
 from cuqmv._plan.work import (
     MEMORY_BYTES_PER_NS,
@@ -154,7 +154,7 @@ def kernel(works: Sequence[Work], facts: Facts) -> Kernel:
         f"{card(facts)}, {w.cuda_epilogue}>"
         for w in works
     ]
-    warps = min(_most_warps(work.format, _rows(work), facts) for work in works)
+    warps = min(_most_warps(work, facts) for work in works)
     return product_kernel("matvec.cuh", warps, jobs)
 
 
@@ -162,7 +162,7 @@ def plans(work: Work, facts: Facts) -> Iterator[MatvecPlan]:
     # Larger clusters leave too many SMs idle.
     sizes = (1, 2) if work.columns > 1 and facts.room(2) else (1,)
     # Consumers, and blocks to an SM.
-    most_warps = _most_warps(work.format, _rows(work), facts)
+    most_warps = _most_warps(work, facts)
     pair = 8 if most_warps >= 20 else 4
     blocks = [(pair, 2), (8, 1), (12, 1), (16, 1)]
     if facts.shared_bytes < 200 << 10:
@@ -180,11 +180,13 @@ def plans(work: Work, facts: Facts) -> Iterator[MatvecPlan]:
             yield plan
 
 
-def _most_warps(format: Format, rows: int, facts: Facts) -> int:
+def _most_warps(work: Work, facts: Facts) -> int:
     """On an SM. With 20, 16 and 12 warps, a thread has 96, 128 and 168 registers."""
-    if facts.capability != 90 or has_heavy_fields(format):
+    if facts.capability != 90 or has_heavy_fields(work.format):
         return 12
-    return 20 if rows <= 8 else 16
+    if _rows(work) <= 8:
+        return 20
+    return 16 if work.joined == 1 or isinstance(work.format.zeros, Fixed | Integers) else 12
 
 
 def _fit(
