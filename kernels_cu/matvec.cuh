@@ -39,7 +39,7 @@ struct MatvecArguments {
 // A position in a block's walk, which moves on by one round at a time.
 struct TileCursor {
   u32 strip, column;
-  const u32 strips, strip_step, column_step;
+  u32 strips, strip_step, column_step;
 
   DEVICE TileCursor(u32 first, u32 consumers, u32 strips)
       : strip(first % strips),
@@ -47,6 +47,12 @@ struct TileCursor {
         strips(strips),
         strip_step(consumers % strips),
         column_step(consumers / strips) {}
+
+  // Warp, if all lanes share the cursor. Keeps the compiler from putting off the divisions.
+  DEVICE void settle() {
+    strip = ptx::keep_uniform(strip), strip_step = ptx::keep_uniform(strip_step);
+    column = ptx::keep_uniform(column), column_step = ptx::keep_uniform(column_step);
+  }
 
   // Returns the number of columns moved.
   DEVICE u32 advance() {
@@ -97,11 +103,10 @@ struct Matvec {
     if (strips == 0) return hold_room<Card>();
     set_up();
     __syncthreads();
-    const bool scatters = Number::kTerms == 1 && !Epilogue::kRouted && problem.scatter.places;
-    if (scatters && warp != consumers) scatter_x();
     if (warp == consumers) fetch_weights();
     else if (warp < consumers) consume();
-    else if (!scatters) fetch_x();
+    else if (scatters()) open_x();
+    else fetch_x();
     Card::wait_for_previous_kernel();
     finish();
   }
@@ -178,21 +183,28 @@ struct Matvec {
     }
   }
 
-  // By all warps but the weights' producer. The planner gives x a cleared slot for every column.
-  DEVICE void scatter_x() const {
-    Ring ring(arguments.x);
-    const auto put = [&](int row, u32 k, u16 value) {
-      *ptx::pointer<u16>(ring.ahead(k / kTileK).data() + Tile::place_in_slot(row, k % kTileK)) =
-          value;
-    };
-    problem.scatter.run<kRows, Card>(problem.x, problem.x_stride, tokens, first_column * kTileK,
-                                     columns * kTileK, lesser(warp, consumers) * kLanes + lane,
-                                     (consumers + 1) * kLanes, put);
-    ptx::sync_warps(consumers + 1);
-    if (warp > consumers)
-#pragma unroll 1
-      for (int column = 0; column < columns; ++column) ptx::arrive(ring.ahead(column).full());
+  // ---- For a weight in another order, the consumers bring in x themselves. The planner gives it a
+  // cleared slot for every column.
+
+  DEVICE bool scatters() const {
+    return Number::kTerms == 1 && !Epilogue::kRouted && problem.scatter.places;
   }
+
+  DEVICE void open_x() const {
+    const Ring ring(arguments.x);
+#pragma unroll 1
+    for (int column = 0; column < columns; ++column) ptx::arrive(ring.ahead(column).full());
+  }
+
+  DEVICE void scatter_x() const {
+    const Shared slots = Ring(arguments.x).data();
+    const auto address = [=](int row, u32 k) { return slots + Tile::place_in_slot(row, k); };
+    problem.scatter.run<kRows, Card>(problem.x, problem.x_stride, tokens, first_column * kTileK,
+                                     columns * kTileK, threadIdx.x, consumers * kLanes, address);
+    ptx::sync_warps(consumers);
+  }
+
+  // ---- The consumers' rounds.
 
   // The planner gives x at least as many slots as a round has columns, and columns land in order.
   // So the slot that a warp waits for has been filled on the lap before, and its parity is safe.
@@ -200,11 +212,13 @@ struct Matvec {
     Ring weights(arguments.weights), round_before = weights.lap_before(), x(arguments.x);
     const Tile multiplier(lane, ptx::shared_start() + arguments.zeros_at);
     TileCursor tile(warp, consumers, strips);
+    tile.settle();
     x.advance(tile.column);
 
     const u32 sums_size = ptx::keep_uniform(sum_slots() * kSumBytes);
     const Shared lane_sums = ptx::keep(sums + lane * sizeof(SumFragment));
     u32 sums_at = warp * kSumBytes;
+    if (scatters()) scatter_x();  // Last, so that all the above is done before x exists.
 
 #pragma unroll 1
     for (int left = strips * columns - warp; left > 0; left -= consumers) {

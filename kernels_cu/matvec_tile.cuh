@@ -33,9 +33,11 @@ struct MatvecTile {
   // the 8 columns of an mma lie in different banks. Padding instead would split up the copies.
   static constexpr int kRowBytes = 2 * kTileK;
 
+  // Slots lie end to end, and a k past the first one's is in a later one.
   static DEVICE u32 place_in_slot(u32 row, u32 k) {
-    const u32 column = k / kFoldK * kWidth + row % 8;
-    return row * kRowBytes + (2 * k ^ 16 * (kFolds == 8 ? column / 2 : column));
+    const u32 fold = k / kFoldK % kFolds, first_column = kFolds == 8 ? fold / 2 : fold * kWidth;
+    const u32 in_first_row = (2 * k + k / kTileK * (kRows - 1) * kRowBytes) ^ 16 * first_column;
+    return (in_first_row ^ 16 * (row % 8)) + row * kRowBytes;
   }
 
   // Sums are stored as they lie in registers: [octet][lane].

@@ -32,6 +32,12 @@ DEVICE void hold_loads(u32 zero) {
                ::"r"(zero) : "memory");
 }
 
+// Without a branch, which would keep the next stores from starting before this one.
+DEVICE void store_if(bool wanted, Shared to, u16 value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.u16 [%1], %2; }"
+               ::"r"(u32(wanted)), "r"(to), "h"(value) : "memory");
+}
+
 // ---- Bits
 
 // Any function of three words, given its result for 0xf0, 0xcc and 0xaa. Left to itself, the

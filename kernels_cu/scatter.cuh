@@ -9,10 +9,10 @@ struct Scatter {
   const u16* places;  // Null for the ordinary order. It and x's rows are padded to 16 bytes.
   int k;
 
-  // By `threads` threads. Calls put(row, place in the window, value) for up to kRows rows.
-  template <int kRows, class Card, class Put>
+  // By `threads` threads. Stores up to kRows rows, each value at address(row, place in window).
+  template <int kRows, class Card, class Address>
   DEVICE void run(const u8* x, i64 x_stride, int rows, u32 window_start, u32 window, int thread,
-                  int threads, Put put) const {
+                  int threads, Address address) const {
     constexpr int kPieces = greater(14 / (kRows + 1), 1);  // In flight, as far as registers allow.
 #pragma unroll 1
     for (int first = 8 * thread; first < k; first += 8 * threads * kPieces) {
@@ -31,9 +31,9 @@ struct Scatter {
       for (int i = 0; i < 8 * kPieces; ++i) {
         if (start(i / 8) >= k) break;
         const u32 place = half(to[i / 8], i % 8) - window_start;
-        if (place < window)
 #pragma unroll
-          for (int row = 0; row < kRows; ++row) put(row, place, half(values[i / 8][row], i % 8));
+        for (int row = 0; row < kRows; ++row)
+          ptx::store_if(place < window, address(row, place), half(values[i / 8][row], i % 8));
       }
     }
   }
@@ -62,7 +62,7 @@ __global__ void reorder(const __grid_constant__ ReorderArguments a) {
   for (int i = threadIdx.x; i < pieces; i += blockDim.x) window[i] = {};
   __syncthreads();
   a.scatter.run<1, Card>(a.x + row * a.x_stride, 0, 1, start, 8 * pieces, threadIdx.x, blockDim.x,
-                         [=](int, u32 place, u16 value) { ((u16*)window)[place] = value; });
+                         [](int, u32 place) { return ptx::shared_start() + 2 * place; });
   Card::wait_for_previous_kernel();
   __syncthreads();
   auto* to = (Words<16>*)(a.reordered + row * a.reordered_stride + 2 * start);

@@ -13,6 +13,9 @@ inline T* pointer(Shared address) {
 inline u32 keep(u32 value) { return emulator::shuffle(value, threadIdx.x % kLanes); }
 inline u32 keep_uniform(u32 value) { return emulator::shuffle(value, 0); }
 inline void hold_loads(u32) {}
+inline void store_if(bool wanted, Shared to, u16 value) {
+  if (wanted) *pointer<u16>(to) = value;
+}
 
 template <int kTable>
 u32 logic(u32 a, u32 b, u32 c) {
