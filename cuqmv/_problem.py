@@ -21,7 +21,7 @@ _ADDEND_TYPES = None, "F16", "BF16", "F32"
 NO_ADDEND = bytes(_ADDEND.size)
 NO_SCATTER = bytes(_SCATTER.size)
 _NO_ROUTES = bytes(ROUTES.size)
-_UNUSED_PART = _PART.pack(0, 0, 2**31 - 1, 1.0, 0, 0, 0) + NO_ADDEND
+_UNUSED_PART = _PART.pack(0, 0, 2**31 - 1, 1.0, 0, 0, 2) + NO_ADDEND  # It passes has_words().
 
 
 class Part(NamedTuple):

@@ -8,6 +8,7 @@
 //   part_of()    the part that a strip belongs to
 //   start()      puts into a Patch what is added to its sums
 //   store()      takes it once they have been added
+//   kHasShortcut whether the GEMM may skip those two: see Linear
 #pragma once
 #include "problem.cuh"
 
@@ -40,8 +41,8 @@ struct Linear : InOrder {
   static DEVICE void start(const Problem& problem, Patch& patch) {
     const Part& part = part_of(problem, patch.strip);
     const int channel = (patch.strip - part.first_strip) * kStripChannels + patch.row;
-    part.bias.fill(patch.sums[0], channel, part.channels);
-    problem.residual.add_to(patch, channel, part.channels);
+    problem.residual.fill(patch, channel, part.channels);
+    part.bias.add_to(patch.sums[0], channel, part.channels);
   }
 
   template <class Patch>
@@ -49,12 +50,43 @@ struct Linear : InOrder {
     const Part& part = part_of(problem, patch.strip);
     part.write<Result>(patch, (patch.strip - part.first_strip) * kStripChannels + patch.row);
   }
+
+  // ---- The usual case takes a sixth of the instructions, straight from the fragments.
+
+  static constexpr bool kHasShortcut = Result::kTerms == 1;
+
+  static DEVICE bool allows_shortcut(const Problem& problem) {
+    bool allows = problem.residual.type == Addend::kAbsent;
+#pragma unroll
+    for (const Part& part : problem.parts) allows &= part.has_words();
+    return allows;
+  }
+
+  template <int kOctets>
+  static DEVICE void store_by_shortcut(const Problem& problem, Spot spot, const SumFragment* sums) {
+    const Part& part = part_of(problem, spot.strip);
+    const int channel = (spot.strip - part.first_strip) * kStripChannels + spot.row;
+    const int left = channel < part.channels ? spot.left : 0;
+    const float factor = reciprocal_of_power(part.gain);
+    float bias[1][2] = {};
+    part.bias.add_to(bias, channel, part.channels);
+    u8* at = part.y + spot.first * part.token_stride + 2ll * channel;
+#pragma unroll
+    for (int i = 0; i < 2 * kOctets; ++i) {
+      const float* pair = sums[i / 2].value + i % 2;
+      const u32 word = Result::round(ptx::fma(pair[0], factor, bias[0][0]),
+                                     ptx::fma(pair[2], factor, bias[0][1]));
+      ptx::store_if(i / 2 * 8 + i % 2 < left, at, word);
+      at += (i % 2 ? 7 : 1) * part.token_stride;
+    }
+  }
 };
 
 // y = activation(gate) * up. Their strips take turns, so that one block has both.
 template <class Result>
 struct Glu : InOrder {
   static constexpr int kStrips = 2;
+  static constexpr bool kHasShortcut = false;
 
   static DEVICE const Part& part_of(const Problem& problem, int strip) {
     return problem.parts[strip & 1];
@@ -69,7 +101,7 @@ struct Glu : InOrder {
     const int channel = (patch.strip >> 1) * kStripChannels + patch.row;
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      problem.parts[i].bias.fill(patch.sums[i], channel, problem.parts[0].channels);
+      problem.parts[i].bias.add_to(patch.sums[i], channel, problem.parts[0].channels);
   }
 
   template <class Patch>
@@ -84,7 +116,7 @@ struct Glu : InOrder {
 template <class Result>
 struct Experts {
   static constexpr int kStrips = 1;
-  static constexpr bool kRouted = true;
+  static constexpr bool kRouted = true, kHasShortcut = false;
 
   static DEVICE Batch batch(const Problem& problem, int tile, int) {
     const Routes& routes = problem.routes;

@@ -177,6 +177,10 @@ struct Gemm {
 #pragma unroll
       for (int i = 0; i < kWarpStrips; ++i)
         stream.gain[i] = Epilogue::part_of(problem, place.first_strip + warp_strip + i).gain;
+      // In uniform registers, these cost the main loop nothing.
+      place.first_strip = ptx::keep_uniform(place.first_strip);
+      place.batch.first = ptx::keep_uniform(place.batch.first);
+      place.batch.tokens = ptx::keep_uniform(place.batch.tokens);
       Sums sums = {};
       Loop::run(sums, stream, lane);
       Card::wait_for_previous_kernel();
@@ -188,11 +192,14 @@ struct Gemm {
 
   DEVICE void finish(Piece* pieces, Place place) const {
     if (meet()) gather(pieces);
+    if constexpr (Epilogue::kHasShortcut)
+      if (Epilogue::allows_shortcut(problem)) return finish_by_shortcut(pieces, place);
     const int first = meet() ? rank * arguments.share : warp_strip * kStripPieces;
     const int count = meet() ? own_pieces() : kWarpStrips * kStripPieces;
 #pragma unroll 1
     for (int i = meet() ? warp : 0; i < count; i += meet() ? consumers : 1) {
-      Results results = start_results(place, first + i);
+      Results results{find_spot(place, first + i)};
+      Epilogue::start(problem, results);
 #pragma unroll
       for (int member = 0; member < kJoined; ++member) {
         if (meet()) add_up(pieces[0], i, member);
@@ -206,13 +213,26 @@ struct Gemm {
     }
   }
 
-  DEVICE Results start_results(Place place, int piece) const {
-    Results results;
-    const int token = (piece % kStripPieces * 8 * kPieceOctets + lane % 4 * 2) / Number::kTerms;
-    results.strip = place.first_strip + piece / kStripPieces * kJoined, results.row = lane / 4 * 2;
-    results.first = place.batch.first + token, results.left = place.batch.tokens - token;
-    Epilogue::start(problem, results);
-    return results;
+  DEVICE void finish_by_shortcut(Piece* pieces, Place place) const {
+    if (meet())
+#pragma unroll 1
+      for (int i = warp; i < own_pieces(); i += consumers) {
+        add_up(pieces[0], i, 0);
+        const Spot spot = find_spot(place, rank * arguments.share + i);
+        Epilogue::template store_by_shortcut<kPieceOctets>(problem, spot, pieces[0]);
+      }
+    else
+#pragma unroll
+      for (int i = 0; i < kWarpStrips; ++i) {
+        const Spot spot = find_spot(place, (warp_strip + i) * kStripPieces);
+        Epilogue::template store_by_shortcut<kOctets>(problem, spot, pieces[i * kStripPieces]);
+      }
+  }
+
+  DEVICE Spot find_spot(Place place, u32 piece) const {
+    const int token = (piece % kStripPieces * 8 * kPieceOctets + lane % 4u * 2) / Number::kTerms;
+    return {int(place.first_strip + piece / kStripPieces * kJoined), int(lane / 4u * 2),
+            place.batch.first + token, place.batch.tokens - token};
   }
 
   // A loop cannot index registers.
@@ -255,12 +275,15 @@ struct Gemm {
 #pragma unroll
       for (int j = 0; j < kStripPieces; ++j) {
         const u32 at = fragments_at(piece, strip % kJoined, (rank << way_bits) + way);
+        const Piece& sums = pieces[i * kStripPieces + j];
+        if (owner == rank)
 #pragma unroll
-        for (int octet = 0; octet < kPieceOctets; ++octet) {
-          const SumFragment sum = pieces[i * kStripPieces + j][octet];
-          if (owner == rank) inbox.data()[at + octet * kLanes] = sum;
-          else if constexpr (Card::kClusters) inbox.send(owner, at + octet * kLanes, sum);
-        }
+          for (int octet = 0; octet < kPieceOctets; ++octet)
+            inbox.data()[at + octet * kLanes] = sums[octet];
+        else if constexpr (Card::kClusters)
+#pragma unroll
+          for (int octet = 0; octet < kPieceOctets; ++octet)
+            inbox.send(owner, at + octet * kLanes, sums[octet]);
         if (++piece == arguments.share) piece = 0, ++owner;
       }
     }

@@ -99,7 +99,7 @@ struct MmaLoop {
 };
 
 // wgmma, for sm_90a. Four warps multiply their strips together, while each of them dequantizes the
-// next two steps. Its ways take turns by columns. With kRegisters, consumers take that many each.
+// next steps. Its ways take turns by columns. With kRegisters, consumers take that many each.
 template <class WeightFormat, class XNumber, int kXRows, int kRegisters>
 struct WgmmaLoop {
   using Format = WeightFormat;
@@ -108,6 +108,10 @@ struct WgmmaLoop {
   static constexpr bool kWaysShareTiles = false;
   static_assert(Number::kTerms == 1);
   using Sums = SumFragment[1][kRows / 8];
+
+  // Started together. Where sums and scales leave no room for two, the compiler would make every
+  // wgmma wait for the one before.
+  static constexpr int kSteps = Format::kGroups > 8 && kRegisters == kRows / 2 + 48 ? 1 : 2;
 
   static DEVICE void give_registers() {
     if constexpr (kRegisters) ptx::shrink_registers<32>();
@@ -127,15 +131,16 @@ struct WgmmaLoop {
       stream.weights.wait_until_full();
       weights.read_groups(tile, lane, stream.gain[0]);
 #pragma unroll
-      for (int step = 0; step < kTileK / kStepK; step += 2) {
+      for (int step = 0; step < kTileK / kStepK; step += kSteps) {
         const int unit = step / kUnitSteps;
         const bool new_unit = step % kUnitSteps == 0;
         if (new_unit) weights.read_codes(tile, lane, unit);
-        WeightFragment w[2][1];
-        weights.convert(w[0], unit, step), weights.convert(w[1], unit, step + 1);
+        WeightFragment w[kSteps][1];
+#pragma unroll
+        for (int i = 0; i < kSteps; ++i) weights.convert(w[i], unit, step + i);
 
         if (new_unit) stream.x.ahead(unit).wait_until_full();
-        start_two_steps(sums[0], w, stream.x.data(), step);
+        start_steps(sums[0], w, stream.x.data(), step);
         ptx::wgmma_wait<1>();
         // Only now has the last product of the unit before finished reading its x.
         if (new_unit) {
@@ -152,13 +157,15 @@ struct WgmmaLoop {
     for (SumFragment& sum : sums[0]) ptx::pin(sum);
   }
 
-  static DEVICE void start_two_steps(SumFragment (&sums)[kRows / 8], WeightFragment (&w)[2][1],
-                                     Shared x, int step) {
+  static DEVICE void start_steps(SumFragment (&sums)[kRows / 8], WeightFragment (&w)[kSteps][1],
+                                 Shared x, int step) {
     const int at = step / kUnitSteps * kRows * kXRowBytes + step % kUnitSteps * 2 * kStepK;
-    ptx::pin(w[0][0]), ptx::pin(w[1][0]);
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) ptx::pin(w[i][0]);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < 2; ++i) Number::wgmma(sums, w[i][0], ptx::describe(x, at + i * 2 * kStepK));
+    for (int i = 0; i < kSteps; ++i)
+      Number::wgmma(sums, w[i][0], ptx::describe(x, at + i * 2 * kStepK));
     ptx::wgmma_commit();
   }
 };

@@ -7,15 +7,19 @@
 
 constexpr int kMaxParts = 4;
 
+// Where a lane's results begin.
+struct Spot {
+  int strip, row;
+  int first, left;  // The first token's position, and how many the batch has from there on.
+};
+
 // A lane's results from kOctets fragments of kStrips strips: two neighbouring channels, and the one
 // or two tokens that its two rows of each octet stand for.
 template <int kStrips, int kOctets, int kTerms>
-struct Patch {
+struct Patch : Spot {
   static constexpr int kRun = 2 / kTerms, kTokens = kOctets * kRun;
 
   float sums[kStrips][kTokens][2] = {};
-  int strip, row;
-  int first, left;  // The first token's position, and how many the batch has from there on.
 
   static DEVICE constexpr int offset(int token) { return token / kRun * 4 * kRun + token % kRun; }
   DEVICE bool has(int token) const { return offset(token) < left; }
@@ -40,34 +44,42 @@ struct Addend {
 
   // For a bias.
   template <int kTokens>
-  DEVICE void fill(float (&sums)[kTokens][2], int channel, int channels) const {
+  DEVICE void add_to(float (&sums)[kTokens][2], int channel, int channels) const {
     if (type == kAbsent) return;
+    float bias[1][2];
+    read(bias, channel, channels, [](int) { return 0; });
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const float value = widen(load(data + lesser(channel + i, channels - 1) * channel_stride));
-#pragma unroll
-      for (float (&token)[2] : sums) token[i] = value;
-    }
+    for (int i = 0; i < 2 * kTokens; ++i)
+      sums[i / 2][i % 2] = ptx::add(sums[i / 2][i % 2], bias[0][i % 2]);
   }
 
+  // For a residual.
   template <class Patch>
-  DEVICE void add_to(Patch& patch, int channel, int channels) const {
+  DEVICE void fill(Patch& patch, int channel, int channels) const {
     if (type == kAbsent) return;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const u8* at =
-          data + patch.first * token_stride + lesser(channel + i, channels - 1) * channel_stride;
-#pragma unroll
-      for (int token = 0; token < Patch::kTokens; ++token) {
-        const u32 bits = patch.has(token) ? load(at + patch.offset(token) * token_stride) : 0;
-        patch.sums[0][token][i] = ptx::add(patch.sums[0][token][i], widen(bits));
-      }
-    }
+    read(patch.sums[0], channel, channels,
+         [&](int token) { return patch.first + lesser(patch.offset(token), patch.left - 1); });
   }
 
-  DEVICE u32 load(const u8* at) const { return type == kF32 ? *(const u32*)at : *(const u16*)at; }
-  DEVICE float widen(u32 bits) const {
-    return type == kF32 ? F32::widen(bits) : type == kF16 ? F16::widen(bits) : BF16::widen(bits);
+  // All loads go out before any is used, and with no branch between them.
+  template <int kTokens, class RowOf>
+  DEVICE void read(float (&values)[kTokens][2], int channel, int channels, RowOf row_of) const {
+    const auto at = [&](int i) {
+      return data + row_of(i / 2) * token_stride +
+             lesser(channel + i % 2, channels - 1) * channel_stride;
+    };
+    u32 bits[2 * kTokens];
+    if (type == kF32)
+#pragma unroll
+      for (int i = 0; i < 2 * kTokens; ++i) bits[i] = *(const u32*)at(i);
+    else
+#pragma unroll
+      for (int i = 0; i < 2 * kTokens; ++i) bits[i] = *(const u16*)at(i);
+#pragma unroll
+    for (int i = 0; i < 2 * kTokens; ++i) {
+      const float half = F16::widen(bits[i]), other = F32::widen(bits[i] << 16 * (type == kBF16));
+      values[i / 2][i % 2] = type == kF16 ? half : other;
+    }
   }
 };
 
@@ -83,6 +95,11 @@ struct Part {
 
   DEVICE Strip strip(u32 index, u32 matrix = 0) const {
     return {tiles, index, (channels + kStripChannels - 1u) / kStripChannels, matrix};
+  }
+
+  // Whether each pair of channels is an aligned word of a 16-bit y.
+  DEVICE bool has_words() const {
+    return !(u32((u64)y | token_stride | 2 * channels) % 4 | (channel_stride != 2));
   }
 
   // Writes the sums of the patch's first strip. `row_at` gives the bytes to a token's row.

@@ -38,6 +38,11 @@ DEVICE void store_if(bool wanted, Shared to, u16 value) {
                ::"r"(u32(wanted)), "r"(to), "h"(value) : "memory");
 }
 
+DEVICE void store_if(bool wanted, u8* global, u32 value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2; }"
+               ::"r"(u32(wanted)), "l"(global), "r"(value) : "memory");
+}
+
 // ---- Bits
 
 // Any function of three words, given its result for 0xf0, 0xcc and 0xaa. Left to itself, the
@@ -51,7 +56,9 @@ DEVICE u32 logic(u32 a, u32 b, u32 c) {
 // One half of a word in both. An instruction on 16-bit pairs does this for free.
 template <int kHalf>
 DEVICE u32 twice(u32 pair) {
-  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(u16(pair >> 16 * kHalf)));
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[kHalf]));
   return pair;
 }
 

@@ -16,6 +16,9 @@ inline void hold_loads(u32) {}
 inline void store_if(bool wanted, Shared to, u16 value) {
   if (wanted) *pointer<u16>(to) = value;
 }
+inline void store_if(bool wanted, u8* global, u32 value) {
+  if (wanted) *(u32*)global = value;
+}
 
 template <int kTable>
 u32 logic(u32 a, u32 b, u32 c) {
