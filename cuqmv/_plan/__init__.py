@@ -66,7 +66,10 @@ def choose_together(works: tuple[Work, ...], facts: Facts) -> Together:
 def can_scatter(works: tuple[Work, ...], facts: Facts) -> bool:
     """Whether these segments had better reorder x themselves than have a kernel do it first."""
     work = _most_demanding(works)._replace(strips=sum(work.strips for work in works), scatters=True)
-    if terms(work.dtype) > 1 or _needs_gemm(work, facts) or work.tokens * work.k > _MOST_SCATTERED:
+    if terms(work.dtype) > 1 or _needs_gemm(work, facts):
+        return False
+    # With fewer tokens, a kernel in between would also keep matvecs from taking turns.
+    if work.tokens > 8 and work.tokens * work.k > _MOST_SCATTERED:
         return False
     segments = [work._replace(scatters=True) for work in works]
     return any(all(plan.divided(segments)) for plan in plans(work, facts))

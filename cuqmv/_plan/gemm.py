@@ -16,18 +16,20 @@ from cuqmv._plan.work import (
     SharedMemory,
     Work,
     card,
+    field_bytes,
     has_heavy_fields,
     log2,
     overlapped,
     overlaps,
     pack_integers,
     product_kernel,
+    shifts,
     terms,
 )
 from cuqmv._source import Kernel
 
 _PRODUCERS = 4
-_L2_BYTES_PER_NS = {"Hopper": 95, "Ampere": 34}  # Into one SM, by the copy engine or by threads.
+_L2_BYTES_PER_NS = {"Hopper": 97, "Ampere": 34}  # For each SM, by the copy engine or by threads.
 _PIECE_ROWS, _PIECE_BYTES = 32, 2048  # Of one strip's sums.
 
 # Slots of weights and of x, the best first. One of weights lasts as long as four of x.
@@ -134,27 +136,29 @@ class GemmPlan:
 
         multiplying = strips * ceil_div(columns, self.ways) * self.ways * self._tile_time()
         x_bytes = 512 * min(rows, tokens * terms(work.dtype))
-        arriving = columns * (strips * tile + x_bytes) / _L2_BYTES_PER_NS[card(self.facts)]
+        taken = min(places, self._room) * self.splits / self.facts.processors
+        arriving = taken * columns * (strips * tile + x_bytes) / _L2_BYTES_PER_NS[card(self.facts)]
         matrices = min(work.experts, token_tiles) or 1
         reading = matrices * work.strips * work.columns * tile / MEMORY_BYTES_PER_NS / turns
         busy = overlapped(multiplying, arriving, reading)
         if self.weight_slots == 1:
             busy += 1500 * columns
 
-        ending = strips * rows * self.ways * (3.1 - 1.2 / self.splits)
+        ending = strips * rows * (self.ways * (2.8 - 1.1 / self.splits) if self._share else 1.2)
         if self._share:
-            ending += 50 * (self.ways * self.splits + 1) + 1150 * (self.splits > 1)
+            ending += 120 * (self.ways * self.splits + 1) + 380 * (self.splits > 1)
         if (parts := self._places[2]) > 1:  # Fewer warps are less efficient.
-            turns -= 0.75 * (1 - 1 / parts)
-        return turns * (busy + ending)
+            turns -= 0.78 * (1 - 1 / parts)
+        # On an SM that this kernel leaves free, the next one can already fetch its weights.
+        return turns * (busy + ending) + 2900 * taken * overlaps(self.facts)
 
     def _tile_time(self) -> float:
         """An SM's time for one tile. While wgmma runs, other instructions go at half speed; and
         even where they are hidden they draw power, which lowers the clock."""
         work, rows, instructions = self.work, self.tiling.rows, _instructions(self.work.format)
-        dequantizing = 0.18 * instructions * (1 + 20 / self.consumers**2)
+        dequantizing = 0.157 * instructions * (1 + 21 / self.consumers**2)
         if _uses_wgmma(work, self.facts):
-            return max(1.17 * rows + 0.036 * instructions, dequantizing + 0.55 * rows)
+            return max(1.06 * rows + 0.029 * instructions, dequantizing + 0.61 * rows)
         return dequantizing + 1.9 * rows * terms(work.dtype)
 
     @property
@@ -201,7 +205,8 @@ def tilings(work: Work, facts: Facts) -> list[Tiling]:
         listed, most = _MMA_TILINGS, 64
     else:
         # Of the cards before Blackwell, sm_86 and sm_89 need the most registers for the same code.
-        tight = facts.capability >= 100 or (facts.capability in (86, 89) and _shifts(work.format))
+        tight = facts.capability >= 100 or (facts.capability in (86, 89) and shifts(work.format))
+        tight = tight or field_bytes(work.format) >= 512
         crowded = tight or is_bulky(work.format) or work.experts or work.mixed
         listed, most = _MMA_TILINGS, 96 if crowded else 128
     if work.joined > 1 and work.format.bits > 5:  # These come out with spills.
@@ -277,12 +282,7 @@ def _instructions(format: Format) -> int:
 
 def is_bulky(format: Format) -> bool:
     """Whether dequantizing takes more registers than usual."""
-    return has_heavy_fields(format) or (format.tile_groups > 8 and _shifts(format))
-
-
-def _shifts(format: Format) -> bool:
-    """Whether a group has more to it than a scale."""
-    return not isinstance(format.zeros, Fixed) or format.offsets != NO_OFFSET
+    return has_heavy_fields(format) or (format.tile_groups > 8 and shifts(format))
 
 
 def _most_warps(work: Work, tiling: Tiling, facts: Facts) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from cuqmv._arrays import DType, ceil_div, number
 from cuqmv._devices import Facts, Launch
-from cuqmv._formats import TILE_K, Fixed, Format, Integers
+from cuqmv._formats import NO_OFFSET, TILE_K, Fixed, Floats, Format, Stepped
 from cuqmv._layout import tile_bytes
 from cuqmv._plan.work import (
     MEMORY_BYTES_PER_NS,
@@ -22,13 +22,14 @@ from cuqmv._plan.work import (
     pack_integers,
     product_kernel,
     shared_budget,
+    shifts,
     terms,
 )
 from cuqmv._source import Kernel
 
 _TOKEN_BUCKETS = (1, 2, 3, 4, 8, 16)
 _PRODUCERS = 2
-_L2_BYTES_PER_NS = 38  # Into one SM.
+_L2_BYTES_PER_NS = 55  # Into one SM.
 _SUMS_BYTES = 20 << 10  # More than this would crowd out the rings.
 _X_ROUNDS = 3  # x queues behind the weights, so it too must be asked for well ahead.
 
@@ -101,24 +102,21 @@ class MatvecPlan:
         waves = ceil_div(self.blocks, self.facts.processors)
         rounds = ceil_div(strips * columns, self.consumers)
 
-        # A round takes a fixed latency, and each tile its share of the SM's instruction slots.
-        share = 4 * (1 + rows) * (1 + work.format.tile_groups / 12.5)
-        multiplying = 250 * rounds + strips * columns * share
+        # A round takes one tile's latency, and each tile its share of the SM's instruction slots.
+        share = rows * (3.6 + 0.25 * work.format.tile_groups * shifts(work.format))
+        multiplying = rounds * (60 + 1.9 * share) + strips * columns * share
         reading = _batches(work) * work.strips * work.columns * tile / waves / MEMORY_BYTES_PER_NS
-        if self.weight_slots < rounds:  # Too few bytes in flight leave the memory idle.
-            reading *= 1 + 13000 / (tile * self.consumers * (self.weight_slots - 1))
         arriving = columns * (strips * tile + _x_slot_bytes(work)) / _L2_BYTES_PER_NS
         if self.x_slots < columns:
-            arriving = max(arriving, 1500 * columns / self.x_slots)
+            arriving = max(arriving, 1300 * columns / self.x_slots)
         busy = overlapped(multiplying, reading, arriving)
 
         # A kernel that shares the SM with the one before it has part of its weights already. One
         # that does not frees SMs one by one, and a neighbour that does then piles up on them.
         if overlaps(self.facts) and not self.takes_turns and rows <= 8:
             busy *= 2
-        start = (910.0 if self.takes_turns else 1350.0) + 164 * self.consumers
-        start += 0.04 * rows * work.k / self.splits * work.scatters
-        ending = strips * ceil_div(rows, 8) * (101 if self.splits > 1 else 34)
+        start = (660 if self.takes_turns else 770) + 126 * self.consumers + 24 * columns
+        ending = strips * ceil_div(rows, 8) * (74 if self.splits > 1 else 54)
         return waves * (start + busy + ending)
 
     @cached_property
@@ -163,8 +161,9 @@ def plans(work: Work, facts: Facts) -> Iterator[MatvecPlan]:
     sizes = (1, 2) if work.columns > 1 and facts.room(2) else (1,)
     # Consumers, and blocks to an SM.
     most_warps = _most_warps(work, facts)
-    pair = 8 if most_warps >= 20 else 4
-    blocks = [(pair, 2), (8, 1), (12, 1), (16, 1)]
+    blocks = [(8, 1), (12, 1), (16, 1)]
+    if overlaps(facts) or work.experts:
+        blocks.insert(0, (8 if most_warps >= 20 else 4, 2))
     if facts.shared_bytes < 200 << 10:
         blocks += [(4, 1), (2, 1)]
     for splits, (consumers, resident) in itertools.product(sizes, blocks):
@@ -186,7 +185,14 @@ def _most_warps(work: Work, facts: Facts) -> int:
         return 12
     if _rows(work) <= 8:
         return 20
-    return 16 if work.joined == 1 or isinstance(work.format.zeros, Fixed | Integers) else 12
+    return 12 if work.joined > 1 and _has_float_zero(work.format) else 16
+
+
+def _has_float_zero(format: Format) -> bool:
+    """Whether the zero is a float, or has to be joined with an offset in one."""
+    if format.offsets == NO_OFFSET:
+        return isinstance(format.zeros, Floats | Stepped)
+    return format.zeros != Fixed(0)
 
 
 def _fit(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cuqmv._arrays import FLOAT32, DType, ceil_div, number
 from cuqmv._devices import Facts
-from cuqmv._formats import STRIP_CHANNELS, TILE_K, Format
+from cuqmv._formats import NO_OFFSET, STRIP_CHANNELS, TILE_K, Fixed, Format
 from cuqmv._layout import tile_bytes
 from cuqmv._source import Kernel
 
@@ -67,9 +67,19 @@ def shared_budget(facts: Facts, resident: int) -> int:
     return (facts.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
 
 
+def field_bytes(format: Format) -> int:
+    """Of a tile."""
+    return tile_bytes(format) - STRIP_CHANNELS * TILE_K * format.bits // 8
+
+
 def has_heavy_fields(format: Format) -> bool:
     """Whether a tile's scales take so many registers that a kernel needs a larger share."""
-    return tile_bytes(format) - STRIP_CHANNELS * TILE_K * format.bits // 8 > 512
+    return field_bytes(format) > 512
+
+
+def shifts(format: Format) -> bool:
+    """Whether a group has more to it than a scale."""
+    return not isinstance(format.zeros, Fixed) or format.offsets != NO_OFFSET
 
 
 def log2(power: int) -> int:
