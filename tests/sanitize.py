@@ -49,6 +49,12 @@ def main():
             check(cuqmv.linear(gpu.upload(x), w), x, dense)
     gpu.facts = facts
 
+    w, dense = quantized(38, 1280, "q4_k", gpu)
+    for tokens in 3, 50:
+        x, y = gaussian((tokens, 1280), BFLOAT16), gaussian((tokens, 38), BFLOAT16)
+        check(cuqmv.linear(gpu.upload(x), w, bias=gpu.upload(y[0])), x, dense, y[0])
+        check(cuqmv.linear(gpu.upload(x), w, residual=gpu.upload(y)), x, dense, y)
+
     w, dense = whole_row
     x = gaussian((2, 2, w.shape[1]))
     out = strided(gaussian((2, 2, 37), FLOAT32), "spread", gpu)[0]

@@ -23,7 +23,15 @@ def shuffled(tmp_path):
 @pytest.mark.parametrize("k", [100, 576])
 @pytest.mark.parametrize(
     ("tokens", "dtype"),
-    [(1, BFLOAT16), (4, FLOAT16), (6, BFLOAT16), (3, FLOAT32), (20, BFLOAT16)],
+    [
+        (1, BFLOAT16),
+        (2, FLOAT16),
+        (3, BFLOAT16),
+        (4, FLOAT16),
+        (6, BFLOAT16),
+        (3, FLOAT32),
+        (20, BFLOAT16),
+    ],
     ids=str,
 )
 def test_products(device, shuffled, k, tokens, dtype):

@@ -120,6 +120,16 @@ def test_residual(device, tokens, layout, in_place):
     check(y, x, dense, values.astype(float) + bias)
 
 
+@pytest.mark.parametrize("tokens", [5, 37])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_addends_of_each_type(kernels, tokens, dtype):
+    w, dense = quantized(46, 296, "int4", kernels)
+    x = gaussian((tokens, 296), FLOAT16)
+    bias, residual = gaussian(46, dtype, seed=1), gaussian((tokens, 46), dtype, seed=2)
+    addends = {"bias": kernels.upload(bias), "residual": kernels.upload(residual)}
+    check(cuqmv.linear(kernels.upload(x), w, **addends), x, dense, residual.astype(float) + bias)
+
+
 def test_out_may_overlap_the_residual_in_part(device):
     w, dense = quantized(45, 296, "int4", device)
     x, values = gaussian((3, 296), FLOAT16), gaussian((4, 45), FLOAT16, seed=2)

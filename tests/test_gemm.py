@@ -13,11 +13,13 @@ from tests.support import (
     SCHEMES,
     WIDTHS,
     check,
+    each_plan,
     gaussian,
     multiply,
     pack_arguments,
     packed,
     quantized,
+    strided,
 )
 
 # (M, N, K, group size), from the tests of ExecuTorch's INT4 GEMM.
@@ -74,6 +76,23 @@ def test_each_weight_is_rounded_once(kernels, scheme, dtype):
     operands = multiply(np.eye(96, dtype=dtype), w).T.astype(float)
     half_step = 2.0 ** (np.frexp(dense)[1] - (9 if dtype == BFLOAT16 else 12))
     assert (np.abs(operands - dense) <= 1.02 * half_step + 3e-7).all()
+
+
+@pytest.mark.parametrize("tokens", [21, 75])
+def test_the_shortcut_stores_the_same_bits_and_nothing_else(kernels, tokens):
+    """It takes an even N in aligned rows, and a misaligned `out` goes the long way."""
+    w, dense = quantized(150, 520, "int4", kernels)
+    x, bias = gaussian((tokens, 520), FLOAT16), gaussian(150, BFLOAT16, seed=1)
+    nans = np.full((tokens + 1, 150), np.nan, FLOAT16)
+    for _ in each_plan(w, x):
+        results = []
+        for layout in "padded", "misaligned":
+            out, buffer = strided(nans, layout, kernels)
+            y = cuqmv.linear(kernels.upload(x), w, bias=kernels.upload(bias), out=out[:-1])
+            assert np.isfinite(to_numpy(buffer)).sum() == y.size
+            results.append(to_numpy(y))
+        np.testing.assert_array_equal(*results)
+        check(results[0], x, dense, bias)
 
 
 @pytest.mark.parametrize(("scale", "size"), [(1e-8, 1e3), (1e5, 1e-3)])
