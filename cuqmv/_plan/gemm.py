@@ -209,8 +209,6 @@ def tilings(work: Work, facts: Facts) -> list[Tiling]:
         tight = tight or field_bytes(work.format) >= 512
         crowded = tight or is_bulky(work.format) or work.experts or work.mixed
         listed, most = _MMA_TILINGS, 96 if crowded else 128
-    if work.joined > 1 and work.format.bits > 5:  # These come out with spills.
-        listed = [tiling for tiling in listed if tiling.rows != 96]
     rows = work.tokens * terms(work.dtype)
     return [t for t in listed if t.rows * t.warp_strips <= most and t.rows < rows + 32]
 
@@ -289,5 +287,7 @@ def _most_warps(work: Work, tiling: Tiling, facts: Facts) -> int:
     """On an SM. With 20, 16 and 12 warps, a thread starts with 96, 128 and 168 registers."""
     if not _uses_wgmma(work, facts):
         return 12
+    if work.joined > 1 and tiling.rows == 96:  # So near 96 registers that the compiler spills.
+        return 16
     rows = tiling.rows + 32 * (is_bulky(work.format) or work.mixed) + 128 * bool(work.experts)
     return 20 if rows <= 128 else 16 if rows <= 192 else 12
