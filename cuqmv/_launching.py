@@ -51,6 +51,7 @@ def multiply(
         if w.order and _plan.can_scatter(works, gpu.facts):
             works, scatter = tuple(work._replace(scatters=True) for work in works), pack_scatter(w)
         elif w.order:
+            works = tuple(work._replace(reordered=True) for work in works)
             rows = _reorder(stage, operands, tokens * _plan.terms(x.dtype), w)
         plans: Sequence[_plan.Plan]
         if len(works) == 1:

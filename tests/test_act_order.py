@@ -41,10 +41,10 @@ def test_products(device, shuffled, k, tokens, dtype):
         check(multiply(x, w), x, dense)
 
 
-@pytest.mark.parametrize("tokens", [2, 13])
-def test_every_plan_that_reorders_x_itself(kernels, shuffled, tokens):
-    w, dense = shuffled(kernels, n=72, k=4800, group_size=128)
-    x, plans = gaussian((tokens, 4800), FLOAT16), 0
+@pytest.mark.parametrize(("tokens", "k"), [(2, 4800), (7, 4800), (13, 2496)])
+def test_every_plan_that_reorders_x_itself(kernels, shuffled, tokens, k):
+    w, dense = shuffled(kernels, n=72, k=k, group_size=128)
+    x, plans = gaussian((tokens, k), FLOAT16), 0
     for _ in each_plan(w, x, scatters=True):
         check(multiply(x, w), x, dense)
         plans += 1
@@ -53,7 +53,7 @@ def test_every_plan_that_reorders_x_itself(kernels, shuffled, tokens):
 
 def test_rows_longer_than_a_window(kernels, shuffled):
     w, dense = shuffled(kernels, n=8, k=16512, group_size=128)
-    x = gaussian((5, 16512), FLOAT16)
+    x = gaussian((9, 16512), FLOAT16)
     check(multiply(x, w), x, dense)
 
 

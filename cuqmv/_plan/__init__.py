@@ -27,7 +27,7 @@ __all__ = [
 Plan: TypeAlias = matvec.MatvecPlan | gemm.GemmPlan
 
 _GROUPING_BYTES = 16 << 20  # What could be read in the time that grouping by expert takes.
-_MOST_SCATTERED = 1 << 16  # Elements of x, which every block has to go through.
+_MOST_SCATTERED = 1 << 15  # Elements of x, which every block has to go through.
 _MOST_UNGROUPED = 1024  # Beyond this, a block for each token costs more than its reading.
 
 
@@ -68,7 +68,6 @@ def can_scatter(works: tuple[Work, ...], facts: Facts) -> bool:
     work = _most_demanding(works)._replace(strips=sum(work.strips for work in works), scatters=True)
     if terms(work.dtype) > 1 or _needs_gemm(work, facts):
         return False
-    # With fewer tokens, a kernel in between would also keep matvecs from taking turns.
     if work.tokens > 8 and work.tokens * work.k > _MOST_SCATTERED:
         return False
     segments = [work._replace(scatters=True) for work in works]

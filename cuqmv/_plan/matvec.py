@@ -29,7 +29,7 @@ from cuqmv._source import Kernel
 
 _TOKEN_BUCKETS = (1, 2, 3, 4, 8, 16)
 _PRODUCERS = 2
-_L2_BYTES_PER_NS = 55  # Into one SM.
+_L2_BYTES_PER_NS = 38  # Into one SM.
 _SUMS_BYTES = 20 << 10  # More than this would crowd out the rings.
 _X_ROUNDS = 3  # x queues behind the weights, so it too must be asked for well ahead.
 
@@ -103,21 +103,28 @@ class MatvecPlan:
         rounds = ceil_div(strips * columns, self.consumers)
 
         # A round takes one tile's latency, and each tile its share of the SM's instruction slots.
-        share = rows * (3.6 + 0.25 * work.format.tile_groups * shifts(work.format))
-        multiplying = rounds * (60 + 1.9 * share) + strips * columns * share
+        share = 40 + 0.34 * rows * work.format.tile_groups * shifts(work.format)
+        multiplying = rounds * (290 + 4 * share) + strips * columns * share
         reading = _batches(work) * work.strips * work.columns * tile / waves / MEMORY_BYTES_PER_NS
+        if self.weight_slots < rounds:  # Too few bytes in flight leave the memory idle.
+            reading *= 1 + 2750 / (tile * self.consumers * (self.weight_slots - 1))
         arriving = columns * (strips * tile + _x_slot_bytes(work)) / _L2_BYTES_PER_NS
         if self.x_slots < columns:
-            arriving = max(arriving, 1300 * columns / self.x_slots)
+            arriving = max(arriving, 2200 * columns / self.x_slots)
         busy = overlapped(multiplying, reading, arriving)
 
-        # A kernel that shares the SM with the one before it has part of its weights already. One
-        # that does not frees SMs one by one, and a neighbour that does then piles up on them.
-        if overlaps(self.facts) and not self.takes_turns and rows <= 8:
-            busy *= 2
-        start = (660 if self.takes_turns else 770) + 126 * self.consumers + 24 * columns
-        ending = strips * ceil_div(rows, 8) * (74 if self.splits > 1 else 54)
-        return waves * (start + busy + ending)
+        # A kernel that takes turns sets itself up while the one before it runs.
+        is_split = self.splits > 1
+        start = 90 * is_split if self.takes_turns else 60 + 290 * self.consumers + 1000 * is_split
+        # The fewer strips share a column of x, the more often a warp has to wait for one.
+        waiting = (22 + 1.3 * rows) * columns / strips
+        ending = strips * ceil_div(rows, 8) * (51 if is_split else 27)
+        # Routed blocks that fit an SM together land on it together, even if others stand empty.
+        together = self.resident if work.experts else 1
+        cost = ceil_div(waves, together) * (start + waiting + together * (busy + ending))
+        # One that takes no turns frees SMs one by one, and a neighbour that does piles up on them.
+        is_odd_one = _may_take_turns(work, self.facts) and not self.takes_turns and rows <= 8
+        return 2 * cost if is_odd_one else cost
 
     @cached_property
     def _layout(self) -> tuple[int, tuple[int, ...]]:
@@ -162,7 +169,7 @@ def plans(work: Work, facts: Facts) -> Iterator[MatvecPlan]:
     # Consumers, and blocks to an SM.
     most_warps = _most_warps(work, facts)
     blocks = [(8, 1), (12, 1), (16, 1)]
-    if overlaps(facts) or work.experts:
+    if _may_take_turns(work, facts) or work.experts:
         blocks.insert(0, (8 if most_warps >= 20 else 4, 2))
     if facts.shared_bytes < 200 << 10:
         blocks += [(4, 1), (2, 1)]
@@ -219,9 +226,15 @@ def _fit(
     return None
 
 
+def _may_take_turns(work: Work, facts: Facts) -> bool:
+    """See kernels_cu/turns.cuh. A routed kernel cannot fetch ahead. With act-order, a kernel in
+    between breaks the chain, and many tokens of x leave too little of half an SM for the ring."""
+    hindered = work.experts or work.reordered or (work.scatters and work.tokens > 4)
+    return overlaps(facts) and not hindered
+
+
 def _takes_turns(work: Work, facts: Facts, resident: int) -> bool:
-    """See kernels_cu/turns.cuh. A routed kernel cannot fetch ahead."""
-    return resident > 1 and overlaps(facts) and not work.experts
+    return resident > 1 and _may_take_turns(work, facts)
 
 
 def _batches(work: Work) -> int:

@@ -27,6 +27,7 @@ class Work(NamedTuple):
     result: DType | None = None  # If it is not x's dtype.
     experts: int = 0  # With experts, `tokens` counts the rows of the result, `strips` one expert's.
     scatters: bool = False  # Whether the matvec itself puts x into the weight's order.
+    reordered: bool = False  # Whether a kernel just before it does.
     mixed: bool = False  # Whether it stands for several segments of one kernel.
 
     @property
