@@ -29,6 +29,7 @@ struct GemmArguments {
   int splits;       // The blocks of a cluster.
   int way_bits;     // A strip has 2^way_bits warps.
   int share;        // The pieces that each block of a cluster finishes, or 0 with no inbox.
+  int consumers;
 };
 
 constexpr int kProducers = 4;  // A whole warpgroup, which can then give its registers away.
@@ -55,7 +56,8 @@ struct Gemm {
   const Problem& problem = arguments.problem;
   const int lane = ptx::keep(threadIdx.x % kLanes);
   const int warp = ptx::keep_uniform(threadIdx.x / kLanes);
-  const int consumers = blockDim.x / kLanes - kProducers;
+  // The two are equal. Each kind of kernel takes the one with which it does not spill.
+  const int consumers = kJoined > 1 ? arguments.consumers : blockDim.x / kLanes - kProducers;
 
   const u32 splits = Card::kClusters ? arguments.splits : 1;
   const u32 cluster = block / splits, rank = block % splits;

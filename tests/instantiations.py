@@ -36,6 +36,7 @@ def covering_set():
     float_zero = Format("int4", 4, 64, Floats(FLOAT16), Floats(FLOAT16))
     chosen += [(product_kernels(float_zero, dtype, 90, "Glu")[5], 90) for dtype in DTYPES[:2]]
     chosen.append((product_kernels(GGML_FORMATS["q6_k"], DTYPES[0], 90)[9], 90))
+    chosen += [(k, 90) for k in product_kernels(GGML_FORMATS["q6_k"], FLOAT16, 90, "Glu")[7:9]]
     for card, dtype in itertools.product((86, 89), DTYPES[:2]):
         chosen.append((product_kernels(GGML_FORMATS["q5_1"], dtype, card)[-1], card))
     others = [_tiled.TILE, _tiled.UNTILE, _product.GROUP_BY_EXPERT, _search.MOMENTS]

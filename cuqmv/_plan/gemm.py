@@ -109,6 +109,7 @@ class GemmPlan:
         return pack_integers(
             *(*self._layout[1], blocks, blocks // self.splits, self.work.strips, *self.tiles),
             *(*self._places, self.tile_tokens, self.splits, log2(self.ways), self._share),
+            self.consumers,
         )
 
     def kernel(self, works: Sequence[Work]) -> Kernel:
@@ -287,7 +288,5 @@ def _most_warps(work: Work, tiling: Tiling, facts: Facts) -> int:
     """On an SM. With 20, 16 and 12 warps, a thread starts with 96, 128 and 168 registers."""
     if not _uses_wgmma(work, facts):
         return 12
-    if work.joined > 1 and tiling.rows == 96:  # So near 96 registers that the compiler spills.
-        return 16
     rows = tiling.rows + 32 * (is_bulky(work.format) or work.mixed) + 128 * bool(work.experts)
     return 20 if rows <= 128 else 16 if rows <= 192 else 12
