@@ -13,7 +13,7 @@ struct Scatter {
   template <int kRows, class Card, class Address>
   DEVICE void run(const u8* x, i64 x_stride, int rows, u32 window_start, u32 window, int thread,
                   int threads, Address address) const {
-    constexpr int kPieces = greater(14 / (kRows + 1), 1);  // In flight, as far as registers allow.
+    constexpr int kPieces = greater(12 / (kRows + 1), 1);  // In flight, as far as registers allow.
 #pragma unroll 1
     for (int first = 8 * thread; first < k; first += 8 * threads * kPieces) {
       Words<16> to[kPieces], values[kPieces][kRows];
