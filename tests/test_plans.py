@@ -39,7 +39,9 @@ FORMATS = all_formats()
     ],
     ids=str,
 )
-def test_every_plan(kernels, format, n, k, tokens, dtype):
+def test_every_plan(kernels, monkeypatch, format, n, k, tokens, dtype):
+    if kernels.facts.capability < 90:  # Most such cards have less memory, and so other plans.
+        monkeypatch.setattr(kernels, "facts", kernels.facts._replace(shared_bytes=99 << 10))
     w, dense = quantized(n, k, format, kernels)
     x = gaussian((tokens, k), dtype)
     plans = 0
