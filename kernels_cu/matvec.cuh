@@ -29,6 +29,7 @@ struct MatvecArguments {
   Turnstile* turnstiles;  // Null, unless the next kernel's block fits beside this one.
   Problem problem;
   RingLayout weights, x, inbox;
+  RingLayout scattered;               // No data: consumers meet at its barrier.
   int zeros_at, sums_at, sums_end;    // A slot of zeros for masking x, and then the sums.
   int cleared_at;                     // From here to the end, memory starts as zeros.
   int blocks, clusters;               // In all, and for each batch.
@@ -114,6 +115,7 @@ struct Matvec {
   DEVICE void set_up() const {
     Ring(arguments.weights).init(Card::kFetchArrivals, consumers);
     Ring(arguments.x).init(kLanes, strips);
+    if (scatters()) Ring(arguments.scattered).init(1, consumers);
     Card::publish_barriers();
     if constexpr (Card::kClusters)
       if (split_bits)
@@ -201,7 +203,9 @@ struct Matvec {
     const auto address = [=](int row, u32 k) { return slots + Tile::place_in_slot(row, k); };
     problem.scatter.run<kRows, Card>(problem.x, problem.x_stride, tokens, first_column * kTileK,
                                      columns * kTileK, threadIdx.x, consumers * kLanes, address);
-    ptx::sync_warps(consumers);
+    // Not bar.sync: racecheck then loses track of the producers, which already wait in finish().
+    const Ring scattered(arguments.scattered);
+    scattered.release(), scattered.wait_until_released();
   }
 
   // ---- The consumers' rounds.

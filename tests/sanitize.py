@@ -70,13 +70,13 @@ def main():
     for up in k_quant[0], quantized(37, 1280, "q6_k", gpu)[0]:
         assert np.isfinite(cuqmv.glu(x, cuqmv.fuse(k_quant[0], up)).get().astype(FLOAT32)).all()
     with tempfile.TemporaryDirectory() as folder:
-        tensors, config, dense = gptq(n=40, k=600, group_size=128, desc_act=True)
+        tensors, config, dense = gptq(n=4400, k=600, group_size=128, desc_act=True)
         w = cuqmv.load(write(Path(folder), tensors, config), device="cuda")["a.weight"]
     for tokens in 1, 5, 20:
         x = gaussian((tokens, 600), BFLOAT16)
         check(cuqmv.linear(gpu.upload(x), w), x, dense)
     assert (cuqmv.dequantize(w.shard(1, 0, 2)).get() == dense[:, :300]).all()
-    cuqmv.quantize(gpu.upload(dense), "int4")
+    cuqmv.quantize(gpu.upload(dense[:40]), "int4")
     print(f"{len(kinds)} kinds of plan gave right results")
 
 

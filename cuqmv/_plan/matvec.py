@@ -128,13 +128,15 @@ class MatvecPlan:
 
     @cached_property
     def _layout(self) -> tuple[int, tuple[int, ...]]:
-        work, memory = self.work, SharedMemory(self.weight_slots + self.x_slots + 1)
+        work = self.work
+        memory = SharedMemory(self.weight_slots + self.x_slots + 1 + work.scatters)
         shares = _shares(work, self.clusters)
         weights = memory.ring(self.weight_slots, self.consumers * tile_bytes(work.format))
         inbox = memory.ring(
             1, (shares[1] + work.joined) * _sum_slot_bytes(work) * (self.splits - 1)
         )
         x = memory.ring(self.x_slots, _x_slot_bytes(work))
+        scattered = memory.ring(int(work.scatters), 0)
         zeros_at = memory.take(_x_slot_bytes(work) if _folds(work.format, _rows(work)) > 1 else 0)
         sum_slots = max(ceil_div(self.consumers, strips) * strips for strips in shares)
         sums_at = memory.take(sum_slots * _sum_slot_bytes(work))
@@ -142,6 +144,7 @@ class MatvecPlan:
             *weights,
             *x,
             *inbox,
+            *scattered,
             zeros_at,
             sums_at,
             memory.size,
