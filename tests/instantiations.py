@@ -8,7 +8,7 @@ from rich.progress import track
 
 from cuqmv import _launching, _plan, _product, _rows, _search, _tiled
 from cuqmv._arrays import FLOAT16
-from cuqmv._formats import GGML_FORMATS, Floats, Format
+from cuqmv._formats import GGML_FORMATS, Fixed, Floats, Format
 from tests.nvrtc import compile_kernel
 from tests.support import CARDS, DTYPES, all_formats
 
@@ -36,6 +36,8 @@ def covering_set():
     float_zero = Format("int4", 4, 64, Floats(FLOAT16), Floats(FLOAT16))
     chosen += [(product_kernels(float_zero, dtype, 90, "Glu")[5], 90) for dtype in DTYPES[:2]]
     chosen.append((product_kernels(GGML_FORMATS["q6_k"], DTYPES[0], 90)[9], 90))
+    small_groups = Format("int4", 4, 16, Floats(FLOAT16), Fixed(8))
+    chosen.append((product_kernels(small_groups, DTYPES[0], 90)[9], 90))
     chosen += [(k, 90) for k in product_kernels(GGML_FORMATS["q6_k"], FLOAT16, 90, "Glu")[7:9]]
     for card, dtype in itertools.product((86, 89), DTYPES[:2]):
         chosen.append((product_kernels(GGML_FORMATS["q5_1"], dtype, card)[-1], card))

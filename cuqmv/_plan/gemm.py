@@ -281,8 +281,8 @@ def _instructions(format: Format) -> int:
 
 def is_bulky(format: Format) -> bool:
     """Whether dequantizing takes more registers than usual."""
-    many_groups = format.tile_groups > 8
-    return has_heavy_fields(format) or (many_groups and (shifts(format) or format.bits == 8))
+    is_rich = shifts(format) or field_bytes(format) >= 512
+    return has_heavy_fields(format) or (format.tile_groups > 8 and is_rich)
 
 
 def _most_warps(work: Work, tiling: Tiling, facts: Facts) -> int:
