@@ -203,7 +203,7 @@ struct Matvec {
     const auto address = [=](int row, u32 k) { return slots + Tile::place_in_slot(row, k); };
     problem.scatter.run<kRows, Card>(problem.x, problem.x_stride, tokens, first_column * kTileK,
                                      columns * kTileK, threadIdx.x, consumers * kLanes, address);
-    // Not bar.sync: racecheck then loses track of the producers, which already wait in finish().
+    // Not bar.sync: with it, racecheck reports the sums as raced across the barrier in finish().
     const Ring scattered(arguments.scattered);
     scattered.release(), scattered.wait_until_released();
   }
