@@ -24,7 +24,8 @@ struct GemmArguments {
   Problem problem;
   RingLayout weights, x, inbox;
   int blocks, clusters, strips, strip_tiles, token_tiles;
-  int whole_places, places, parts;  // The places of a last, short wave are cut into parts.
+  int whole_places, places;
+  int parts, part_strips;  // The places of a last, short wave are cut up, between warpgroups.
   int tile_tokens;  // Tokens are shared out evenly, so this may be less than the kernel holds.
   int splits;       // The blocks of a cluster.
   int way_bits;     // A strip has 2^way_bits warps.
@@ -82,7 +83,8 @@ struct Gemm {
     if (index >= arguments.whole_places) {
       const u32 part = index - arguments.whole_places;
       index = arguments.whole_places + part / arguments.parts;
-      count = strips / (u32)arguments.parts, skipped = part % arguments.parts * count;
+      skipped = part % arguments.parts * arguments.part_strips;
+      count = lesser(arguments.part_strips, strips - skipped);
     }
     const u32 band = index / (kBand * arguments.strip_tiles);
     const u32 height = lesser(kBand, arguments.token_tiles - band * kBand);

@@ -85,11 +85,11 @@ def test_a_last_wave_cut_into_parts(kernels, monkeypatch, wgmma):
     monkeypatch.setattr(kernels, "facts", kernels.facts._replace(processors=4, wgmma=wgmma))
     w, dense = quantized(1050, 300, "int4", kernels)
     x = gaussian((18, 300), BFLOAT16)
-    plans = 0
-    for _ in each_plan(w, x, lambda plan: plan._places[2] > 1):
+    is_even = set()
+    for plan in each_plan(w, x, lambda plan: plan._places.parts > 1):
         check(multiply(x, w), x, dense)
-        plans += 1
-    assert plans
+        is_even.add(plan.block_strips % plan._places.part_strips == 0)
+    assert is_even == ({True, False} if wgmma else {True})
 
 
 def test_more_token_tiles_than_a_band(kernels):

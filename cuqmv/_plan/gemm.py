@@ -44,6 +44,15 @@ class Tiling(NamedTuple):
     warp_strips: int = 1
 
 
+class Places(NamedTuple):
+    """Those of a last, short wave are cut into parts, so that more SMs share them."""
+
+    whole: int
+    total: int
+    parts: int
+    part_strips: int
+
+
 _WGMMA_TILINGS = [Tiling(rows) for rows in range(32, 257, 32)]
 _MMA_TILINGS = [Tiling(32), Tiling(64), Tiling(96), Tiling(64, 2)]
 
@@ -91,7 +100,7 @@ class GemmPlan:
 
     @cached_property
     def launch(self) -> Launch:
-        places = self._places[1]
+        places = self._places.total
         clusters = places if self._share else min(places, self._room)
         return Launch(
             self.kernel([self.work]),
@@ -148,8 +157,7 @@ class GemmPlan:
         ending = strips * rows * (self.ways * (2.8 - 1.1 / self.splits) if self._share else 1.2)
         if self._share:
             ending += 120 * (self.ways * self.splits + 1) + 380 * (self.splits > 1)
-        if (parts := self._places[2]) > 1:  # Fewer warps are less efficient.
-            turns -= 0.78 * (1 - 1 / parts)
+        turns -= 0.78 * (1 - self._places.part_strips / strips)  # Fewer warps are less efficient.
         # On an SM that this kernel leaves free, the next one can already fetch its weights.
         return turns * (busy + ending) + 2900 * taken * overlaps(self.facts)
 
@@ -168,15 +176,15 @@ class GemmPlan:
         return self.facts.room(self.splits)
 
     @property
-    def _places(self) -> tuple[int, int, int]:
-        """The whole places, all places, and the parts that the others were cut into."""
+    def _places(self) -> Places:
         places, warpgroups = math.prod(self.tiles), self.consumers // 4
         last_wave = places % self._room
         if self._share or self.work.experts or not 0 < last_wave < places:
-            return places, places, 1
-        fitting = range(1, self._room // last_wave + 1)
-        parts = max(count for count in fitting[:warpgroups] if warpgroups % count == 0)
-        return places - last_wave, places + last_wave * (parts - 1), parts
+            return Places(places, places, 1, self.block_strips)
+        part_warpgroups = ceil_div(warpgroups, self._room // last_wave)
+        parts = ceil_div(warpgroups, part_warpgroups)
+        part_strips = self.block_strips // warpgroups * part_warpgroups
+        return Places(places - last_wave, places + last_wave * (parts - 1), parts, part_strips)
 
     @property
     def _share(self) -> int:
