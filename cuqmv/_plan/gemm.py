@@ -29,7 +29,6 @@ from cuqmv._plan.work import (
 from cuqmv._source import Kernel
 
 _PRODUCERS = 4
-_L2_BYTES_PER_NS = {"Hopper": 97, "Ampere": 34}  # For each SM, by the copy engine or by threads.
 _PIECE_ROWS, _PIECE_BYTES = 32, 2048  # Of one strip's sums.
 
 # Slots of weights and of x, the best first. One of weights lasts as long as four of x.
@@ -134,41 +133,56 @@ class GemmPlan:
         return self.cost()
 
     def cost(self) -> float:
-        work, rows, strips = self.work, self.tiling.rows, self.block_strips
-        token_tiles, tokens = self.tiles[1], self.tile_tokens
+        work, token_tiles, tokens = self.work, self.tiles[1], self.tile_tokens
         if work.experts:  # Expect even routing, in which most experts are near the mean.
             mean = work.tokens / work.experts
             tokens = math.ceil(mean + math.sqrt(mean))
             token_tiles = min(work.experts, work.tokens) * ceil_div(tokens, self.tile_tokens)
         places, tile = self.tiles[0] * token_tiles, tile_bytes(work.format)
-        turns: float = ceil_div(places, self._room)
-        columns = ceil_div(work.columns, self.splits)
+        waves, columns = ceil_div(places, self._room), ceil_div(work.columns, self.splits)
+        # With wgmma, each way has tiles of its own.
+        own_ways = self.ways if _uses_wgmma(work, self.facts) else 1
+        steps = ceil_div(columns, own_ways)
 
-        multiplying = strips * ceil_div(columns, self.ways) * self.ways * self._tile_time()
-        x_bytes = 512 * min(rows, tokens * terms(work.dtype))
-        taken = min(places, self._room) * self.splits / self.facts.processors
-        arriving = taken * columns * (strips * tile + x_bytes) / _L2_BYTES_PER_NS[card(self.facts)]
+        multiplying = self.block_strips * own_ways * steps * self._tile_time()
+        x_bytes = 512 * min(self.tiling.rows, tokens * terms(work.dtype))
+        arriving = columns * (self.block_strips * tile + x_bytes) / self._bytes_per_ns(places)
         matrices = min(work.experts, token_tiles) or 1
-        reading = matrices * work.strips * work.columns * tile / MEMORY_BYTES_PER_NS / turns
-        busy = overlapped(multiplying, arriving, reading)
-        if self.weight_slots == 1:
-            busy += 1500 * columns
+        reading = matrices * work.strips * work.columns * tile / MEMORY_BYTES_PER_NS / waves
+        busy = overlapped(multiplying, arriving, reading) + 73 * columns
+        if self.weight_slots == own_ways:  # A warp waits while its only slot is filled again.
+            busy += 610 * (steps - 1)
 
-        ending = strips * rows * (self.ways * (2.8 - 1.1 / self.splits) if self._share else 1.2)
-        if self._share:
-            ending += 120 * (self.ways * self.splits + 1) + 380 * (self.splits > 1)
-        turns -= 0.78 * (1 - self._places.part_strips / strips)  # Fewer warps are less efficient.
-        # On an SM that this kernel leaves free, the next one can already fetch its weights.
-        return turns * (busy + ending) + 2900 * taken * overlaps(self.facts)
+        # Fewer warps are less efficient, so a part does not save all of its share.
+        saved = 0.735 * (1 - self._places.part_strips / self.block_strips)
+        return (waves - saved) * (busy + self._place_time()) + self._handover_time(places)
 
     def _tile_time(self) -> float:
-        """An SM's time for one tile. While wgmma runs, other instructions go at half speed; and
-        even where they are hidden they draw power, which lowers the clock."""
-        work, rows, instructions = self.work, self.tiling.rows, _instructions(self.work.format)
-        dequantizing = 0.157 * instructions * (1 + 21 / self.consumers**2)
+        """An SM's time for one tile. While wgmma runs, other instructions go at half speed."""
+        work, (rows, warp_strips) = self.work, self.tiling
+        dequantizing = 0.164 * _instructions(work.format) * (1 + 11.4 / self.consumers**2)
         if _uses_wgmma(work, self.facts):
-            return max(1.06 * rows + 0.029 * instructions, dequantizing + 0.61 * rows)
-        return dequantizing + 1.9 * rows * terms(work.dtype)
+            return max(1.02 * rows, dequantizing + 0.56 * rows)
+        return dequantizing + (1.5 + 0.7 / warp_strips) * rows * terms(work.dtype)
+
+    def _bytes_per_ns(self, places: int) -> float:
+        """Into one SM. Threads are their own limit; copy engines share that of L2."""
+        if card(self.facts) == "Ampere":
+            return 34
+        return 125 * self.facts.processors / (min(places, self._room) * self.splits)
+
+    def _place_time(self) -> float:
+        """What a place costs besides its main loop. With an inbox, it has a block to itself."""
+        results = self.block_strips * self.tiling.rows
+        if not self._share:
+            return 1.2 * results
+        time = 690 + results * self.ways * (2.9 - 2 / self.splits)
+        return time if overlaps(self.facts) else time + 345 * (self.splits - 1)
+
+    def _handover_time(self, places: int) -> float:
+        """A next kernel like this one fetches its first weights early, as far as it finds room."""
+        late = min(2 - self._room / places, 1)
+        return 380 + 1280 * late if overlaps(self.facts) and late > 0 else 0
 
     @property
     def _room(self) -> int:
