@@ -89,7 +89,8 @@ def test_a_last_wave_cut_into_parts(kernels, monkeypatch, wgmma):
     for plan in each_plan(w, x, lambda plan: plan._places.parts > 1):
         check(multiply(x, w), x, dense)
         is_even.add(plan.block_strips % plan._places.part_strips == 0)
-    assert is_even == ({True, False} if wgmma else {True})
+    has_three_warpgroups = wgmma and kernels.facts.capability == 90
+    assert is_even == ({True, False} if has_three_warpgroups else {True})
 
 
 def test_more_token_tiles_than_a_band(kernels):
