@@ -132,9 +132,9 @@ class MatvecPlan:
         memory = SharedMemory(self.weight_slots + self.x_slots + 1 + work.scatters)
         shares = _shares(work, self.clusters)
         weights = memory.ring(self.weight_slots, self.consumers * tile_bytes(work.format))
-        inbox = memory.ring(
-            1, (shares[1] + work.joined) * _sum_slot_bytes(work) * (self.splits - 1)
-        )
+        # A block finishes half of the results, from its own sums and those of its neighbour.
+        results = ceil_div(shares[1] // work.joined, 2) * (self.splits - 1)
+        inbox = memory.ring(1, 2 * results * work.joined * _sum_slot_bytes(work))
         x = memory.ring(self.x_slots, _x_slot_bytes(work))
         scattered = memory.ring(int(work.scatters), 0)
         zeros_at = memory.take(_x_slot_bytes(work) if _folds(work.format, _rows(work)) > 1 else 0)
