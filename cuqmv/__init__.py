@@ -1,7 +1,8 @@
 """Multiply activations by packed INT4, INT5 and INT6 weights on NVIDIA GPUs."""
 
+import typing as _typing
+
 from cuqmv import testing
-from cuqmv._checkpoints import CheckpointError, load, save
 from cuqmv._executorch import from_executorch
 from cuqmv._fused import FusedWeight, fuse
 from cuqmv._ops import dequantize, gather_linear, glu, linear, take, warmup
@@ -29,3 +30,18 @@ __all__ = [
     "testing",
     "warmup",
 ]
+
+# The file readers are a quarter of the package, so they are imported when first asked for.
+if _typing.TYPE_CHECKING:
+    from cuqmv._checkpoints import CheckpointError, load, save
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'cuqmv' has no attribute {name!r}")
+        from cuqmv import _checkpoints
+
+        return getattr(_checkpoints, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -76,6 +76,14 @@ def test_the_wheel_is_complete(tmp_path):
 def test_importing_loads_no_gpu_library(tmp_path):
     modules = python(tmp_path, ROOT, "-c", "import sys, cuqmv; print(*sys.modules)").split()
     assert not {"cupy", "cuda.bindings", "torch", "jax", "rich", "ml_dtypes"} & set(modules)
+    assert "cuqmv._checkpoints" not in modules
+
+
+def test_names_that_are_imported_late_look_like_the_others():
+    assert set(cuqmv.__all__) <= set(dir(cuqmv))
+    assert all(getattr(cuqmv, name) for name in cuqmv.__all__)
+    with pytest.raises(AttributeError, match="'cuqmv' has no attribute 'gguf'"):
+        cuqmv.gguf  # noqa: B018
 
 
 def test_inspect(tmp_path, capsys):
