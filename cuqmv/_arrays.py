@@ -47,6 +47,11 @@ def to_numpy(array: Array) -> Array:
     return array.get() if is_cupy(array) else np.asarray(array)
 
 
+def all_true(mask: Array) -> bool:
+    """Of a mask that is not empty. CuPy's own all() takes seconds to compile, and min() none."""
+    return bool(mask.view(np.uint8).min())
+
+
 def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or number(dtype) == "BF16"
 

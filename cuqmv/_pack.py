@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cuqmv._arrays import FLOAT32, Array, Shape, is_float, named_dtype, namespace
+from cuqmv._arrays import FLOAT32, Array, Shape, all_true, is_float, named_dtype, namespace
 from cuqmv._caller import Caller, on_host
 from cuqmv._devices import Device
 from cuqmv._formats import (
@@ -160,7 +160,7 @@ def finite_float32(array: Array, name: str) -> Array:
     with np.errstate(over="ignore"):
         values = array.astype(FLOAT32, order="C")
     finite = namespace(values).isfinite(values)
-    if not finite.all():
+    if not all_true(finite):
         found = float(array.ravel()[int(finite.argmin())])
         raise ValueError(f"{name} holds {found}; every value must be finite in float32")
     return values
@@ -175,7 +175,7 @@ def _narrowest_floats(array: Array, name: str) -> tuple[Field, Any]:
         with np.errstate(over="ignore"):
             narrow = values.astype(dtype)
         # As integers, since on a GPU CuPy's comparisons take subnormals for zero.
-        if (narrow.astype(FLOAT32).view(np.uint32) == values.view(np.uint32)).all():
+        if all_true(narrow.astype(FLOAT32).view(np.uint32) == values.view(np.uint32)):
             return Floats(dtype), narrow
     return Floats(FLOAT32), values
 
@@ -183,7 +183,8 @@ def _narrowest_floats(array: Array, name: str) -> tuple[Field, Any]:
 def _narrowest_zeros(zeros: Array, bits: int) -> tuple[Field, Any]:
     values = finite_float32(zeros, "zeros")
     low, high = float(values.min()), float(values.max())
-    if low < 0 or high > min(1 << bits, 255) or (values != namespace(values).rint(values)).any():
+    are_whole = all_true(values == namespace(values).rint(values))
+    if low < 0 or high > min(1 << bits, 255) or not are_whole:
         return _narrowest_floats(zeros, "zeros")
     if low == high < 1 << bits:
         return Fixed(int(low)), None
