@@ -25,7 +25,7 @@ from cuqmv._source import Kernel
 from cuqmv._tiled import TILE
 
 _OLDEST_CAPABILITY = 80
-_PIECE_BYTES = 2 << 20
+_PIECE_BYTES = 512 << 10  # Files are read fastest into buffers that stay in the CPU's cache.
 # Below this the scratch pool keeps its memory: taking it back from the driver costs 150 us.
 _SCRATCH_KEPT_BYTES = 256 << 20
 
