@@ -21,6 +21,7 @@ from cuqmv import _source
 from cuqmv._arrays import Array, DType, Shape
 from cuqmv._devices import TURNSTILES_SHAPE, Facts, Gpu, Launch, NoGpuError
 from cuqmv._driver import call, configure, create_pool, despite_capture, encode_tensor_map
+from cuqmv._memory import WeightMemory
 from cuqmv._source import Kernel
 from cuqmv._tiled import TILE
 
@@ -92,12 +93,13 @@ class CudaGpu(Gpu):
         self._held: deque[tuple[Any, Sequence[Array]]] = deque()
         self._pinned: deque[tuple[Array, Any]] = deque()
         self._holding, self._receiving = threading.Lock(), threading.Lock()
-        self._turnstiles = self.lasting(TURNSTILES_SHAPE)
-        self.turnstiles = self.address(self._turnstiles)
         with self.current():
-            self._pool = create_pool(index, _SCRATCH_KEPT_BYTES)
-            self._turnstiles.data.memset(0, self._turnstiles.nbytes)
-            cupy.cuda.Stream.null.synchronize()
+            self._bind_context()
+            self._memory, self._pool = WeightMemory(index), create_pool(index, _SCRATCH_KEPT_BYTES)
+            self._turnstiles = self.lasting(TURNSTILES_SHAPE)
+            self._turnstiles.data.memset_async(0, self._turnstiles.nbytes)
+        self.synchronize()
+        self.turnstiles = self.address(self._turnstiles)
         self.facts = Facts(
             capability,
             processors=device.attributes["MultiProcessorCount"],
@@ -213,22 +215,21 @@ class CudaGpu(Gpu):
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
 
     def lasting(self, shape: Shape) -> Array:
-        # A pool would hand the memory out again at once. The driver first waits for the GPU.
         with self.current():
             self._bind_context()
             try:
-                address = call(driver.cuMemAlloc, math.prod(shape))
+                blocks = self._memory.allocate(math.prod(shape), self.stream())
             except MemoryError:
                 cupy.get_default_memory_pool().free_all_blocks()
-                address = call(driver.cuMemAlloc, math.prod(shape))
+                blocks = self._memory.allocate(math.prod(shape), self.stream())
         owner = _Owner()
-        weakref.finalize(owner, self._free, address).atexit = False
-        return self.wrap(int(address), shape, np.dtype(np.uint8), (shape[1], 1), owner)
+        weakref.finalize(owner, self._free, blocks).atexit = False
+        return self.wrap(int(blocks[-1]), shape, np.dtype(np.uint8), (shape[1], 1), owner)
 
-    def _free(self, address: Any) -> None:
-        with self.current(), despite_capture():
+    def _free(self, blocks: list[Any]) -> None:
+        with self.current():
             self._bind_context()
-            call(driver.cuMemFree, address)
+            self._memory.free(blocks)
 
     @contextmanager
     def scratch(self, size: int) -> Iterator[int]:

@@ -23,6 +23,8 @@ from tests.support import (
     strided,
 )
 
+EACH_ALLOCATOR = 48, 512  # Rows of q4_k with K = 1024: see cuqmv/_memory.py.
+
 SLOW_COPY = """
 extern "C" __global__ void slow_copy(short* to, const short* from, int count) {
   for (long long start = clock64(); clock64() - start < 50000000;) {}
@@ -154,7 +156,8 @@ def test_first_calls_that_race_to_compile(gpu, monkeypatch):
 
 @pytest.mark.parametrize("tokens", [3, 50])
 def test_a_capture_may_compile_and_drop_a_weight(gpu, monkeypatch, tokens):
-    (w, dense), dropped = quantized(64, 256, "int6", gpu), quantized(64, 256, "int6", gpu)
+    w, dense = quantized(64, 256, "int6", gpu)
+    dropped = [quantized(n, 1024, "q4_k", gpu) for n in EACH_ALLOCATOR]
     x, y = gpu.upload(gaussian((tokens, 256))), gpu.empty((tokens, 64), FLOAT32)
     forget_kernels(gpu, monkeypatch)
     with new_stream(gpu) as stream:
@@ -165,18 +168,28 @@ def test_a_capture_may_compile_and_drop_a_weight(gpu, monkeypatch, tokens):
         check(y, x, dense)
 
 
-def test_a_weight_may_go_while_its_work_waits(gpu):
-    w, dense = quantized(512, 1024, "q4_k", gpu)
+@pytest.mark.parametrize("n", EACH_ALLOCATOR)
+def test_a_weight_may_go_while_its_work_waits(gpu, n):
+    w, dense = quantized(n, 1024, "q4_k", gpu)
     x, size = gpu.upload(gaussian((2, 1024), FLOAT16)), w.nbytes
     gpu.xp.full(1, 0xFF, np.uint8), cuqmv.linear(x, w)
     with new_stream(gpu) as stream:
         keep_busy(gpu)
         y = cuqmv.linear(x, w)
     del w
+    assert stream.done
     _dirt = [gpu.xp.full(size, 0xFF, np.uint8) for _ in range(4)]
-    quantized(512, 1024, "q4_k", gpu, seed=2)
-    stream.synchronize()
+    quantized(n, 1024, "q4_k", gpu, seed=2)
     check(y, x, dense)
+
+
+@pytest.mark.parametrize("size", [30_000, 750_000, 1_100_000, 2_359_296, 9_437_184, 33_030_144])
+def test_weights_fill_their_pages(gpu, size):
+    """Pages are counted by address, since other processes change how much memory is free."""
+    page, kept = 2 << 20, [gpu.lasting((1, size)) for _ in range((500 << 20) // max(size, 1 << 18))]
+    starts = map(gpu.address, kept)
+    pages = {i for start in starts for i in range(start // page, (start + size - 1) // page + 1)}
+    assert (len(pages) - 4) * page <= 1.03 * size * len(kept)
 
 
 def test_running_out_of_memory_leaves_the_process_usable(gpu):
