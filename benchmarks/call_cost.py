@@ -1,8 +1,10 @@
 """Time the host's side of an eager call, and the import: python -m benchmarks.call_cost"""
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 import cupy as cp
@@ -12,7 +14,7 @@ from benchmarks import peers
 from benchmarks.workload import gaussian, random_weight
 
 CALLS = 500  # Few enough that the driver's queue does not fill.
-IMPORT = "import time; t = time.perf_counter(); import cuqmv; print(time.perf_counter() - t)"
+IMPORT = "import time; t = time.perf_counter(); import {}; print(time.perf_counter() - t)"
 
 
 def host_time(call):
@@ -25,6 +27,24 @@ def host_time(call):
             call()
         times.append(1e6 * (time.perf_counter() - start) / CALLS)
     return statistics.median(times)
+
+
+def import_time(statement, **variables):
+    command, environment = [sys.executable, "-c", IMPORT.format(statement)], os.environ | variables
+    return statistics.median(
+        float(subprocess.check_output(command, env=environment)) for _ in range(5)
+    )
+
+
+def time_imports():
+    """pip leaves bytecode beside what it installs. Without it, Python compiles at every import."""
+    with tempfile.TemporaryDirectory() as folder:
+        cached = {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        for statement in "numpy", "cuqmv", "cuqmv; cuqmv.load":
+            print(
+                f"import {statement}: {import_time(statement, **cached):.2f} s with bytecode, "
+                f"{import_time(statement):.2f} s as installed here"
+            )
 
 
 def main():
@@ -45,8 +65,7 @@ def main():
             "glu": lambda x=x: cuqmv.glu(x, pair),
         }
         print(f"{name}:", ", ".join(f"{n} {host_time(c):.1f} us" for n, c in calls.items()))
-    imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(5)]
-    print(f"import cuqmv: {statistics.median(imports):.2f} s")
+    time_imports()
 
 
 if __name__ == "__main__":

@@ -19,12 +19,12 @@ N, K = 14336, 4096
 Q4_K = 12
 
 
-def write_gguf(path, size):
+def write_gguf(path, size, n=N):
     """Random blocks with sound steps, and a vocabulary. Gives the bytes of a tensor."""
-    blocks = np.random.default_rng(0).integers(0, 256, (N * K // 256, 144), np.uint8)
+    blocks = np.random.default_rng(0).integers(0, 256, (n * K // 256, 144), np.uint8)
     blocks[:, :4] = np.float16([0.001, 0.002]).view(np.uint8)
-    count = round(size / blocks.nbytes)
-    tensors = [(f"w{i}", (N, K), Q4_K, b"", i * blocks.nbytes) for i in range(count)]
+    count = max(round(size / blocks.nbytes), 1)
+    tensors = [(f"w{i}", (n, K), Q4_K, b"", i * blocks.nbytes) for i in range(count)]
     keys = [
         (key, gguf_files.words(*(f"{key} {i}" for i in range(150_000))))
         for key in ("tokens", "merges")
@@ -55,42 +55,37 @@ def resident_bytes(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def load_all(warm_up, path):
-    """In a process of its own. Seconds to open and to load, and the growth of its memory."""
+def free_gpu_bytes():
+    cp.get_default_memory_pool().free_all_blocks()
+    return cp.cuda.runtime.memGetInfo()[0]
+
+
+def load_all(warm_up, path, largest):
+    """In a process of its own, whose memory can be watched."""
     dict(cuqmv.load(warm_up, device="cuda"))
     start = time.perf_counter()
     model = cuqmv.load(path, device="cuda")
-    opening = time.perf_counter() - start
+    opening, free = time.perf_counter() - start, free_gpu_bytes()
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
     before, start = resident_bytes("VmRSS"), time.perf_counter()
     weights = dict(model)
-    loading = time.perf_counter() - start
+    loading, growth = time.perf_counter() - start, resident_bytes("VmHWM") - before
+    size = sum(w.nbytes for w in weights.values())
     return (
-        opening,
-        loading,
-        resident_bytes("VmHWM") - before,
-        sum(w.nbytes for w in weights.values()),
+        f"{size / 1e9:.1f} GB in tensors of {largest / 1e6:.0f} MB: opens in {opening:.3f} s, "
+        f"loads at {size / loading / 1e9:.2f} GB/s, takes {(free - free_gpu_bytes()) / size:.3f} "
+        f"times its size on the GPU and {growth / 1e6:.1f} MB on the host"
     )
 
 
 def time_loading(folder):
-    def report(name, warm_up, path, largest):
+    def report(name, *arguments):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            opening, loading, growth, size = pool.apply(load_all, (warm_up, path))
-        print(
-            f"{name} of {size / 1e9:.1f} GB: opens in {opening:.3f} s, loads at "
-            f"{size / loading / 1e9:.2f} GB/s, host memory grows by {growth / 1e6:.1f} MB "
-            f"({growth / largest:.2f} of the largest tensor)"
-        )
+            print(name, "of", pool.apply(load_all, arguments))
 
-    write_gguf(folder / "one.gguf", 33e6)
-    for size in 0.5e9, 5e9:
-        report(
-            "GGUF",
-            folder / "one.gguf",
-            folder / "model.gguf",
-            write_gguf(folder / "model.gguf", size),
-        )
+    write_gguf(one := folder / "one.gguf", 1)
+    for size, n in (0.5e9, N), (5e9, N), (2e9, 4096):
+        report("GGUF", one, folder / "model.gguf", write_gguf(folder / "model.gguf", size, n))
     layer, config = gptq_layer("w", (N, K), act_order=False)
     tensors = {f"{i}{name}": tensor for i in range(16) for name, tensor in layer.items()}
     paths = (
