@@ -1,6 +1,7 @@
 """What only a real GPU can show: streams, graphs, overlap and large sizes."""
 
 import copy
+import gc
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -160,11 +161,15 @@ def test_a_capture_may_compile_and_drop_a_weight(gpu, monkeypatch, tokens):
     dropped = [quantized(n, 1024, "q4_k", gpu) for n in EACH_ALLOCATOR]
     x, y = gpu.upload(gaussian((tokens, 256))), gpu.empty((tokens, 64), FLOAT32)
     forget_kernels(gpu, monkeypatch)
+    gc.collect()  # Another library's garbage can spoil a global capture as it is freed.
     with new_stream(gpu) as stream:
         stream.begin_capture(gpu.xp.cuda.runtime.streamCaptureModeGlobal)
-        cuqmv.linear(x, w, out=y)
-        del dropped
-        stream.end_capture().launch(stream)
+        try:
+            cuqmv.linear(x, w, out=y)
+            del dropped
+        finally:
+            graph = stream.end_capture()  # One that is left open would fail all later tests.
+        graph.launch(stream)
         check(y, x, dense)
 
 
