@@ -43,7 +43,7 @@ def main():
     for format, tokens in zip(FORMATS, (1, 16, 8, 4), strict=True):
         report(f"{format} M={tokens}", CALL, format, tokens)
     with tempfile.TemporaryDirectory() as folder:
-        write_gguf(gguf := Path(folder, "one.gguf"), 1)
+        write_gguf(gguf := Path(folder, "one.gguf"))
         report("A GGUF weight", LOAD, gguf)
         layer = gptq_layer("w", (4096, 4096), act_order=False)
         report("A GPTQ weight", LOAD, checkpoint_files.write(Path(folder, "gptq"), *layer))

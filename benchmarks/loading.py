@@ -19,11 +19,10 @@ N, K = 14336, 4096
 Q4_K = 12
 
 
-def write_gguf(path, size, n=N):
-    """Random blocks with sound steps, and a vocabulary. Gives the bytes of a tensor."""
+def write_gguf(path, count=1, n=N):
+    """A vocabulary, and tensors of random blocks with sound steps. Gives the bytes of one."""
     blocks = np.random.default_rng(0).integers(0, 256, (n * K // 256, 144), np.uint8)
     blocks[:, :4] = np.float16([0.001, 0.002]).view(np.uint8)
-    count = max(round(size / blocks.nbytes), 1)
     tensors = [(f"w{i}", (n, K), Q4_K, b"", i * blocks.nbytes) for i in range(count)]
     keys = [
         (key, gguf_files.words(*(f"{key} {i}" for i in range(150_000))))
@@ -83,9 +82,9 @@ def time_loading(folder):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             print(name, "of", pool.apply(load_all, arguments))
 
-    write_gguf(one := folder / "one.gguf", 1)
-    for size, n in (0.5e9, N), (5e9, N), (2e9, 4096):
-        report("GGUF", one, folder / "model.gguf", write_gguf(folder / "model.gguf", size, n))
+    write_gguf(one := folder / "one.gguf")
+    for count, n in (15, N), (151, N), (212, 4096):  # 0.5, 5 and 2 GB
+        report("GGUF", one, folder / "model.gguf", write_gguf(folder / "model.gguf", count, n))
     layer, config = gptq_layer("w", (N, K), act_order=False)
     tensors = {f"{i}{name}": tensor for i in range(16) for name, tensor in layer.items()}
     paths = (

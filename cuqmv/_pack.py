@@ -183,8 +183,8 @@ def _narrowest_floats(array: Array, name: str) -> tuple[Field, Any]:
 def _narrowest_zeros(zeros: Array, bits: int) -> tuple[Field, Any]:
     values = finite_float32(zeros, "zeros")
     low, high = float(values.min()), float(values.max())
-    are_whole = all_true(values == namespace(values).rint(values))
-    if low < 0 or high > min(1 << bits, 255) or not are_whole:
+    in_range = low >= 0 and high <= min(1 << bits, 255)
+    if not (in_range and all_true(values == namespace(values).rint(values))):
         return _narrowest_floats(zeros, "zeros")
     if low == high < 1 << bits:
         return Fixed(int(low)), None
