@@ -234,7 +234,8 @@ class CudaGpu(Gpu):
     @contextmanager
     def scratch(self, size: int) -> Iterator[int]:
         # CuPy's pool would hand a freed block out again while a captured graph still uses it.
-        with self.current():
+        # A capture of this stream records the driver's; one of another stream would refuse it.
+        with self.current(), despite_capture():
             self._bind_context()
             stream = self.stream()
             memory = call(driver.cuMemAllocFromPoolAsync, size, self._pool, stream)

@@ -24,7 +24,7 @@ def call(function: Any, *arguments: Any) -> Any:
 
 @contextmanager
 def despite_capture() -> Iterator[None]:
-    """For calls that have nothing to do with a graph, and would spoil its capture."""
+    """For calls that do a graph no harm, but would be refused and spoil its capture."""
     exchange = driver.cuThreadExchangeStreamCaptureMode
     before = call(exchange, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
     try:

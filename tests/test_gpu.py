@@ -5,6 +5,7 @@ import gc
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -49,6 +50,23 @@ def forget_kernels(gpu, monkeypatch):
 def new_stream(gpu):
     gpu.synchronize()
     return gpu.xp.cuda.Stream(non_blocking=True)
+
+
+@contextmanager
+def strictly_captured(gpu):
+    """The block's work goes into a graph, which then runs.
+
+    This thread is refused all that the global mode would refuse it. JAX's threads are left alone.
+    """
+    gc.collect()  # Another library's garbage can spoil a capture as it is freed.
+    with new_stream(gpu) as stream:
+        stream.begin_capture(gpu.xp.cuda.runtime.streamCaptureModeThreadLocal)
+        try:
+            yield
+        finally:
+            graph = stream.end_capture()  # One that is left open would fail all later tests.
+        graph.launch(stream)
+        stream.synchronize()
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
@@ -161,16 +179,25 @@ def test_a_capture_may_compile_and_drop_a_weight(gpu, monkeypatch, tokens):
     dropped = [quantized(n, 1024, "q4_k", gpu) for n in EACH_ALLOCATOR]
     x, y = gpu.upload(gaussian((tokens, 256))), gpu.empty((tokens, 64), FLOAT32)
     forget_kernels(gpu, monkeypatch)
-    gc.collect()  # Another library's garbage can spoil a global capture as it is freed.
-    with new_stream(gpu) as stream:
-        stream.begin_capture(gpu.xp.cuda.runtime.streamCaptureModeGlobal)
-        try:
-            cuqmv.linear(x, w, out=y)
-            del dropped
-        finally:
-            graph = stream.end_capture()  # One that is left open would fail all later tests.
-        graph.launch(stream)
-        check(y, x, dense)
+    with strictly_captured(gpu):
+        cuqmv.linear(x, w, out=y)
+        del dropped
+    check(y, x, dense)
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize("tokens", [3, 50])
+def test_a_call_on_another_stream_leaves_a_capture_alone(gpu, dtype, tokens):
+    w, dense = quantized(64, 256, "int6", gpu)
+    x, other = gpu.upload(gaussian((tokens, 256), dtype)), new_stream(gpu)
+    captured, eager = (gpu.empty((tokens, 64), dtype) for _ in range(2))
+    with strictly_captured(gpu):
+        cuqmv.linear(x, w, out=captured)
+        with other:
+            cuqmv.linear(x, w, out=eager)
+    other.synchronize()
+    check(captured, x, dense)
+    check(eager, x, dense)
 
 
 @pytest.mark.parametrize("n", EACH_ALLOCATOR)

@@ -97,7 +97,7 @@ def test_work_and_memory_are_torchs(gpu, dtype):
 def test_graphs(gpu, dtype, tokens):
     w, dense = quantized(512, 512, "q4_k", gpu)
     x, graph = to_torch(gaussian((tokens, 512), dtype), gpu), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # JAX may be loaded.
         first = cuqmv.linear(x, w)
         second = cuqmv.linear(first, w)
     cuqmv.linear(to_torch(gaussian((4096, 512), dtype), gpu), w)
