@@ -10,6 +10,7 @@ from cuqmv._arrays import DType, ceil_div, number
 from cuqmv._devices import Facts, Launch
 from cuqmv._formats import NO_OFFSET, TILE_K, Fixed, Floats, Format, Stepped
 from cuqmv._layout import tile_bytes
+from cuqmv._plan import matvec_costs
 from cuqmv._plan.work import (
     MEMORY_BYTES_PER_NS,
     SharedMemory,
@@ -17,19 +18,16 @@ from cuqmv._plan.work import (
     card,
     has_heavy_fields,
     log2,
-    overlapped,
     overlaps,
     pack_integers,
     product_kernel,
     shared_budget,
-    shifts,
     terms,
 )
 from cuqmv._source import Kernel
 
 _TOKEN_BUCKETS = (1, 2, 3, 4, 8, 16)
 _PRODUCERS = 2
-_L2_BYTES_PER_NS = 38  # Into one SM.
 _SUMS_BYTES = 20 << 10  # More than this would crowd out the rings.
 _X_ROUNDS = 3  # x queues behind the weights, so it too must be asked for well ahead.
 
@@ -97,31 +95,26 @@ class MatvecPlan:
         return float(max(segment.cost() for segment in segments))
 
     def cost(self) -> float:
-        work, rows, tile = self.work, _rows(self.work), tile_bytes(self.work.format)
-        strips, columns = _shares(work, self.clusters)[1], ceil_div(work.columns, self.splits)
+        work, rows = self.work, _rows(self.work)
+        block = matvec_costs.Block(
+            work.format,
+            rows,
+            strips=_shares(work, self.clusters)[1],
+            columns=ceil_div(work.columns, self.splits),
+            consumers=self.consumers,
+            weight_slots=self.weight_slots,
+            x_slots=self.x_slots,
+            is_split=self.splits > 1,
+            scatters=work.scatters,
+            overlaps=overlaps(self.facts),
+            takes_turns=self.takes_turns,
+        )
         waves = ceil_div(self.blocks, self.facts.processors)
-        rounds = ceil_div(strips * columns, self.consumers)
-
-        # A round takes one tile's latency, and each tile its share of the SM's instruction slots.
-        share = 40 + 0.34 * rows * work.format.tile_groups * shifts(work.format)
-        multiplying = rounds * (290 + 4 * share) + strips * columns * share
-        reading = _batches(work) * work.strips * work.columns * tile / waves / MEMORY_BYTES_PER_NS
-        if self.weight_slots < rounds:  # Too few bytes in flight leave the memory idle.
-            reading *= 1 + 2750 / (tile * self.consumers * (self.weight_slots - 1))
-        arriving = columns * (strips * tile + _x_slot_bytes(work)) / _L2_BYTES_PER_NS
-        if self.x_slots < columns:
-            arriving = max(arriving, 2200 * columns / self.x_slots)
-        busy = overlapped(multiplying, reading, arriving)
-
-        # A kernel that takes turns sets itself up while the one before it runs.
-        is_split = self.splits > 1
-        start = 90 * is_split if self.takes_turns else 60 + 290 * self.consumers + 1000 * is_split
-        # The fewer strips share a column of x, the more often a warp has to wait for one.
-        waiting = (22 + 1.3 * rows) * columns / strips
-        ending = strips * ceil_div(rows, 8) * (51 if is_split else 27)
+        read = _batches(work) * work.strips * work.columns * tile_bytes(work.format)
+        waiting, working = matvec_costs.times(block, read / waves / MEMORY_BYTES_PER_NS)
         # Routed blocks that fit an SM together land on it together, even if others stand empty.
         together = self.resident if work.experts else 1
-        cost = ceil_div(waves, together) * (start + waiting + together * (busy + ending))
+        cost = ceil_div(waves, together) * (waiting + together * working)
         # One that takes no turns frees SMs one by one, and a neighbour that does piles up on them.
         is_odd_one = _may_take_turns(work, self.facts) and not self.takes_turns and rows <= 8
         return 2 * cost if is_odd_one else cost
