@@ -5,9 +5,9 @@ It leaves out attention, the norms and sampling, so it is not the speed of a who
 
 import cuqmv
 from benchmarks import peers
-from benchmarks.layer import LAYER, Layer, empty, exact, random_layer
+from benchmarks.layer import LAYER, Layer, empty, random_layer
 from benchmarks.timing import pretending, read_bandwidth, time_calls
-from benchmarks.workload import card_name, clone, random_weight, stored_bytes
+from benchmarks.workload import card_name, clone, exact, random_weight, stored_bytes
 
 LAYERS, HEAD = 32, (128256, 4096)
 

@@ -10,7 +10,15 @@ import numpy as np
 
 import cuqmv
 from benchmarks.timing import count_copies, pretending, read_bandwidth, time_calls, time_replays
-from benchmarks.workload import Product, card_name, clone, gaussian, random_weight, stored_bytes
+from benchmarks.workload import (
+    Product,
+    card_name,
+    clone,
+    exact,
+    gaussian,
+    random_weight,
+    stored_bytes,
+)
 from cuqmv.testing import assert_snr
 
 # Llama-3-8B, with V in Q6_K as in a Q4_K_M file.
@@ -21,10 +29,6 @@ EXPERTS, CHOSEN = (256, 1024, 2048), 8
 
 def empty(*shape):
     return cp.empty(shape, ml_dtypes.bfloat16)
-
-
-def exact(x, w):
-    return x.astype(cp.float64) @ cuqmv.dequantize(w).astype(cp.float64).T
 
 
 def random_layer():

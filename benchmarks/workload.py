@@ -1,9 +1,10 @@
-"""What is measured: shapes, random operands, and a timed product whose output is checked."""
+"""What is measured: shapes, random operands, and timed products whose outputs are checked."""
 
 import dataclasses
 
 import cupy as cp
 import ml_dtypes
+import numpy as np
 
 import cuqmv
 from benchmarks.timing import count_copies, time_calls
@@ -43,6 +44,10 @@ def stored_bytes(w):
     return w.bits_per_weight * w.shape[-2] * w.shape[-1] / 8
 
 
+def exact(x, w):
+    return x.astype(cp.float64) @ cuqmv.dequantize(w).astype(cp.float64).T
+
+
 class Product:
     """One weight, in enough copies that none stays in L2."""
 
@@ -65,4 +70,47 @@ class Product:
         rows = slice(0, None, max(tokens // 64, 1) | 1)
         expected = x[rows].astype(cp.float64) @ self.dense.T
         cuqmv.testing.assert_snr(y[rows, self.checked], expected)
+        return microseconds
+
+
+class Gated:
+    """Like Product, for `glu`. The shape is that of the gate."""
+
+    def __init__(self, shape, format):
+        w = random_weight(shape, format)
+        self.copies = [cuqmv.fuse(clone(w), clone(w)) for _ in range(count_copies(2 * w.nbytes))]
+        self.w = w
+
+    def time(self, tokens):
+        n, k = self.w.shape
+        x, y = gaussian((tokens, k)), cp.empty((tokens, n), BFLOAT16)
+        microseconds = time_calls(
+            lambda w: cuqmv.glu(x, w, out=y), self.copies, lambda: y.view(cp.uint8).fill(0xFF)
+        )
+        sums = exact(x[-1], self.w)
+        cuqmv.testing.assert_snr(y[-1], sums * sums / (1 + cp.exp(-sums)))
+        return microseconds
+
+
+class Routed:
+    """Like Product, for `gather_linear` with random routes. The shape is that of one expert."""
+
+    EXPERTS = 32
+
+    def __init__(self, shape, format, chosen=4):
+        self.w, self.chosen = random_weight((self.EXPERTS, *shape), format), chosen
+        least_read = self.w.nbytes * chosen / self.EXPERTS
+        self.copies = [clone(self.w) for _ in range(count_copies(least_read))]
+
+    def time(self, tokens):
+        _, n, k = self.w.shape
+        routes = np.random.default_rng(0).random((tokens, self.EXPERTS)).argsort()[:, : self.chosen]
+        x, ids = gaussian((tokens, k)), cp.asarray(routes)
+        y = cp.empty((*ids.shape, n), BFLOAT16)
+        microseconds = time_calls(
+            lambda w: cuqmv.gather_linear(x, w, ids, out=y),
+            self.copies,
+            lambda: y.view(cp.uint8).fill(0xFF),
+        )
+        cuqmv.testing.assert_snr(y[-1, -1], exact(x[-1], self.w[int(routes[-1, -1])]))
         return microseconds
