@@ -104,6 +104,7 @@ class MatvecPlan:
             consumers=self.consumers,
             weight_slots=self.weight_slots,
             x_slots=self.x_slots,
+            x_slot_bytes=_x_slot_bytes(work),
             is_split=self.splits > 1,
             scatters=work.scatters,
             overlaps=overlaps(self.facts),

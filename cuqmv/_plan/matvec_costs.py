@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from cuqmv._arrays import ceil_div
-from cuqmv._formats import TILE_K, Format
+from cuqmv._formats import Format
 from cuqmv._layout import tile_bytes
 from cuqmv._plan.work import overlapped, shifts
 
@@ -18,6 +18,7 @@ class Block(NamedTuple):
     consumers: int
     weight_slots: int
     x_slots: int
+    x_slot_bytes: int
     is_split: bool
     scatters: bool  # If so, all of x is there before the first round.
     overlaps: bool
@@ -29,7 +30,7 @@ class Block(NamedTuple):
 
     @property
     def fetched_bytes(self) -> int:
-        return self.columns * (self.strips * tile_bytes(self.format) + self.rows * 2 * TILE_K)
+        return self.columns * (self.strips * tile_bytes(self.format) + self.x_slot_bytes)
 
     @property
     def x_laps(self) -> float:
