@@ -101,7 +101,8 @@ struct Matvec {
 
   DEVICE void run() const {
     Card::let_next_kernel_start();
-    if (strips == 0) return hold_room<Card>();
+    const bool is_spare = Epilogue::kRouted && batch_index >= problem.tokens;
+    if (strips == 0 || is_spare) return hold_room<Card>();
     set_up();
     __syncthreads();
     if (warp == consumers) fetch_weights();

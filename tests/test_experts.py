@@ -60,6 +60,20 @@ def test_gather_linear_with_every_plan(kernels, grouping):
         check_routed(cuqmv.gather_linear(kernels.upload(x), w, kernels.upload(ids)), x, dense, ids)
 
 
+def test_blocks_beyond_the_last_token_write_nothing(kernels):
+    """Three tokens leave SMs over. Every array goes on past its end, so a stray write shows."""
+    w, dense = make_experts(kernels)
+    ids, x = np.arange(200).reshape(-1, 1) % 37, gaussian((200, 264))
+    out = kernels.upload(np.zeros((200, 1, 21), x.dtype))
+    spare = 0
+    for plan in each_plan(w[0], x, epilogue="Experts", experts=37, tokens=3):
+        cuqmv.gather_linear(kernels.upload(x)[:3], w, kernels.upload(ids)[:3], out=out[:3])
+        check_routed(out[:3], x[:3], dense, ids[:3])
+        assert not to_numpy(out)[3:].any()
+        spare += plan.launch.blocks - plan.blocks
+    assert (spare > 0) == _plan.overlaps(kernels.facts)
+
+
 def test_many_tokens_are_grouped_and_give_the_same_bits(kernels):
     w, dense = make_experts(kernels, 64)
     ids, x = np.random.default_rng(0).integers(0, 37, (600, 2)), gaussian((600, 64))

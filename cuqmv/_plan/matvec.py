@@ -57,7 +57,7 @@ class MatvecPlan:
         shared = shared_budget(self.facts, self.resident) if self.takes_turns else self._layout[0]
         return Launch(
             self.kernel([self.work]),
-            blocks=self.blocks,
+            blocks=self.blocks + self._spare_blocks,
             threads=32 * (self.consumers + _PRODUCERS),
             shared_bytes=shared,
             overlap=overlaps(self.facts),
@@ -119,6 +119,13 @@ class MatvecPlan:
         # One that takes no turns frees SMs one by one, and a neighbour that does piles up on them.
         is_odd_one = _may_take_turns(work, self.facts) and not self.takes_turns and rows <= 8
         return 2 * cost if is_odd_one else cost
+
+    @property
+    def _spare_blocks(self) -> int:
+        """For the SMs that equal batches leave over. See hold_room in kernels_cu/turns.cuh."""
+        if not (self.work.experts and overlaps(self.facts)):
+            return 0
+        return max(self.facts.room(self.splits) * self.splits - self.blocks, 0)
 
     @cached_property
     def _layout(self) -> tuple[int, tuple[int, ...]]:
