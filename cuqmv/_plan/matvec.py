@@ -106,6 +106,7 @@ class MatvecPlan:
             x_slots=self.x_slots,
             x_slot_bytes=_x_slot_bytes(work),
             is_split=self.splits > 1,
+            is_routed=work.experts > 0,
             scatters=work.scatters,
             overlaps=overlaps(self.facts),
             takes_turns=self.takes_turns,
@@ -113,9 +114,9 @@ class MatvecPlan:
         waves = ceil_div(self.blocks, self.facts.processors)
         read = _batches(work) * work.strips * work.columns * tile_bytes(work.format)
         waiting, working = matvec_costs.times(block, read / waves / MEMORY_BYTES_PER_NS)
-        # Routed blocks that fit an SM together land on it together, even if others stand empty.
-        together = self.resident if work.experts else 1
-        cost = ceil_div(waves, together) * (waiting + together * working)
+        if work.experts and self.resident > 1:  # With no turns to take, two waves run at once.
+            return ceil_div(waves, self.resident) * waiting + 0.97 * waves * working
+        cost = waves * (waiting + working)
         # One that takes no turns frees SMs one by one, and a neighbour that does piles up on them.
         is_odd_one = _may_take_turns(work, self.facts) and not self.takes_turns and rows <= 8
         return 2 * cost if is_odd_one else cost

@@ -20,6 +20,7 @@ class Block(NamedTuple):
     x_slots: int
     x_slot_bytes: int
     is_split: bool
+    is_routed: bool
     scatters: bool  # If so, all of x is there before the first round.
     overlaps: bool
     takes_turns: bool  # If so, it sets itself up while the kernel before it runs.
@@ -57,7 +58,8 @@ def _one_octet(b: Block, reading: float) -> Times:
     busy = overlapped(multiplying, reading, max(b.fetched_bytes / 38, 2200 * b.x_laps))
 
     splitting = 90 if b.takes_turns else 250 if b.overlaps else 1000
-    start = (0 if b.takes_turns else 60 + 290 * b.consumers) + splitting * b.is_split
+    setting_up = 60 + (110 if b.is_routed else 290) * b.consumers
+    start = (0 if b.takes_turns else setting_up) + splitting * b.is_split
     # The fewer strips share a column of x, the more often a warp has to wait for one.
     stalls = (22 + 1.3 * b.rows) * b.columns / b.strips
     return Times(start + stalls, busy + b.strips * (51 if b.is_split else 27))
