@@ -10,7 +10,7 @@ import numpy as np
 import cuqmv
 from cuqmv import _plan
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
-from cuqmv._devices import Facts
+from cuqmv._devices import CPU, Facts
 from cuqmv._formats import GGML_FORMATS, GROUP_SIZES, Format, Integers, Stepped
 from cuqmv.testing import assert_snr
 
@@ -129,7 +129,12 @@ def each_plan(w, x, wanted=None, **changes):
 
 
 def check(y, x, dense, bias=0.0):
-    """Each element against the sum of |x||w|, and the SNR where there are enough of them."""
+    """Each element against its own bound, and the promised SNR where there are enough of them.
+
+    The roundings of a sum's terms are independent, so they grow as the root of the sum of the
+    terms' squares. Three roundings of that root are about seven standard deviations, and only
+    1% of a typical result in bfloat16, whatever K is.
+    """
     y, x = to_numpy(y), to_numpy(x)
     assert (y.shape, y.dtype) == ((*x.shape[:-1], len(dense)), x.dtype)
     rounding = {BFLOAT16: 2.0**-8, FLOAT16: 2.0**-11, FLOAT32: 2.0**-15}[x.dtype]
@@ -138,10 +143,17 @@ def check(y, x, dense, bias=0.0):
     error = np.abs(y.astype(np.float64) - expected)
     # A weight near 0 can be the difference of a large code and a large zero.
     sizes = np.abs(dense) + np.abs(dense).max() / 64
-    bound = rounding * (np.abs(x) @ sizes.T + np.abs(expected))
-    assert (error <= bound + (2.0**-24 if y.dtype == FLOAT16 else 0)).all()
+    terms = np.minimum(3 * np.sqrt(x**2 @ sizes.T**2), np.abs(x) @ sizes.T)
+    bound = rounding * (terms + np.abs(expected)) + (2.0**-24 if y.dtype == FLOAT16 else 0)
+    wrong = ~(error <= bound)
+    assert not wrong.any(), f"{wrong.sum()} of {y.size} results are out of bounds"
     if y.size >= 1024:
         assert_snr(y, expected, PROMISED_DB[y.dtype])
+
+
+def takes_the_gemm(device, x):
+    """Whether weights are rounded, and sums stay in the tensor cores, for this x."""
+    return device is not CPU and x.size // x.shape[-1] > (8 if x.dtype == FLOAT32 else 16)
 
 
 def keep_busy(gpu):

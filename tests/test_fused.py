@@ -13,7 +13,17 @@ from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
 from cuqmv._formats import FORMAT_NAMES
 from cuqmv.testing import assert_snr
 from tests import gguf_files as files
-from tests.support import BFLOAT16, DTYPES, LAYOUTS, check, each_plan, gaussian, quantized, strided
+from tests.support import (
+    BFLOAT16,
+    DTYPES,
+    LAYOUTS,
+    check,
+    each_plan,
+    gaussian,
+    quantized,
+    strided,
+    takes_the_gemm,
+)
 
 REFERENCES = {
     "silu": lambda x: x / (1 + np.exp(-x)),
@@ -21,8 +31,7 @@ REFERENCES = {
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "relu": lambda x: x * (x > 0),
 }
-# A gated result has the errors of two sums, so the GEMM's is 2 dB short of a plain product's.
-GLU_DB = {BFLOAT16: 48, FLOAT16: 60, FLOAT32: 90}
+GLU_DB = {BFLOAT16: 50, FLOAT16: 60, FLOAT32: 90}
 
 
 def make_parts(device, sizes_and_formats, k):
@@ -71,10 +80,12 @@ def test_one_launch_and_no_copy(kernels, monkeypatch, formats, tokens):
     check(buffer, x, np.vstack(denses))
 
 
-def check_glu(y, x, denses, activation="silu", biases=(0, 0)):
+def check_glu(device, y, x, denses, activation="silu", biases=(0, 0)):
     gate, up = (to_numpy(x).astype(float) @ d.T + b for d, b in zip(denses, biases, strict=True))
     assert y.dtype == x.dtype
-    assert_snr(y, REFERENCES[activation](gate) * up, GLU_DB[x.dtype])
+    # A gated result has the errors of two sums, so the GEMM's is 2 dB short of a plain product's.
+    allowance = 2 if x.dtype == BFLOAT16 and takes_the_gemm(device, x) else 0
+    assert_snr(y, REFERENCES[activation](gate) * up, GLU_DB[x.dtype] - allowance)
 
 
 @pytest.mark.parametrize("activation", REFERENCES)
@@ -88,7 +99,7 @@ def test_glu(device, activation, formats, tokens, dtype):
     y = cuqmv.glu(
         device.upload(x), w, activation=activation, bias=tuple(map(device.upload, biases))
     )
-    check_glu(y, x, denses, activation, biases)
+    check_glu(device, y, x, denses, activation, biases)
 
 
 @pytest.mark.parametrize("tokens", [2, 11, 70])
@@ -96,7 +107,7 @@ def test_glu_with_every_plan(kernels, tokens):
     w, denses = make_parts(kernels, [(75, "int4")] * 2, 1030)
     x = kernels.upload(gaussian((tokens, 1030), FLOAT16))
     for _ in each_plan(w.parts[0], x, epilogue="Glu", strips=10):
-        check_glu(cuqmv.glu(x, w), x, denses)
+        check_glu(kernels, cuqmv.glu(x, w), x, denses)
 
 
 @pytest.mark.parametrize("activation", REFERENCES)
@@ -149,7 +160,7 @@ def test_a_real_block_loads_fused(device, data):
     x = device.upload(gaussian((4, 256), FLOAT16))
     for y, dense in zip(cuqmv.linear(x, fused["blk.0.attn_qkv.weight"]), denses[:3], strict=True):
         check(y, x, dense)
-    check_glu(cuqmv.glu(x, fused["blk.0.ffn_gate_up.weight"]), x, denses[3:])
+    check_glu(device, cuqmv.glu(x, fused["blk.0.ffn_gate_up.weight"]), x, denses[3:])
 
 
 def test_load_fuses_biases_and_leaves_what_does_not_fit(tmp_path):

@@ -23,6 +23,7 @@ from tests.support import (
     packed,
     quantized,
     strided,
+    takes_the_gemm,
 )
 
 
@@ -169,7 +170,8 @@ def test_halves_that_nearly_cancel(device, dtype, tokens):
     expected = x.astype(float) @ cuqmv.dequantize(w).T
     # Cancelling costs 30 dB. The GEMM's float16 sums stay in the tensor cores, which truncate, so
     # they may fall just short of the promise here. Sums kept in 16 bits would be under 45 dB.
-    bound = 55 if dtype == FLOAT16 and tokens > 16 else PROMISED_DB[dtype]
+    truncates = dtype == FLOAT16 and takes_the_gemm(device, x) and device.name != "emulator"
+    bound = 55 if truncates else PROMISED_DB[dtype]
     assert_snr(multiply(x, w.to(device)), expected, bound)
 
 

@@ -76,8 +76,11 @@ def test_the_largest_clusters(kernels, monkeypatch):
     monkeypatch.setattr(kernels, "facts", kernels.facts._replace(processors=132, clusters=CLUSTERS))
     w, dense = quantized(150, 2100, "int4", kernels)
     x = gaussian((17, 2100), BFLOAT16)
-    for _ in each_plan(w, x, lambda plan: plan.splits > 3 and plan.consumers < 16):
+    sizes = set()
+    for plan in each_plan(w, x, lambda plan: plan.splits > 3 and plan.consumers < 16):
         check(multiply(x, w), x, dense)
+        sizes.add(plan.splits)
+    assert sizes == ({4, 5, 6, 7, 8} if kernels.facts.capability >= 90 else set())
 
 
 @pytest.mark.parametrize("wgmma", [True, False])

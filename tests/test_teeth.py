@@ -6,7 +6,7 @@ import pytest
 import cuqmv
 from cuqmv.testing import assert_snr, snr_db
 from tests.emulator import Emulator
-from tests.support import BFLOAT16, formula, gaussian, pack_arguments, strided
+from tests.support import BFLOAT16, DTYPES, check, formula, gaussian, pack_arguments, strided
 
 # Each is a piece of the source, and what replaces it.
 FAULTS = {
@@ -15,35 +15,51 @@ FAULTS = {
     "group off by one": ("raw.word[i * kSize / 4]", "raw.word[(i * kSize / 4 + 1) % kCount]"),
     "missing code mask": ("pair & kMask * lift(i)", "pair & (kMask * lift(i) | 0x10)"),
     "missing tail mask": ("greater(left - 8 * lane, 0), 8)", "8, 8)"),
+    "no tail": ("2 * lesser(greater(left - 8 * lane, 0), 8)", "0"),
+    "5% too large": ("1 / Tile::kUnit)", "1.05f / Tile::kUnit)"),
 }
 
 
-def product(k, old, new):
+def product(n, k, old, new):
+    """The arguments of check."""
+
     def edit(text):
         assert old in text or "struct Matvec " not in text
         return text.replace(old, new)
 
-    device, arguments = Emulator(edit), pack_arguments(256, k, 4, 32, "symmetric")
+    device, arguments = Emulator(edit), pack_arguments(n, k, 4, 32, "symmetric")
     x = gaussian((8, k), BFLOAT16)
     # NaNs lie around x, so whatever a fault reads there shows, and stays inside the array.
     around = strided(np.vstack([x, np.full((8, k), np.nan, BFLOAT16)]), "padded", device)[0]
-    y = cuqmv.linear(around[:8], cuqmv.pack(**arguments).to(device))
-    return y, x.astype(float) @ formula(**arguments).T
+    return cuqmv.linear(around[:8], cuqmv.pack(**arguments).to(device)), x, formula(**arguments)
 
 
-@pytest.mark.parametrize("k", [64, 4096, 4096 + 64])
-def test_without_a_fault_it_passes(k):
-    assert_snr(*product(k, "", ""))
+SHAPES = pytest.mark.parametrize(("n", "k"), [(256, 64), (256, 4160), (3, 10944), (19, 16512)])
 
 
-@pytest.mark.parametrize("k", [64, 4096])
+@SHAPES
+def test_without_a_fault_it_passes(n, k):
+    check(*product(n, k, "", ""))
+
+
+@SHAPES
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_fails(fault, k):
-    if fault == "missing tail mask" and k % 256 == 0:
-        k += 64  # Without a tail there is nothing to mask.
-    result = product(k, *FAULTS[fault])
-    with pytest.raises(AssertionError, match="the SNR is"):
-        assert_snr(*result)
+def test_a_fault_fails(fault, n, k):
+    result = product(n, k, *FAULTS[fault])
+    with pytest.raises(AssertionError, match="out of bounds"):
+        check(*result)
+
+
+@SHAPES
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_result_that_is_a_little_off_fails(n, k, dtype, tokens):
+    x, dense = gaussian((tokens, k), dtype), gaussian((n, k), seed=1).astype(float)
+    right, whole_tiles = x.astype(float) @ dense.T, k // 256 * 256
+    check(right.astype(dtype), x, dense)
+    for wrong in 1.05 * right, x[:, :whole_tiles].astype(float) @ dense[:, :whole_tiles].T:
+        with pytest.raises(AssertionError, match="out of bounds"):
+            check(wrong.astype(dtype), x, dense)
 
 
 def test_snr_follows_its_formula():
