@@ -7,7 +7,7 @@ import numpy as np
 from tests.support import BFLOAT16
 
 TYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "int32": "I32", "int64": "I64"}
-TYPES |= {"uint32": "U32", "uint8": "U8"}
+TYPES |= {"uint32": "U32", "uint8": "U8", "int8": "I8", "float8_e4m3fn": "F8_E4M3"}
 
 
 def safetensors(tensors, edit=lambda header: None):
@@ -70,28 +70,70 @@ def _named(layer, **tensors):
 
 
 def gptq(
-    layer="a", n=32, k=128, bits=4, group_size=32, sym=False, desc_act=False, variant="gptq", seed=0
+    layer="a",
+    n=32,
+    k=128,
+    bits=4,
+    group_size=32,
+    sym=False,
+    desc_act=False,
+    variant="gptq",
+    seed=0,
+    quantizer="gptqmodel:7.7.0",
 ):
     codes, scales, zeros, groups, dense = _random(
         n, k, bits, group_size, sym, desc_act, np.float16, seed
     )
     qzeros = planar_words(zeros.T, bits)
-    if variant == "gptq":
+    if variant == "gptq" and "gptqmodel" in quantizer:
         qzeros = qzeros - np.int32(0x11111111 if bits == 4 else 0x01010101)
+    elif variant == "gptq":
+        qzeros = words((zeros.T - 1) % 2**bits, bits)
     qweight = planar_words(codes, bits).T
     config = {"quant_method": "gptq", "bits": bits, "group_size": group_size, "sym": sym}
-    config |= {"desc_act": desc_act, "checkpoint_format": variant}
+    config |= {
+        "desc_act": desc_act,
+        "checkpoint_format": variant,
+        "meta": {"quantizer": [quantizer]},
+    }
     tensors = _named(layer, qweight=qweight, qzeros=qzeros, scales=scales.T, g_idx=groups)
     return tensors, {"quantization_config": config}, dense
 
 
-def awq(layer="a", n=24, k=128, group_size=64):
-    codes, scales, zeros, _, dense = _random(n, k, 4, group_size, False, False, np.float16, 0)
+def awq(layer="a", n=24, k=128, group_size=64, symmetric=False):
+    codes, scales, zeros, _, dense = _random(n, k, 4, group_size, symmetric, False, np.float16, 0)
     order = (np.arange(0, n, 8)[:, None] + [0, 2, 4, 6, 1, 3, 5, 7]).ravel()
     qweight, qzeros = words(codes[order].T, 4), words(zeros[order].T, 4)
     config = {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": group_size}
     tensors = _named(layer, qweight=qweight, qzeros=qzeros, scales=scales.T)
-    return tensors, {"quantization_config": config | {"zero_point": True}}, dense
+    return tensors, {"quantization_config": config | {"zero_point": not symmetric}}, dense
+
+
+def quark(pack_method, signed):
+    """AWQ's tensors, with codes that gather round the zero point as trained ones do."""
+    random = np.random.default_rng(0)
+    zeros, scales = random.integers(7, 9, (16, 1)), random.random((16, 1)).astype(np.float16)
+    codes = np.rint(random.normal(zeros, 2.9, (16, 128))).clip(0, 15).astype(int)
+    order = np.arange(16).reshape(2, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].ravel()
+    order = order if pack_method == "reorder" else np.arange(16)
+    qweight, qzeros = (words((a[order].T - 8 * signed) % 16, 4) for a in (codes, zeros))
+    config = {"quant_method": "awq", "bits": 4, "group_size": 128, "pack_method": pack_method}
+    dense = (codes - zeros).astype(np.float32) * scales
+    tensors = _named("a", qweight=qweight, qzeros=qzeros, scales=scales.T)
+    return tensors, {"quantization_config": config}, dense
+
+
+def auto_round(layer="a", packing="auto_round", bits=4, group_size=32):
+    sym = packing.endswith("auto_gptq")
+    if "awq" in packing:
+        tensors, _, dense = awq(layer, group_size=group_size)
+    else:
+        variant = "gptq" if sym else "gptq_v2"
+        tensors, _, dense = gptq(layer, bits=bits, group_size=group_size, sym=sym, variant=variant)
+        del tensors[f"{layer}.g_idx"]
+    config = {"quant_method": "auto-round", "packing_format": packing, "data_type": "int"}
+    config |= {"bits": bits, "group_size": group_size, "sym": sym}
+    return tensors, {"quantization_config": config}, dense
 
 
 def compressed(layer="a", n=21, k=100, bits=4, group_size=32, symmetric=False, shuffled=False):

@@ -128,12 +128,12 @@ def each_plan(w, x, wanted=None, **changes):
         choose.assert_called_with(work, stored.gpu.facts)
 
 
-def check(y, x, dense, bias=0.0):
+def check(y, x, dense, bias=0.0, alike=1):
     """Each element against its own bound, and the promised SNR where there are enough of them.
 
     The roundings of a sum's terms are independent, so they grow as the root of the sum of the
     terms' squares. Three roundings of that root are about seven standard deviations, and only
-    1% of a typical result in bfloat16, whatever K is.
+    1% of a typical result in bfloat16, whatever K is. Up to `alike` terms may be equal.
     """
     y, x = to_numpy(y), to_numpy(x)
     assert (y.shape, y.dtype) == ((*x.shape[:-1], len(dense)), x.dtype)
@@ -143,7 +143,7 @@ def check(y, x, dense, bias=0.0):
     error = np.abs(y.astype(np.float64) - expected)
     # A weight near 0 can be the difference of a large code and a large zero.
     sizes = np.abs(dense) + np.abs(dense).max() / 64
-    terms = np.minimum(3 * np.sqrt(x**2 @ sizes.T**2), np.abs(x) @ sizes.T)
+    terms = np.minimum(3 * np.sqrt(alike * x**2 @ sizes.T**2), np.abs(x) @ sizes.T)
     bound = rounding * (terms + np.abs(expected)) + (2.0**-24 if y.dtype == FLOAT16 else 0)
     wrong = ~(error <= bound)
     assert not wrong.any(), f"{wrong.sum()} of {y.size} results are out of bounds"

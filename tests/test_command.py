@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -123,18 +124,36 @@ def test_quantize(library, tmp_path, capsys, monkeypatch):
         ("quantize . out --format q3_k", "invalid choice: 'q3_k'"),
         ("quantize . missing/out --format int4", "'missing' does not exist"),
         ("quantize . model.safetensors --format int4", "a file of the input"),
+        ("quantize . config.json --format int4", "a file of the input"),
+        ("quantize model.safetensors quantize_config.json --format int4", "a file of the input"),
+        ("quantize . tokenizer.model --format int4", "a file of the input"),
+        ("quantize . out.gguf --format int4", "writes no GGUF"),
+        ("quantize . out/ --format int4", "is the folder"),
+        (f"quantize . {os.devnull} --format int4", "a device"),
         ("quantize . out --format int4", "'b' cannot be quantized: dense holds inf"),
     ],
 )
 def test_errors_are_one_line(tmp_path, capsys, monkeypatch, arguments, message):
-    monkeypatch.chdir(
-        write(tmp_path, {"a": gaussian((2, 8)), "b": gaussian((2, 8)) + float("inf")})
-    )
+    tensors = {"a": gaussian((2, 8)), "b": gaussian((2, 8)) + float("inf")}
+    monkeypatch.chdir(write(tmp_path, tensors, {"layers": 1}))
+    Path("tokenizer.model").write_text("words")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(SystemExit) as ending:
         sys.exit(main(arguments.split()))
     (line,) = capsys.readouterr().err.splitlines()
     assert (bool(ending.value.code), message in line) == (True, True)
-    assert os.listdir() == ["model.safetensors"]
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_sigterm_leaves_no_partial_file(tmp_path):
+    source = write(tmp_path / "in", {f"{i}.weight": gaussian((256, 1024)) for i in range(60)})
+    (folder := tmp_path / "out").mkdir()
+    command = ["-m", "cuqmv", "quantize", source, folder / "m", "--format=q4_k", "--device=cpu"]
+    with subprocess.Popen([sys.executable, *command], cwd=ROOT) as process:
+        while not any(folder.glob("*/*")) and process.poll() is None:
+            time.sleep(0.01)
+        process.terminate()
+    assert (process.returncode, list(folder.iterdir())) == (143, [])
 
 
 def test_info(library, capsys, monkeypatch):

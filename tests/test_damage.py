@@ -1,6 +1,7 @@
 """Damaged files get a CheckpointError, soon, and without a large allocation."""
 
 import json
+import os
 import pickle
 import random
 import re
@@ -13,7 +14,7 @@ import pytest
 
 import cuqmv
 from tests import gguf_files
-from tests.checkpoint_files import compressed, gptq, hqq, mlx, safetensors, write
+from tests.checkpoint_files import auto_round, awq, compressed, gptq, hqq, mlx, safetensors, write
 from tests.support import gaussian
 
 TENSORS = {"a": gaussian((2, 3)), "b": gaussian(4)}
@@ -60,6 +61,8 @@ DAMAGED = {
     "shape of up to": {"model.safetensors": edited(shape=[0, 2**70])},
     r"\[-2, -3\]": {"model.safetensors": edited(shape=[-2, -3])},
     "inside another": {"model.safetensors": edited(data_offsets=[4, 28])},
+    "8 bytes belong to no tensor": {"model.safetensors": GOOD[:-16] + GOOD[-24:]},
+    "24 bytes belong to no tensor": {"m.safetensors": safetensors(TENSORS, lambda h: h.pop("a"))},
     "reaches byte": {"model.safetensors": edited(data_offsets=[2**50, 2**50 + 24])},
     "'F8_E4M3', which is not supported": {"model.safetensors": edited(dtype="F8_E4M3")},
     "config.json.*JSON is damaged": {"model.safetensors": GOOD, "config.json": b"{,"},
@@ -72,7 +75,7 @@ DAMAGED = {
     "gone.safetensors.*cannot read": {INDEX: index("x", "gone.safetensors"), "x": GOOD},
     "00002-of-00002.*cannot read": {"m-00001-of-00002.safetensors": GOOD},
     "puts 'c' in 'x', which lacks it": {INDEX: index("x", "x", "x"), "x": GOOD},
-    "is also in 'x'": {INDEX: index("x", "y"), "x": GOOD, "y": GOOD},
+    "is also in 'x'": {INDEX: b'{"weight_map": {"a": "x", "c": "y"}}', "x": GOOD, "y": GOOD},
     r"'../outside', which is outside": {INDEX: index("../outside"), "../outside": GOOD},
     "'/outside', which is outside": {INDEX: index("/outside")},
     r"'..\\\\outside', which is outside": {INDEX: index("..\\outside")},
@@ -91,6 +94,19 @@ def test_damaged_folders(message, tmp_path):
         (folder / name).write_bytes(content)
     with within_limits(), pytest.raises(cuqmv.CheckpointError, match=message):
         dict(cuqmv.load(folder, device="cpu"))
+
+
+@pytest.mark.parametrize("how", ["renamed over", "written in place"])
+def test_a_file_replaced_by_one_of_the_same_size_and_time(how, tmp_path):
+    (path := tmp_path / "model.safetensors").write_bytes(GOOD)
+    model, before = cuqmv.load(path, device="cpu"), path.stat()
+    time.sleep(0.05)  # Files' clocks tick slowly.
+    new = path if how == "written in place" else tmp_path / "new"
+    new.write_bytes(safetensors({name: -array for name, array in TENSORS.items()}))
+    os.utime(new, ns=(before.st_atime_ns, before.st_mtime_ns))
+    new.replace(path)
+    with pytest.raises(cuqmv.CheckpointError, match="has changed since"):
+        model["a"]
 
 
 def mutations(good, count, reach):
@@ -150,7 +166,7 @@ def test_fuzzing_safetensors(tool, tmp_path):
     )
 
 
-@pytest.mark.parametrize("tool", [gptq, compressed, mlx])
+@pytest.mark.parametrize("tool", [gptq, awq, auto_round, compressed, mlx])
 def test_any_value_in_any_place_of_a_config(tool, tmp_path):
     tensors, config, _ = tool()
 

@@ -95,6 +95,41 @@ def test_damaged_split_models(tmp_path):
     refused(first.rename(tmp_path / "renamed.gguf"), "must keep a name like")
 
 
+def sizes(*values):
+    return struct.pack(f"<IIQ{len(values)}i", files.ARRAY, files.I32, len(values), *values)
+
+
+def test_tensors_that_a_converter_folded(tmp_path):
+    floats, (folded, dense) = gaussian((4, 2, 1, 8, 8)), q8_0("q", 2, 256)
+    tensors = [("f", (2, 256), files.F32, floats.tobytes()), folded]
+    tensors += [q8_0(name, 2, 256)[0] for name in ("crossing", "wrong")]
+    tensors.append(("five axes", floats.shape, files.F32, floats.tobytes()))
+    shapes = {"f": floats.shape, "q": (8, 64), "crossing": (32, 16), "wrong": (8, 32)}
+    keys = [(f"comfy.gguf.orig_shape.{name}", sizes(*shape)) for name, shape in shapes.items()]
+    model = load_bytes(tmp_path, gguf(tensors, keys))
+    for name in "f", "five axes":
+        np.testing.assert_array_equal(model[name], floats, strict=True)
+    np.testing.assert_array_equal(cuqmv.dequantize(model["q"]), dense.reshape(8, 64))
+    for name, message in ("crossing", "blocks cross rows"), ("wrong", r"says \[8, 32\]"):
+        with pytest.raises(cuqmv.CheckpointError, match=message):
+            model[name]
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "kind"),
+    [
+        ("mmproj-F16.gguf", "general.name", "x"),
+        ("a-vision.gguf", "general.architecture", "clip"),
+        ("imatrix.gguf", "general.type", "imatrix"),
+    ],
+)
+def test_a_companion_beside_the_only_model(tmp_path, name, key, kind):
+    (tmp_path / name).write_bytes(gguf(keys=[(key, struct.pack("<I", 8) + string(kind))]))
+    assert not cuqmv.load(tmp_path, device="cpu")
+    write_split(tmp_path, [[], [TENSOR]], "tiny")
+    assert list(cuqmv.load(tmp_path, device="cpu")) == ["w"]
+
+
 DAMAGED = {
     "starts with b''": b"",
     "starts with b'PK": b"PK\x03\x04" + bytes(40),
@@ -109,7 +144,10 @@ DAMAGED = {
     "key 'a' appears twice": gguf(keys=[("a", words())] * 2),
     "alignment is 0": gguf(keys=[("general.alignment", number(files.U32, 0))]),
     "alignment is 'x'": gguf(keys=[("general.alignment", struct.pack("<I", 8) + string("x"))]),
-    "5 dimensions": gguf([("w", (1,) * 5, files.F32, bytes(4))]),
+    "9 dimensions": gguf([("w", (1,) * 9, files.F32, bytes(4))]),
+    "values in 'w'": gguf([("w", (2**30, 2**30, 2**30, 0), files.F32, b"")]),
+    "64 bytes follow its last tensor": GOOD[:-64] + GOOD[-128:],
+    "4096 bytes follow": gguf([("w", (1, 256), files.Q3_K, bytes(110 + 4096))]),
     "along an axis": gguf([("w", (2**62, 0), files.F32, b"")]),
     "a multiple of 32": gguf([("w", (1, 33), files.Q8_0, bytes(68))]),
     "has offset 3": gguf([(*TENSOR, 3)]),

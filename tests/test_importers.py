@@ -9,7 +9,7 @@ import pytest
 import cuqmv
 from cuqmv._arrays import FLOAT16, to_numpy
 from tests import checkpoint_files as files
-from tests.checkpoint_files import awq, compressed, gptq, hqq, mlx, write
+from tests.checkpoint_files import auto_round, awq, compressed, gptq, hqq, mlx, quark, write
 from tests.support import BFLOAT16, check, gaussian, multiply
 
 VARIANTS = {
@@ -21,7 +21,16 @@ VARIANTS = {
     "gptq short last group, act-order": lambda: gptq(k=200, group_size=64, desc_act=True),
     "gptq groups of 1024": lambda: gptq(k=1536, group_size=1024, desc_act=True),
     "gptq one long group": lambda: gptq(group_size=1024),
+    "gptq zeros that wrap code by code": lambda: gptq(quantizer="auto_gptq:0.7.1"),
+    "gptq 8-bit zeros that wrap code by code": lambda: gptq(n=512, bits=8, quantizer="optimum:1"),
+    "auto-round": auto_round,
+    "auto-round as gptq": lambda: auto_round(packing="auto_round:auto_gptq", bits=8),
+    "auto-round as gptqmodel": lambda: auto_round(packing="auto_round:gptqmodel"),
+    "auto-round as awq": lambda: auto_round(packing="auto_round:auto_awq"),
     "awq": awq,
+    "awq symmetric": lambda: awq(symmetric=True),
+    "awq from quark": lambda: quark("reorder", signed=False),
+    "awq from quark, in plain order": lambda: quark("order", signed=False),
     "awq in slices": lambda: awq(n=1000, k=1408, group_size=128),
     "compressed-tensors short last group": compressed,
     "compressed-tensors by channel": lambda: compressed(bits=8, group_size=-1, symmetric=True),
@@ -61,23 +70,6 @@ def test_gptq_may_leave_out_what_follows_from_its_settings(tmp_path):
     settings = {k: config["quantization_config"][k] for k in ("bits", "group_size", "sym")}
     (write(tmp_path, tensors) / "quantize_config.json").write_text(json.dumps(settings))
     assert_weight(cuqmv.load(tmp_path, device="cpu")["a.weight"], dense)
-
-
-@pytest.mark.parametrize("tool", [gptq, compressed, mlx])
-def test_settings_that_differ_by_layer(tool, tmp_path):
-    first, config, dense = tool("layers.0.up")
-    second, other, other_dense = tool("layers.1.up", bits=8, group_size=16)
-    settings, changes = (next(iter(c.values())) for c in (config, other))
-    if tool is gptq:
-        settings["dynamic"] = {r"+:.*\.1\..*": {"bits": 8, "group_size": 16}, "-:head": {}}
-    elif tool is mlx:
-        settings |= {"layers.1.up": changes, "head": False}
-    else:
-        group = changes["config_groups"]["group_0"] | {"targets": [r"re:.*\.(1|2)\.up$"]}
-        settings["config_groups"]["group_1"] = group
-    model = cuqmv.load(write(tmp_path, first | second, config), device="cpu")
-    assert_weight(model["layers.0.up.weight"], dense)
-    assert_weight(model["layers.1.up.weight"], other_dense)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -121,16 +113,6 @@ def test_a_folder_with_a_gguf(tmp_path, data):
     assert "blk.0.attn_q.weight" in cuqmv.load(tmp_path, device="cpu")
 
 
-def test_floats_are_quantized_and_fused_on_request(tmp_path):
-    shapes = {"q_proj": (8, 256), "k_proj": (4, 256), "v_proj": (4, 256), "o_proj": (8, 96)}
-    shapes |= {"odd": (8, 50), "norm": (256,), "mlp.gate": (4, 256)}
-    tensors = {f"m.{name}.weight": gaussian(shape, BFLOAT16) for name, shape in shapes.items()}
-    model = cuqmv.load(write(tmp_path, tensors), device="cpu", fuse=True, format="Q4_K")
-    assert [part.format for part in model["m.qkv_proj.weight"].parts] == ["q4_k"] * 3
-    assert [model[f"m.{name}.weight"].format for name in ("o_proj", "odd")] == ["q5_0", "int5"]
-    assert [model[f"m.{name}.weight"].dtype for name in ("norm", "mlp.gate")] == [BFLOAT16] * 2
-
-
 def scheme(settings):
     return settings["config_groups"]["group_0"]
 
@@ -170,6 +152,12 @@ REFUSED = {
     "version is 'gemv'": (awq, lambda s, t: s.update(version="gemv")),
     "version is 'Marlin'": (awq, lambda s, t: s.update(version="Marlin")),
     "zero_point is False": (awq, lambda s, t: s.update(zero_point=False)),
+    "may hold signed codes": (lambda: quark("reorder", signed=True), None),
+    "pack_method is 'other'": (awq, lambda s, t: s.update(pack_method="other")),
+    "packing_format is missing": (auto_round, lambda s, t: s.pop("packing_format")),
+    "packing_format is 'fp8'": (auto_round, lambda s, t: s.update(packing_format="fp8")),
+    "data_type is 'mx_fp'": (auto_round, lambda s, t: s.update(data_type="mx_fp")),
+    "act_bits is below 16": (auto_round, lambda s, t: s.update(act_bits=8)),
     "with version 'gemm'": (awq, lambda s, t: t.update({"a.qweight": t["a.qweight"].T})),
     "'float-quantized'": (compressed, lambda s, t: s.update(format="float-quantized")),
     "input_activations": (compressed, lambda s, t: scheme(s).update(input_activations={})),
@@ -193,34 +181,6 @@ def test_refused_by_name(message, tmp_path):
         change(next(iter(config.values())), tensors)
     with pytest.raises(cuqmv.CheckpointError, match=message):
         dict(cuqmv.load(write(tmp_path, tensors, config), device="cpu"))
-
-
-def with_pattern(pattern, folder):
-    tensors, config, _ = gptq("model.layers.12.mlp.experts.7.up_proj", bits=8)
-    config["quantization_config"] |= {"bits": 4, "dynamic": {pattern: {"bits": 8}}}
-    return cuqmv.load(write(folder, tensors, config), device="cpu")
-
-
-@pytest.mark.parametrize(
-    "pattern",
-    [
-        r".*\.layers\.\d+\.mlp\.experts\.\d+\.(?:gate|up|down)_proj.*",
-        rf".*?\.({'|'.join(map(str, range(80)))})\..*(gate|up)_proj.*",
-        "|".join(f".*layers.{i}.*up.*" for i in range(20)),
-        r"(?i)(.*q.*|.*k.*|.*UP.*)[*+(]?",
-    ],
-)
-def test_patterns_as_people_write_them(pattern, tmp_path):
-    assert [w.format for w in with_pattern(pattern, tmp_path).values()] == ["int8"]
-
-
-@pytest.mark.parametrize(
-    "pattern",
-    ["(.+)+!", "(?x)(.+) +!", ".*" * 5, "(.*.*|!)" * 9 + "!", "(.|.|.|.|.|.|.|.)" * 12 + "!"],
-)
-def test_patterns_that_could_take_for_ever(pattern, tmp_path):
-    with pytest.raises(cuqmv.CheckpointError, match="too long to match"):
-        with_pattern(pattern, tmp_path)
 
 
 @pytest.mark.parametrize("place", ["compression_config", "text_config.quantization_config"])
@@ -253,10 +213,48 @@ def test_two_configs_that_disagree(tmp_path):
         cuqmv.load(tmp_path)
 
 
-def test_one_unsupported_layer_leaves_the_others(tmp_path):
-    (good, config, dense), (bad, changes, _) = mlx("a"), mlx("b", bits=3)
-    config["quantization"]["b"] = changes["quantization"]
-    model = cuqmv.load(write(tmp_path, good | bad, config), device="cpu")
-    assert_weight(model["a.weight"], dense)
-    with pytest.raises(cuqmv.CheckpointError, match="'b' has 3 bits"):
-        model["b.weight"]
+def test_gptqmodel_may_sign_either_config(tmp_path):
+    tensors, config, dense = gptq()
+    signed = dict(config["quantization_config"])
+    config["quantization_config"]["meta"] = {"quantizer": "optimum:2.0"}
+    (write(tmp_path, tensors, config) / "quantize_config.json").write_text(json.dumps(signed))
+    assert_weight(cuqmv.load(tmp_path, device="cpu")["a.weight"], dense)
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_early_compressed_tensors(symmetric, tmp_path):
+    tensors, config, dense = compressed(n=4, k=64, symmetric=True)
+    zeros = np.int8([[0, 0]] * 4 if symmetric else [[-8, 7], [0, 1], [-1, 3], [2, 2]])
+    tensors |= {"a.weight_zero_point": zeros, "a.weight_g_idx": np.full(64, -1, np.int32)}
+    scheme(config["quantization_config"])["weights"]["symmetric"] = symmetric
+    dense = dense - (zeros * tensors["a.weight_scale"].astype(np.float32)).repeat(32, 1)
+    assert_weight(cuqmv.load(write(tmp_path, tensors, config), device="cpu")["a.weight"], dense)
+
+
+def write_shards(folder, shards, listed, config):
+    for name, tensors in shards.items():
+        (folder / name).write_bytes(files.safetensors(tensors))
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": listed}))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_an_index_that_was_copied_from_the_float_model(count, tmp_path):
+    (a, config, dense), (b, _, _) = mlx("a"), mlx("b")
+    names = [f"model-0000{i}-of-00002.safetensors" for i in (1, 2)]
+    shards = {"model.safetensors": a | b} if count == 1 else dict(zip(names, (b, a), strict=True))
+    write_shards(tmp_path, shards, {"a.weight": "model-00001-of-00009.safetensors"}, config)
+    for path in tmp_path, tmp_path / "model.safetensors.index.json":
+        assert_weight(cuqmv.load(path, device="cpu")["a.weight"], dense)
+
+
+@pytest.mark.parametrize("overlay", ["a.safetensors", "z.safetensors"])
+def test_the_index_says_which_tensors_count(overlay, tmp_path):
+    (old, _, _), (new, config, dense) = gptq("o", seed=1), gptq("o", seed=2)
+    other, _, other_dense = gptq("q")
+    shards = {"base.safetensors": old | other | {"o.weight": gaussian((2, 2))}, overlay: new}
+    listed = dict.fromkeys(other, "base.safetensors") | dict.fromkeys(new, overlay)
+    write_shards(tmp_path, shards, dict(sorted(listed.items(), key=lambda item: item[1])), config)
+    model = cuqmv.load(tmp_path, device="cpu")
+    assert_weight(model["o.weight"], dense)
+    assert_weight(model["q.weight"], other_dense)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -17,7 +18,10 @@ def entries(data):
     manifest = json.loads((data / "checkpoints" / "manifest.json").read_text())
     found = [entry for entry in manifest if not entry["path"].endswith(".onnx")]
     assert len(found) >= 133
-    return found
+    more = json.loads((data / "checkpoints" / "more" / "manifest.json").read_text())
+    rounded = [e for e in more if e["path"].startswith("autoround") and e["bits"] == 4]
+    assert len({entry["packing_format"] for entry in rounded}) == 3
+    return found + [e | {key: f"more/{e[key]}" for key in ("path", "expected")} for e in rounded]
 
 
 def load(data, entry, device):
@@ -40,6 +44,20 @@ def test_weights_bit_for_bit(device, data, entries):
             w = cuqmv.dequantize(w)
         digest = hashlib.sha256(to_numpy(w).astype(FLOAT32) + 0.0).hexdigest()
         assert digest == entry["w_sha256"], entry["tensor"]
+
+
+def test_other_formats_never_come_as_plain_numbers(data, tmp_path):
+    """With their settings or without them."""
+    folder = data / "checkpoints" / "more"
+    for entry in json.loads((folder / "manifest.json").read_text()):
+        if entry["format"] == "gguf" or entry["path"].startswith("autoround"):
+            continue
+        (bare := tmp_path / entry["path"]).mkdir(exist_ok=True)
+        shutil.copyfile(folder / entry["path"] / "model.safetensors", bare / "model.safetensors")
+        name = f"{entry['key']}_blocks" if "key" in entry else f"{entry['tensor']}.weight"
+        for path in folder / entry["path"], bare:
+            with pytest.raises(cuqmv.CheckpointError):
+                cuqmv.load(path, device="cpu")[name]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -123,6 +123,8 @@ def test_a_failure_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
         ("m", {"__metadata__": gaussian(1)}, ValueError, "keeps for itself"),
         ("m", {"a": np.array(["text"])}, TypeError, "'a' is <U4"),
         (".", {}, ValueError, "path is the folder"),
+        ("m.GGUF", {}, ValueError, "writes no GGUF"),
+        (os.devnull, {}, ValueError, "a device, pipe or socket"),
         ("gone/m", {}, FileNotFoundError, "gone' does not exist"),
     ],
 )
@@ -130,6 +132,18 @@ def test_bad_arguments(tmp_path, name, mapping, error, message):
     with pytest.raises(error, match=message):
         cuqmv.save(tmp_path / name, mapping)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["m.gguf", "m.json", "m.bin"])
+def test_a_file_opens_by_its_content(tmp_path, name):
+    (tmp_path / name).write_bytes(VERSION_1.read_bytes())
+    assert list(cuqmv.load(tmp_path / name, device="cpu")) == list(cuqmv.load(VERSION_1))
+
+
+def test_a_header_beyond_the_limits_of_other_files(tmp_path):
+    w = cuqmv.quantize(gaussian((1, 256)), "q4_k")
+    cuqmv.save(tmp_path / "m", {f"experts.{i}.weight": w for i in range(44_718)})
+    assert contents(cuqmv.load(tmp_path / "m", device="cpu")["experts.44717.weight"]) == contents(w)
 
 
 def test_a_torch_model_comes_back(tmp_path):

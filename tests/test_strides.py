@@ -26,7 +26,8 @@ def test_broadcast_x(device, dtype, shape):
     w, dense = quantized(35, 296, "int4", device)
     x = gaussian(shape, dtype)
     y = cuqmv.linear(device.xp.broadcast_to(device.upload(x), (19, 296)), w)
-    check(y, np.broadcast_to(x, (19, 296)), dense)
+    # Where x is constant along K, a group's 128 terms have only 16 values.
+    check(y, np.broadcast_to(x, (19, 296)), dense, alike=8 if shape[-1] == 1 else 1)
 
 
 @pytest.mark.parametrize("tokens", [1, 19])

@@ -2,15 +2,16 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from cuqmv._checkpoints import gguf, safetensors, saved, tools
-from cuqmv._checkpoints.checkpoint import Checkpoint
-from cuqmv._checkpoints.files import CheckpointError
-from cuqmv._checkpoints.finding import find_files, kind_of
+from cuqmv._checkpoints.checkpoint import Checkpoint, Entry
+from cuqmv._checkpoints.files import CheckpointError, File
+from cuqmv._checkpoints.finding import find_beside, find_files, kind_of
 from cuqmv._checkpoints.fusing import fuse_entries
 from cuqmv._checkpoints.quantizing import quantized_entries
 from cuqmv._checkpoints.saving import save
-from cuqmv._checkpoints.settings import read_config
+from cuqmv._checkpoints.settings import Folder
 from cuqmv._devices import resolve
 
 __all__ = ["CheckpointError", "load", "save"]
@@ -26,8 +27,8 @@ def load(
     """Open a model as a mapping from names to tensors.
 
     `path` is a GGUF file or any part of a split one, a safetensors file, an index of shards, or a
-    folder. safetensors may be from `save`, GPTQ, AWQ, compressed-tensors, MLX or HQQ, or plain; a
-    quantized layer is then `<layer>.weight`.
+    folder. safetensors may be from `save`, GPTQ, AWQ, AutoRound, compressed-tensors, MLX or HQQ, or
+    plain; a quantized layer is then `<layer>.weight`.
 
     Each look-up reads the file and gives a new QuantizedWeight, or an array for a float tensor,
     on `device`: 'cpu', 'cuda', 'cuda:1', or None for the current GPU if there is one. The keys of a
@@ -37,29 +38,40 @@ def load(
     With `fuse`, each layer's Q, K and V come as one FusedWeight in place of their parts, named
     `attn_qkv.weight` or `qkv_proj.weight`, and its gate and up as `ffn_gate_up.weight` or
     `gate_up_proj.weight`. Their biases come as a tuple, under the same name with `.bias`.
+    Cross-attention is not fused.
 
-    With a `format`, float matrices are quantized as they are looked up.
+    With a `format`, the float matrices of linear layers and embeddings are quantized as they are
+    looked up. Each comes as (N, K), even if the file holds it as (K, N), as GPT-2's does.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path is {path!r}; it must be a string or a path")
     target = resolve(device)
-    files = find_files(Path(path).absolute())
-    first, kind = files[0], kind_of(files[0])
-    if kind == "gguf":
-        metadata, entries, files = gguf.read(first)
-    else:
-        header, tensors = (
-            safetensors.read_index(first) if kind == "index" else safetensors.read_files(files)
-        )
-        files += {tensor.file for tensor in tensors.values()}
-        if saved.VERSION_KEY in header:
-            metadata, entries = saved.read(first, header, tensors)
-            if not metadata and (beside := read_config(first.path.parent, "config.json")):
-                metadata = dict(beside.as_written)
-        else:
-            config, entries = tools.read(first.path.parent, tensors)
-            metadata = header | config
+    metadata, entries, files = _read(find_files(Path(path).absolute()))
     if format is not None:
-        entries |= quantized_entries(entries, format)
-    entries = fuse_entries(entries) if fuse else entries
+        entries |= quantized_entries(entries, metadata, format)
+    entries = fuse_entries(entries, metadata) if fuse else entries
     return Checkpoint(metadata, entries, target, {file.path for file in files})
+
+
+def _read(files: list[File]) -> tuple[dict[str, Any], dict[str, Entry], list[File]]:
+    """The metadata, the entries, and every file that they come from."""
+    first, kind, index = files[0], kind_of(files[0]), None
+    if kind == "gguf":
+        return gguf.read(first)
+    if kind == "index":
+        index = safetensors.read_index(first)
+        paths = dict.fromkeys(index.shards.values())
+        # Converters copy the index of the model that they started from.
+        if not any(map(os.path.lexists, paths)) and (files := find_beside(first)):
+            index = None
+        else:
+            files = [File(path) for path in paths]
+    header, tensors = safetensors.read_files(files, index)
+    folder = Folder(first.path.parent)
+    if saved.VERSION_KEY in header:
+        metadata, entries = saved.read(first, header, tensors)
+        metadata = metadata or folder.config()
+    else:
+        entries = tools.read(folder, tensors)
+        metadata = header | folder.config()
+    return metadata, entries, [first, *files, *folder.files]

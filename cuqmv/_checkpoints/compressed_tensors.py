@@ -1,61 +1,59 @@
 """compressed-tensors checkpoints in the pack-quantized format."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Collection, Iterable, Iterator
 
+from cuqmv._arrays import Array
 from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._checkpoints.files import quoted
-from cuqmv._checkpoints.layers import SCALES, WORDS, Layer, Parts, layers_with, unpack, words_for
+from cuqmv._checkpoints.layers import SCALES, WORDS, Importer, Layer, Parts, unpack, words_for
+from cuqmv._checkpoints.rules import Rules
 from cuqmv._checkpoints.safetensors import Tensor
 from cuqmv._checkpoints.settings import Settings
 from cuqmv._devices import CPU, Device
 from cuqmv._formats import WHOLE_ROW
 
 
-def read(settings: Settings, tensors: dict[str, Tensor]) -> dict[str, Entry]:
+def importer(settings: Settings, names: Collection[str]) -> Importer:
     settings.choice("format", ["pack-quantized", "mixed-precision"])
     settings.section("sparsity_config").choice("format", ["dense"], "dense")
     if settings.get("transform_config", dict, {}):
-        raise settings.file.error("it has a transform_config, which is not supported")
+        raise settings.unsupported("it has a transform_config, which is not supported")
     schemes: dict[str, Settings] = {}
     for group in settings.get("config_groups", dict).values():
         scheme = Settings(settings.file, {}).overridden(group)
-        weights = _check_scheme(scheme)
-        schemes |= dict.fromkeys(scheme.names("targets"), weights)
+        schemes |= dict.fromkeys(scheme.names("targets"), scheme)
+    targeted = Rules(settings.file, ((p, schemes[t]) for p, t in _patterns(schemes)), names)
+    ignored = Rules(settings.file, _patterns(settings.names("ignore")), names)
 
-    ignored, targeted = _matcher(settings, settings.names("ignore")), _matcher(settings, [*schemes])
-    entries = {}
-    for layer in layers_with(tensors, "weight_packed"):
-        if name := ignored(layer.name):
-            raise layer.error(f"is quantized, but 'ignore' lists {quoted(name)}")
+    def candidates(layer: Layer) -> Iterator[Settings]:
+        if target := ignored.first(layer.name):
+            raise layer.error(f"is quantized, but 'ignore' lists {quoted(target)}")
         # A file does not say which class a layer has, but only these two can be packed.
         classes = ["Embedding", "Linear"] if "embed" in layer.name else ["Linear", "Embedding"]
-        target = targeted(layer.name) or next((c for c in classes if c in schemes), None)
-        if target is None:
-            raise layer.error(f"is quantized, but is none of the targets {quoted([*schemes])}")
-        entries[layer.name] = _describe(layer, schemes[target])
-    return entries
+        return targeted.candidates(layer.name, next(filter(None, map(schemes.get, classes)), None))
+
+    return Importer("weight_packed", candidates, _describe)
 
 
-def _matcher(settings: Settings, targets: list[str]) -> Callable[[str], str | None]:
-    """Gives a layer's target: its name, or else the first pattern in the tool's order."""
-    names = set(targets)
-    patterns = {t: settings.pattern(t[3:]) for t in sorted(names) if t.startswith("re:")}
-    return lambda name: (
-        name if name in names else next((t for t, p in patterns.items() if p.match(name)), None)
-    )
+def _patterns(targets: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each with its target, in the tool's order: names, and then patterns."""
+    for target in sorted(targets, key=lambda target: (target.startswith("re:"), target)):
+        yield target[3:] if target.startswith("re:") else f"{re.escape(target)}$", target
 
 
 def _check_scheme(scheme: Settings) -> Settings:
     scheme.choice("format", ["pack-quantized"], "pack-quantized")
     for key in "input_activations", "output_activations":
         if key in scheme:
-            raise scheme.file.error(f"it has {key}; quantized activations are not supported")
+            raise scheme.unsupported(f"it has {key}; quantized activations are not supported")
     weights = scheme.section("weights")
     weights.choice("type", ["int"], "int")
     return weights
 
 
-def _describe(layer: Layer, weights: Settings) -> Entry:
+def _describe(layer: Layer, scheme: Settings) -> Entry:
+    weights = _check_scheme(scheme)
     bits, symmetric = weights.choice("num_bits", range(1, 9)), weights.get("symmetric", bool, True)
     usual = "group" if weights.get("group_size", int, WHOLE_ROW) != WHOLE_ROW else "channel"
     in_groups = weights.choice("strategy", ["group", "channel"], usual) == "group"
@@ -68,23 +66,37 @@ def _describe(layer: Layer, weights: Settings) -> Entry:
     layer.expect(packed, (n, words_for(k, bits)), said)
     layer.expect(scales, (n, groups), said)
     zeros = g_idx = None
-    if not symmetric:
-        zeros = layer.take("weight_zero_point", WORDS)
-        layer.expect(zeros, (words_for(n, bits), groups), said)
-    elif layer.has("weight_zero_point"):
-        raise layer.error("has a weight_zero_point, but the settings say symmetric")
+    if not symmetric or layer.has("weight_zero_point"):
+        zeros = layer.take("weight_zero_point", (*WORDS, "I8"))
+        layer.expect(zeros, (n if zeros.type == "I8" else words_for(n, bits), groups), said)
     order = str(weights.as_written.get("actorder")).lower()
-    if layer.has("weight_g_idx") or order in ("group", "dynamic", "true"):
+    is_shuffled = order in ("group", "dynamic", "true")
+    if layer.has("weight_g_idx") or is_shuffled:
         g_idx = layer.take("weight_g_idx", ("I32", "I64"), [1])
         layer.expect(g_idx, (k,), said)
 
     def read_parts(device: Device) -> Parts:
-        words = packed.read(device)
+        words, middle = packed.read(device), 1 << bits - 1
+        points = _read_zeros(zeros, bits, n, device) if zeros else None
+        if symmetric and points is not None and {int(points.min()), int(points.max())} != {middle}:
+            raise layer.error(
+                "has a weight_zero_point that is not 0, but the settings say symmetric"
+            )
+        of_columns = g_idx.read(CPU) if g_idx else None
+        if of_columns is not None and not is_shuffled and (of_columns == -1).all():
+            of_columns = None  # Early files keep the tool's placeholder.
         return Parts(
             lambda rows: unpack(words[rows], bits, k),
             scales.read(device),
-            unpack(zeros.read(device).T, bits, n).T if zeros else 1 << bits - 1,
-            groups=g_idx.read(CPU) if g_idx else None,
+            middle if points is None else points,
+            groups=of_columns,
         )
 
     return layer.entry((n, k), bits, group_size, read_parts)
+
+
+def _read_zeros(zeros: Tensor, bits: int, n: int, device: Device) -> Array:
+    """Packed like the codes, or in early files a signed byte for each scale."""
+    if zeros.type == "I8":
+        return zeros.read(device).astype("i2") + (1 << bits - 1)
+    return unpack(zeros.read(device).T, bits, n).T

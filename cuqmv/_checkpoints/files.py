@@ -17,6 +17,10 @@ class CheckpointError(ValueError):
     __module__ = "cuqmv"
 
 
+class UnsupportedError(CheckpointError):
+    """The file is sound."""
+
+
 def quoted(name: object) -> str:
     """Text from a file, made safe to print: on one line, short, and with no control codes."""
     text = repr(name)
@@ -29,12 +33,15 @@ class File:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self._status = path.stat()
+            is_file = stat.S_ISREG(path.stat().st_mode)
+            if is_file:  # Opening a pipe would wait for a writer.
+                with path.open("rb") as stream:
+                    self._identity = _identify(stream)
         except (OSError, ValueError) as error:
             raise self._unreadable(error) from error
-        if not stat.S_ISREG(self._status.st_mode):
+        if not is_file:
             raise self.error("it is a folder or a device, not a file")
-        self.size = self._status.st_size
+        self.size = self._identity[0]
 
     def error(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{str(self.path)!r}: {problem}")
@@ -43,10 +50,9 @@ class File:
     def open(self) -> Iterator[BufferedReader]:
         try:
             with self.path.open("rb") as stream:
-                now = os.fstat(stream.fileno())
-                if (now.st_size, now.st_mtime_ns) != (self.size, self._status.st_mtime_ns):
-                    raise self.error("the file has changed since it was opened; load it again")
+                self._check_unchanged(stream)
                 yield stream
+                self._check_unchanged(stream)
         except OSError as error:
             raise self._unreadable(error) from error
 
@@ -60,5 +66,19 @@ class File:
 
             return device.receive(size, fill)
 
+    def check_not_a_pointer(self, start: bytes) -> None:
+        if start.startswith(b"version https://git-lfs"):
+            raise self.error("it is a Git LFS pointer; fetch the file with 'git lfs pull'")
+
+    def _check_unchanged(self, stream: BufferedReader) -> None:
+        if _identify(stream) != self._identity:
+            raise self.error("the file has changed since it was opened; load it again")
+
     def _unreadable(self, error: Exception) -> CheckpointError:
         return self.error(f"cannot read the file ({getattr(error, 'strerror', None) or error})")
+
+
+def _identify(stream: BufferedReader) -> tuple[int, ...]:
+    """A copy can be given the old size and mtime, but not the old inode and ctime as well."""
+    status = os.fstat(stream.fileno())
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino

@@ -1,5 +1,7 @@
 """Finding the projections that share an input, by their usual names."""
 
+import re
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -15,15 +17,40 @@ _GROUPS = {
 }
 
 
-def fuse_entries(entries: dict[str, Entry]) -> dict[str, Entry]:
+# Attention whose Q reads another input than its K and V, by the name of a module above them.
+_RESAMPLER = re.compile(r"perceiver|resampler", re.IGNORECASE)  # Whatever they call theirs.
+_CROSS = re.compile(
+    r"cross|(encoder|src|source|memory|multihead|context)_?att|enc_?dec|\bx_?att|\battn2\b|pool"
+    r"|_to_(image|token)",
+    re.IGNORECASE,
+)
+# Models that add positions to the input of Q and K, but not to that of V.
+_POSITIONS_APART = re.compile(r"detr|table.transformer|mask2?former|oneformer|d_fine|^sam")
+
+
+def fuse_entries(entries: dict[str, Entry], metadata: Mapping[str, Any]) -> dict[str, Entry]:
     """Each group that can be fused, in place of its parts. The others stay as they are."""
     fused = dict(entries)
     for name in entries:
         for group, members in _GROUPS.items():
             layer = name.removesuffix(f"{members[0]}.weight")
-            if layer != name and layer[-1:] in ("", "."):
+            if layer == name or layer[-1:] not in ("", "."):
+                continue
+            if "qkv" not in group or _is_self_attention(layer, members[0], entries, metadata):
                 _fuse_group(fused, layer + group, [layer + member for member in members])
     return fused
+
+
+def _is_self_attention(
+    layer: str, query: str, entries: dict[str, Entry], metadata: Mapping[str, Any]
+) -> bool:
+    """Whether Q, K and V read one input. A block's second attention is taken to be cross."""
+    block, dot, own = layer[:-1].rpartition(".")
+    if _RESAMPLER.search(layer) or _POSITIONS_APART.search(str(metadata.get("model_type"))):
+        return False
+    if own in ("self_attn", "self_attention"):
+        return True
+    return not _CROSS.search(layer) and f"{block}{dot}self_attn.{query}.weight" not in entries
 
 
 def _fuse_group(entries: dict[str, Entry], group: str, members: list[str]) -> None:

@@ -3,25 +3,64 @@
 import math
 import re
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from cuqmv._arrays import Array, DType, named_dtype
+from cuqmv._arrays import Array, DType, Shape, named_dtype
 from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._checkpoints.files import File, quoted
 from cuqmv._checkpoints.ggml_blocks import take_apart
-from cuqmv._checkpoints.gguf_header import Tensor, read_header
+from cuqmv._checkpoints.gguf_header import MAX_RANK, Tensor, read_header
 from cuqmv._devices import Device
-from cuqmv._formats import GGML_FORMATS, Format, block_size
+from cuqmv._formats import GGML_FORMATS
 from cuqmv._plain import Plain
 from cuqmv._weight import QuantizedWeight, from_plain
 
-_QUANTIZED = {2: "q4_0", 3: "q4_1", 6: "q5_0", 7: "q5_1", 8: "q8_0"}
-_QUANTIZED |= {12: "q4_k", 13: "q5_k", 14: "q6_k"}
-_ARRAYS = {0: "f4", 1: "f2", 24: "i1", 25: "i2", 26: "i4", 27: "i8", 28: "f8", 30: "bfloat16"}
-_UNSUPPORTED = {9: "Q8_1", 10: "Q2_K", 11: "Q3_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS"}
-_UNSUPPORTED |= {18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS"}
-_UNSUPPORTED |= {29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0"}
 
+class _Type(NamedTuple):
+    name: str  # A format or a dtype. In capitals, it is not supported.
+    block_values: int
+    block_bytes: int
+
+
+_TYPES = {
+    0: _Type("float32", 1, 4),
+    1: _Type("float16", 1, 2),
+    2: _Type("q4_0", 32, 18),
+    3: _Type("q4_1", 32, 20),
+    6: _Type("q5_0", 32, 22),
+    7: _Type("q5_1", 32, 24),
+    8: _Type("q8_0", 32, 34),
+    9: _Type("Q8_1", 32, 40),
+    10: _Type("Q2_K", 256, 84),
+    11: _Type("Q3_K", 256, 110),
+    12: _Type("q4_k", 256, 144),
+    13: _Type("q5_k", 256, 176),
+    14: _Type("q6_k", 256, 210),
+    15: _Type("Q8_K", 256, 292),
+    16: _Type("IQ2_XXS", 256, 66),
+    17: _Type("IQ2_XS", 256, 74),
+    18: _Type("IQ3_XXS", 256, 98),
+    19: _Type("IQ1_S", 256, 50),
+    20: _Type("IQ4_NL", 32, 18),
+    21: _Type("IQ3_S", 256, 110),
+    22: _Type("IQ2_S", 256, 82),
+    23: _Type("IQ4_XS", 256, 136),
+    24: _Type("int8", 1, 1),
+    25: _Type("int16", 1, 2),
+    26: _Type("int32", 1, 4),
+    27: _Type("int64", 1, 8),
+    28: _Type("float64", 1, 8),
+    29: _Type("IQ1_M", 256, 56),
+    30: _Type("bfloat16", 1, 2),
+    34: _Type("TQ1_0", 256, 54),
+    35: _Type("TQ2_0", 256, 66),
+    39: _Type("MXFP4", 32, 17),
+    40: _Type("NVFP4", 64, 36),
+    41: _Type("Q1_0", 128, 18),
+}
+
+# ComfyUI's converter folds a tensor into rows of 256, and keeps its shape under this key.
+_TRUE_SHAPE = "comfy.gguf.orig_shape."
 _PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 
 
@@ -29,7 +68,7 @@ def read(given: File) -> tuple[dict[str, Any], dict[str, Entry], list[File]]:
     """The metadata, the entries, and the files of all parts."""
     parts = _read_parts(given)
     entries: dict[str, Entry] = {}
-    for file, _, tensors in parts:
+    for file, keys, tensors in parts:
         end = 0
         found = {}
         for tensor in sorted(tensors, key=lambda tensor: (tensor.start, math.prod(tensor.shape))):
@@ -38,13 +77,14 @@ def read(given: File) -> tuple[dict[str, Any], dict[str, Entry], list[File]]:
                 raise file.error(f"tensor {name} appears twice")
             if tensor.start < end:
                 raise file.error(f"tensor {name} starts at byte {tensor.start}, inside another")
-            found[tensor.name] = _describe(file, tensor)
+            found[tensor.name] = _describe(file, tensor, parts[0][1].get(_TRUE_SHAPE + tensor.name))
             end = tensor.start + found[tensor.name].size
             if end > file.size:
                 raise file.error(
                     f"tensor {name} reaches byte {end}, but the file has only {file.size}: "
                     "it is truncated or damaged"
                 )
+        _check_end(file, tensors, keys.get("general.alignment", 32))
         entries |= {tensor.name: found[tensor.name] for tensor in tensors}
 
     file, metadata, _ = parts[0]
@@ -80,38 +120,56 @@ def _read_parts(given: File) -> list[tuple[File, dict[str, Any], list[Tensor]]]:
     return parts
 
 
-def _describe(file: File, tensor: Tensor) -> Entry:
-    shape = tensor.shape
+def _check_end(file: File, tensors: list[Tensor], alignment: int) -> None:
+    """Bytes past the last tensor's padding are the only sign that the data have shifted."""
+    last = max(tensors, key=lambda tensor: (tensor.start, math.prod(tensor.shape)), default=None)
+    if last and last.type in _TYPES:
+        spare = file.size - last.start - _size(last.shape, _TYPES[last.type])
+        if spare > alignment:
+            raise file.error(
+                f"{spare} bytes follow its last tensor, where only padding may: "
+                "it is damaged, as by a badly resumed download"
+            )
 
-    def unsupported(type: str, size: int, reason: str) -> Entry:
-        return Entry.unsupported(
-            shape, type, size, file.error(f"tensor {quoted(tensor.name)} {reason}")
-        )
 
-    if tensor.type in _ARRAYS:
-        dtype = named_dtype(_ARRAYS[tensor.type])
-        size = math.prod(shape) * dtype.itemsize
-        return Entry(shape, dtype.name, size, False, partial(_read_array, file, tensor, dtype))
-    if tensor.type not in _QUANTIZED:
-        type = _UNSUPPORTED.get(tensor.type, f"number {tensor.type}")
-        supported = ", ".join(name.upper() for name in GGML_FORMATS)
-        return unsupported(type, 0, f"has type {type}; the supported ones are {supported}")
+def _size(shape: Shape, type: _Type) -> int:
+    return math.prod(shape) // type.block_values * type.block_bytes
 
-    format = GGML_FORMATS[_QUANTIZED[tensor.type]]
-    if not shape or shape[-1] % block_size(format):
-        raise file.error(
-            f"tensor {quoted(tensor.name)} has shape {shape}; "
-            f"{format.name.upper()} needs rows that are a multiple of {block_size(format)}"
-        )
-    size = math.prod(shape[:-1]) * _row_bytes(format, shape[-1])
+
+def _describe(file: File, tensor: Tensor, true_shape: Any) -> Entry:
+    type = _TYPES.get(tensor.type, _Type(f"NUMBER {tensor.type}", 1, 0))
+    name, shape, size = quoted(tensor.name), tensor.shape, _size(tensor.shape, type)
+
+    def unsupported(reason: str) -> Entry:
+        return Entry.unsupported(shape, type.name, size, file.error(f"tensor {name} {reason}"))
+
+    if type.name.isupper():
+        size, supported = 0, ", ".join(name.upper() for name in GGML_FORMATS)
+        return unsupported(f"has type {type.name}; the supported ones are {supported}")
+    rule = f"{type.name.upper()} needs rows that are a multiple of {type.block_values}"
+    if math.prod(shape[-1:]) % type.block_values:
+        raise file.error(f"tensor {name} has shape {shape}; {rule}")
+    if true_shape is not None:
+        if not _is_shape(true_shape) or math.prod(true_shape) != math.prod(shape):
+            return unsupported(f"has shape {shape}, but {_TRUE_SHAPE}* says {quoted(true_shape)}")
+        shape = tuple(true_shape)
+        tensor = tensor._replace(shape=shape)
+
+    if type.name not in GGML_FORMATS:
+        dtype = named_dtype(type.name)
+        return Entry(shape, type.name, size, False, partial(_read_array, file, tensor, dtype))
     if len(shape) not in (2, 3) or 0 in shape:
-        reason = f"has shape {shape}; a quantized one must be (N, K) or (E, N, K), and not empty"
-        return unsupported(format.name, size, reason)
-    return Entry(shape, format.name, size, True, partial(_read_weight, file, tensor, format))
+        return unsupported(
+            f"has shape {shape}; a quantized one must be (N, K) or (E, N, K), and not empty"
+        )
+    if shape[-1] % type.block_values:
+        return unsupported(f"has the true shape {shape}, so its blocks cross rows; {rule}")
+    return Entry(shape, type.name, size, True, partial(_read_weight, file, tensor, type))
 
 
-def _row_bytes(format: Format, k: int) -> int:
-    return sum(plane.row_bytes(k) for plane in format.planes)
+def _is_shape(value: Any) -> bool:
+    sizes = value if isinstance(value, list) else [None]
+    return len(sizes) <= MAX_RANK and all(type(size) is int and size > 0 for size in sizes)
 
 
 def _read_array(file: File, tensor: Tensor, dtype: DType, device: Device) -> Array:
@@ -119,14 +177,13 @@ def _read_array(file: File, tensor: Tensor, dtype: DType, device: Device) -> Arr
     return data.view(dtype).reshape(tensor.shape)
 
 
-def _read_weight(file: File, tensor: Tensor, format: Format, device: Device) -> QuantizedWeight:
-    row_bytes = _row_bytes(format, tensor.shape[-1])
+def _read_weight(file: File, tensor: Tensor, type: _Type, device: Device) -> QuantizedWeight:
+    format, row_bytes = GGML_FORMATS[type.name], _size(tensor.shape[-1:], type)
 
     def values(rows: slice) -> dict[str, Array]:
         data = file.read(
             tensor.start + rows.start * row_bytes, (rows.stop - rows.start) * row_bytes, device
         )
-        block_bytes = _row_bytes(format, block_size(format))
-        return take_apart(format, data.reshape(-1, row_bytes), block_bytes)
+        return take_apart(format, data.reshape(-1, row_bytes), type.block_bytes)
 
     return from_plain(Plain.build(format, tensor.shape, device.xp, values), device)

@@ -1,5 +1,9 @@
-"""The header of one GGUF file. Nothing in it is trusted."""
+"""The header of one GGUF file. Nothing in it is trusted.
 
+The gguf package is not used, since its reader takes seconds over a vocabulary.
+"""
+
+import math
 import mmap
 import struct
 from typing import Any, NamedTuple
@@ -12,7 +16,7 @@ MAX_ENTRIES = 1 << 16  # Tensors, keys, and nested arrays.
 MAX_VALUES = 3_000_000  # Items of all arrays together.
 MAX_HEADER_BYTES = 1 << 27
 MAX_NESTING = 8
-MAX_RANK = 4
+MAX_RANK = 8  # ggml has 4, but files of video models hold 3-D convolutions.
 
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -33,8 +37,7 @@ def read_header(file: File) -> tuple[dict[str, Any], list[Tensor]]:
 
 
 def _check_magic(file: File, start: bytes) -> None:
-    if start.startswith(b"version https://git-lfs"):
-        raise file.error("it is a Git LFS pointer, not the model; fetch that with 'git lfs pull'")
+    file.check_not_a_pointer(start)
     if not start.startswith(b"GGUF"):
         raise file.error(f"it starts with {start[:4]!r}; a GGUF file starts with b'GGUF'")
 
@@ -82,6 +85,7 @@ class _Parser:
         self.limit(rank, MAX_RANK, f"dimensions for tensor {quoted(name)}")
         *sizes, type, offset = self.unpack(f"{rank}QIQ")
         self.limit(max(sizes, default=0), 1 << 30, f"values along an axis of tensor {quoted(name)}")
+        self.limit(math.prod(max(size, 1) for size in sizes), 1 << 48, f"values in {quoted(name)}")
         return Tensor(name, tuple(reversed(sizes)), type, offset)
 
     def items(self, type: int, count: int, depth: int) -> list[Any]:

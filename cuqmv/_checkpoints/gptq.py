@@ -1,13 +1,13 @@
 """GPTQ checkpoints, as AutoGPTQ and GPTQModel write them."""
 
-import re
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
 from cuqmv._arrays import Array
 from cuqmv._checkpoints.checkpoint import Entry
-from cuqmv._checkpoints.layers import SCALES, WORDS, Layer, Parts, layers_with, unpack, words_for
-from cuqmv._checkpoints.safetensors import Tensor
+from cuqmv._checkpoints.layers import SCALES, WORDS, Importer, Layer, Parts, unpack, words_for
+from cuqmv._checkpoints.rules import Rules
 from cuqmv._checkpoints.settings import Settings
 from cuqmv._devices import CPU, Device
 
@@ -15,30 +15,45 @@ _VARIANTS = "gptq", "gptq_v2", "gptq_p"
 _ONES = {4: 0x11111111, 8: 0x01010101}
 
 
-def read(settings: Settings, tensors: dict[str, Tensor]) -> dict[str, Entry]:
+def importer(settings: Settings, names: Collection[str]) -> Importer:
     key = "checkpoint_format" if "checkpoint_format" in settings else "format"
     variant = settings.choice(key, _VARIANTS, "gptq")
     settings.choice("is_marlin_format", [False], False)
     settings.choice("pack_dtype", ["int32"], "int32")
     for key in "rotation", "adapter":
         if key in settings:
-            raise settings.file.error(f"it has a {key}, which is not supported")
+            raise settings.unsupported(f"it has a {key}, which is not supported")
+    borrows = _written_by_gptqmodel(settings)
 
-    rules = [
-        (text.startswith("-:"), settings.pattern(re.sub(r"^[+-]:", "", text)), changes)
-        for text, changes in settings.get("dynamic", dict, {}).items()
-    ]
-    rules.sort(key=lambda rule: not rule[0])  # Those that leave a layer out come first.
-    entries = {}
-    for layer in layers_with(tensors, "qweight"):
-        left_out, _, changes = next((r for r in rules if r[1].match(layer.name)), (False, None, {}))
-        if left_out:
+    dynamic = settings.get("dynamic", dict, {})
+    left_out = Rules(settings.file, ((t[2:], t) for t in dynamic if t.startswith("-:")), names)
+    changes = ((t.removeprefix("+:"), own) for t, own in dynamic.items() if not t.startswith("-:"))
+    rules = Rules(settings.file, changes, names)
+
+    def candidates(layer: Layer) -> Iterable[object]:
+        if left_out.first(layer.name):
             raise layer.error("is quantized, but 'dynamic' in the settings leaves it out")
-        entries[layer.name] = _describe(layer, settings.overridden(changes), variant)
-    return entries
+        return rules.candidates(layer.name, {})
+
+    return Importer(
+        "qweight",
+        candidates,
+        lambda layer, own: describe(layer, settings.overridden(own), variant, borrows),
+    )
 
 
-def _describe(layer: Layer, settings: Settings, variant: str) -> Entry:
+def _written_by_gptqmodel(settings: Settings) -> bool:
+    """It signs its files in meta.quantizer, in either config file."""
+    return any(
+        "gptqmodel" in str(meta.get("quantizer")).lower()
+        for meta in settings.all_values("meta")
+        if isinstance(meta, dict)
+    )
+
+
+def describe(layer: Layer, settings: Settings, variant: str, borrows: bool = False) -> Entry:
+    """Version 1 stores each zero point less one, so that 0 wraps round. GPTQModel subtracts from
+    the whole word, where a 0 `borrows` from the next channel. Other tools go code by code."""
     bits, group_size = settings.choice("bits", range(2, 9)), settings.get("group_size", int)
     symmetric, shuffled = settings.get("sym", bool, None), settings.get("desc_act", bool, None)
     qweight, scales = layer.take("qweight", WORDS), layer.take("scales", SCALES)
@@ -61,9 +76,11 @@ def _describe(layer: Layer, settings: Settings, variant: str) -> Entry:
         if not qzeros:
             return 1 << bits - 1
         words = qzeros.read(device).view(np.uint32)
-        if variant == "gptq":  # One was taken from the whole word, and borrows crossed its codes.
+        if variant == "gptq" and borrows:
             words = words + np.uint32(_ONES[bits])
         zeros = _unpack(words, bits, n).T
+        if variant == "gptq" and not borrows:
+            zeros = (zeros + np.uint8(1)) & np.uint8((1 << bits) - 1)
         if symmetric and (found := {int(zeros.min()), int(zeros.max())} - {1 << bits - 1}):
             raise layer.error(
                 f"has a zero point of {found.pop()} when read as checkpoint_format {variant!r}, "

@@ -5,7 +5,7 @@ import math
 from cuqmv._arrays import Array, namespace
 from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._checkpoints.files import quoted
-from cuqmv._checkpoints.layers import SCALES, Layer, Parts, layers_with
+from cuqmv._checkpoints.layers import SCALES, Importer, Layer, Parts
 from cuqmv._checkpoints.safetensors import Tensor
 from cuqmv._devices import Device
 from cuqmv._formats import WHOLE_ROW
@@ -15,11 +15,7 @@ _OTHERS = "channel_wise compute_dtype encoded_state_dict offload_meta optimize r
 _OTHERS += " stores_quant_config unpack_view_dtype"
 
 
-def read(tensors: dict[str, Tensor]) -> dict[str, Entry]:
-    return {layer.name: _describe(layer) for layer in layers_with(tensors, "W_q")}
-
-
-def _describe(layer: Layer) -> Entry:
+def _describe(layer: Layer, _: None) -> Entry:
     (n, k), (bits,), (axis,) = (
         layer.integers(*s) for s in [("shape", 2), ("nbits", 1), ("axis", 1)]
     )
@@ -27,8 +23,10 @@ def _describe(layer: Layer) -> Entry:
     packing = layer.take("packing", ["U8"], [1])
     name = packing.file.read(packing.start, min(packing.size, 64)).tobytes().decode("latin-1")
     problems = [flag for flag in _FLAGS if layer.has(flag) and layer.integers(flag, 1) != [0]]
-    problems += [f"axis {axis}"] * (axis != 1)
-    problems += [f"nbits {bits} in packing {quoted(name)}"] * ((bits, name) != (4, "4bit_u8"))
+    if axis != 1:
+        problems.append(f"axis {axis}")
+    if (bits, name) != (4, "4bit_u8"):
+        problems.append(f"nbits {bits} in packing {quoted(name)}")
     layer.drop(_OTHERS.split())
     if problems:
         layer.drop(["W_q", "scale", "zero"])
@@ -61,3 +59,6 @@ def _describe(layer: Layer) -> Entry:
         return Parts(codes, by_rows(scales, device), by_rows(zeros, device))
 
     return layer.entry((n, k), 4, WHOLE_ROW if piece == k else piece, read_parts)
+
+
+IMPORTER = Importer("W_q", lambda layer: [None], _describe)

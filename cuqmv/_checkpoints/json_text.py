@@ -1,28 +1,37 @@
 """JSON from files, within limits that let a damaged one fail at once."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuqmv._checkpoints.files import File, quoted
 
-MAX_BYTES = 64 << 20
-MAX_VALUES = 2_000_000
 MAX_NESTING = 32
 
 
-def read_object(file: File, start: int = 0, size: int | None = None) -> dict[str, Any]:
+class Limits(NamedTuple):
+    bytes: int
+    values: int
+
+
+USUAL = Limits(64 << 20, 2_000_000)
+# `save` puts a whole model into one header, with several tensors for each of its matrices.
+SAVED = Limits(1 << 30, 64_000_000)
+
+
+def read_object(
+    file: File, start: int = 0, size: int | None = None, limits: Limits = USUAL
+) -> dict[str, Any]:
     """A part of the file, or by default all of it."""
     size = file.size if size is None else size
-    if size > MAX_BYTES:
-        raise file.error(f"it has {size} bytes of JSON; the limit is {MAX_BYTES}")
-    return parse_object(file, file.read(start, size).tobytes())
+    if size > limits.bytes:
+        raise file.error(f"it has {size} bytes of JSON; the limit is {limits.bytes}")
+    return parse_object(file, file.read(start, size).tobytes(), limits)
 
 
-def parse_object(file: File, text: bytes) -> dict[str, Any]:
-    if text.startswith(b"version https://git-lfs"):
-        raise file.error("it is a Git LFS pointer; fetch the file with 'git lfs pull'")
-    if count_values(text) > MAX_VALUES:
-        raise file.error(f"its JSON has too many values; the limit is {MAX_VALUES}")
+def parse_object(file: File, text: bytes, limits: Limits) -> dict[str, Any]:
+    file.check_not_a_pointer(text)
+    if count_values(text) > limits.values:
+        raise file.error(f"its JSON has too many values; the limit is {limits.values}")
     try:
         # Given bytes, it takes UTF-8 and UTF-16, with or without a byte-order mark.
         value = json.loads(text, object_pairs_hook=_without_repeats)

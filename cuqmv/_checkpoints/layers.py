@@ -1,16 +1,15 @@
 """What the importers of safetensors checkpoints share: a layer's tensors, and its weight."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cuqmv._arrays import Array, Shape, ceil_div
 from cuqmv._checkpoints.checkpoint import Entry
-from cuqmv._checkpoints.files import CheckpointError, quoted
+from cuqmv._checkpoints.files import CheckpointError, UnsupportedError, quoted
 from cuqmv._checkpoints.safetensors import Tensor
-from cuqmv._checkpoints.settings import MAX_NAME
 from cuqmv._devices import CPU, Device
 from cuqmv._formats import GROUP_SIZES, TILE_K, WHOLE_ROW, WIDTHS
 from cuqmv._order import MOST_COLUMNS, Order
@@ -18,6 +17,7 @@ from cuqmv._pack import Codes, pack_groups
 from cuqmv._streams import from_stream
 from cuqmv._weight import QuantizedWeight
 
+MAX_NAME = 256
 WORDS = "I32", "U32"
 SCALES = "F16", "BF16", "F32"
 
@@ -33,24 +33,26 @@ class Parts(NamedTuple):
 
 
 class Layer:
-    """Takes the tensors `<name>.<suffix>` out of `tensors`, as they are asked for."""
+    """The tensors `<name>.<suffix>`, by suffix. Those that no importer takes stay in `left`."""
 
-    def __init__(self, tensors: dict[str, Tensor], name: str, marker: str) -> None:
-        self.name, self._tensors, self._size = name, tensors, 0
-        self._file = tensors[f"{name}.{marker}"].file
-        if len(name) > MAX_NAME:
-            raise self.error(f"has a name of {len(name)} characters; the limit is {MAX_NAME}")
+    def __init__(self, name: str, tensors: dict[str, Tensor]) -> None:
+        self.name, self.tensors = name, tensors
+        self._file = next(iter(tensors.values())).file
+        self.start_again()
+
+    def start_again(self) -> None:
+        self.left, self._size = dict(self.tensors), 0
 
     def error(self, problem: str) -> CheckpointError:
         return self._file.error(f"layer {quoted(self.name)} {problem}")
 
     def has(self, suffix: str) -> bool:
-        return f"{self.name}.{suffix}" in self._tensors
+        return suffix in self.left
 
     def take(self, suffix: str, types: Collection[str], ranks: Collection[int] = (2,)) -> Tensor:
         if not self.has(suffix):
             raise self.error(f"lacks its tensor {suffix!r}")
-        tensor = self._tensors.pop(f"{self.name}.{suffix}")
+        tensor = self.left.pop(suffix)
         if tensor.type not in types or len(tensor.shape) not in ranks or 0 in tensor.shape:
             raise tensor.error(
                 f"is {quoted(tensor.type)} of shape {tensor.shape}; it must be "
@@ -62,7 +64,7 @@ class Layer:
 
     def drop(self, suffixes: Collection[str]) -> None:
         for suffix in suffixes:
-            self._tensors.pop(f"{self.name}.{suffix}", None)
+            self.left.pop(suffix, None)
 
     def integers(self, suffix: str, count: int) -> list[int]:
         """A setting that is stored as a tensor."""
@@ -81,7 +83,9 @@ class Layer:
         return 1 if group_size == WHOLE_ROW else ceil_div(k, group_size)
 
     def unsupported(self, shape: Shape, type: str, problem: str) -> Entry:
-        return Entry.unsupported(shape, type, self._size, self.error(problem))
+        return Entry.unsupported(
+            shape, type, self._size, UnsupportedError(*self.error(problem).args)
+        )
 
     def entry(
         self, shape: Shape, bits: int, group_size: int, read: Callable[[Device], Parts]
@@ -133,9 +137,29 @@ class Layer:
         return pack_groups(device, shape, bits, size, codes, scales, zeros, offsets, order)
 
 
-def layers_with(tensors: dict[str, Tensor], marker: str) -> list[Layer]:
-    names = [name.removesuffix(f".{marker}") for name in tensors if name.endswith(f".{marker}")]
-    return [Layer(tensors, name, marker) for name in names]
+class Importer(NamedTuple):
+    """How one model's layers are read."""
+
+    marker: str  # The suffix of a tensor that each of its layers has.
+    candidates: Callable[[Layer], Iterable[Any]]  # Settings that may be a layer's.
+    describe: Callable[[Layer, Any], Entry]
+
+    def read(self, layer: Layer) -> Entry:
+        """With the first settings that fit the tensors, whose shapes fix bits and group size."""
+        if len(layer.name) > MAX_NAME:
+            raise layer.error(
+                f"has a name of {len(layer.name)} characters; the limit is {MAX_NAME}"
+            )
+        misfit = None
+        for settings in self.candidates(layer):
+            layer.start_again()
+            try:
+                return self.describe(layer, settings)
+            except UnsupportedError as error:
+                raise misfit or error from None
+            except CheckpointError as error:
+                misfit = misfit or error
+        raise misfit or layer.error("is quantized, but is none of the targets in the settings")
 
 
 def words_for(count: int, bits: int) -> int:

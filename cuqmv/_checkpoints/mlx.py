@@ -1,20 +1,26 @@
 """MLX checkpoints in the affine mode."""
 
+from collections.abc import Collection
+
 from cuqmv._checkpoints.checkpoint import Entry
-from cuqmv._checkpoints.layers import SCALES, WORDS, Layer, Parts, layers_with, unpack
-from cuqmv._checkpoints.safetensors import Tensor
+from cuqmv._checkpoints.layers import SCALES, WORDS, Importer, Layer, Parts, unpack
 from cuqmv._checkpoints.settings import Settings
 from cuqmv._devices import Device
 
+# What a layer's own settings leave out is MLX's default. Some converters mean the model's.
+_DEFAULTS = {"bits": 4, "group_size": 64, "mode": "affine"}
 
-def read(settings: Settings, tensors: dict[str, Tensor]) -> dict[str, Entry]:
-    entries = {}
-    for layer in layers_with(tensors, "scales"):
+
+def importer(settings: Settings, names: Collection[str]) -> Importer:
+    def candidates(layer: Layer) -> list[Settings]:
         own = settings.as_written.get(layer.name, True)
         if own is False:
             raise layer.error("has scales, but the settings leave it out")
-        entries[layer.name] = _describe(layer, settings.overridden({} if own is True else own))
-    return entries
+        if own is True or own == {}:
+            return [settings]
+        return [settings.overridden(_DEFAULTS).overridden(own), settings.overridden(own)]
+
+    return Importer("scales", candidates, _describe)
 
 
 def _describe(layer: Layer, settings: Settings) -> Entry:

@@ -1,34 +1,29 @@
 """Quantizing a model's float matrices as they are read."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._checkpoints.files import CheckpointError, quoted
-from cuqmv._checkpoints.safetensors import FLOATS
+from cuqmv._checkpoints.matrices import find_matrices
 from cuqmv._devices import Device
 from cuqmv._formats import GGML_FORMATS, block_size
 from cuqmv._quantize import check_format, quantize
 from cuqmv._weight import QuantizedWeight
 
-_KEPT = "bias", ".gate.weight", ".router.weight", "ffn_gate_inp.weight"  # Routers pick experts.
 _SHORTER_BLOCKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}  # As llama.cpp chooses.
 
 
-def quantized_entries(entries: dict[str, Entry], format: str, **options: Any) -> dict[str, Entry]:
+def quantized_entries(
+    entries: dict[str, Entry], metadata: Mapping[str, Any], format: str, **options: Any
+) -> dict[str, Entry]:
     """New entries for the float matrices among these. `options` go to `quantize`."""
     format, found = check_format(format), {}
-    for name, entry in entries.items():
-        is_matrix = len(entry.shape) == 2 or (len(entry.shape) == 3 and "_exps." in name)
-        if (
-            is_matrix
-            and min(entry.shape) > 1
-            and entry.type in FLOATS.values()
-            and not name.endswith(_KEPT)
-        ):
-            type = _fitting(format, entry.shape[-1])
-            read = partial(_read, name, entry, type, options if type == format else {})
-            found[name] = entry._replace(type=type, quantized=True, read=read)
+    for name, entry in find_matrices(entries, metadata).items():
+        type = _fitting(format, entry.shape[-1])
+        read = partial(_read, name, entry, type, options if type == format else {})
+        found[name] = entry._replace(type=type, quantized=True, read=read)
     return found
 
 

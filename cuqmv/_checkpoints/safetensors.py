@@ -5,18 +5,20 @@ time, and either would hold a whole model on the host.
 """
 
 import math
-from pathlib import PureWindowsPath
+from collections.abc import Iterable
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from cuqmv._arrays import Array, Shape, named_dtype
 from cuqmv._checkpoints import json_text
 from cuqmv._checkpoints.checkpoint import Entry
-from cuqmv._checkpoints.files import File, quoted
+from cuqmv._checkpoints.files import CheckpointError, File, quoted
 from cuqmv._checkpoints.finding import kind_of
 from cuqmv._devices import Device
 
 MAX_RANK = 8
 MAX_SHARDS = 10_000
+_SAVED_START = b'{"__metadata__":{"cuqmv.version"'
 
 FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 DTYPES = FLOATS | {"BOOL": "bool", "C64": "complex64"}
@@ -37,7 +39,7 @@ class Tensor(NamedTuple):
     def read_bytes(self, device: Device) -> Array:
         return self.file.read(self.start, self.size, device)
 
-    def error(self, problem: str) -> Exception:
+    def error(self, problem: str) -> CheckpointError:
         return self.file.error(f"tensor {quoted(self.name)} {problem}")
 
     def entry(self) -> Entry:
@@ -47,18 +49,44 @@ class Tensor(NamedTuple):
         return Entry.unsupported(self.shape, self.type, self.size, error)
 
 
-def read_files(files: list[File]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The first one's metadata, and the tensors of all."""
+class Contents(NamedTuple):
+    metadata: dict[str, Any]  # Of the first file.
+    tensors: dict[str, Tensor]
+
+
+class Index(NamedTuple):
+    file: File
+    shards: dict[str, Path]  # By tensor.
+
+
+def read_files(files: list[File], index: Index | None = None) -> Contents:
+    """Where shards have the same tensor, the index says which one counts."""
     headers = [_read_header(file) for file in files]
+    listed = index.shards if index else {}
     tensors: dict[str, Tensor] = {}
-    for _, found in headers:
-        for name, tensor in found.items():
-            if tensors.setdefault(name, tensor) is not tensor:
-                raise tensor.error(f"is also in {quoted(tensors[name].file.path.name)}")
-    return headers[0][0], tensors
+    for tensor in (tensor for _, found in headers for tensor in found.values()):
+        if tensor.file.path == listed.get(tensor.name):
+            tensors[tensor.name] = tensor
+    counted = dict(tensors)
+    # A shard that a layer has been moved out of may still hold other tensors of that layer.
+    homes: dict[str, set[Path]] = {}
+    if len(counted) == len(listed):
+        for name, path in listed.items():
+            homes.setdefault(name.rpartition(".")[0], set()).add(path)
+    homes.pop("", None)
+    for tensor in (tensor for _, found in headers for tensor in found.values()):
+        own = tensor.file.path
+        if tensor.name in counted or own not in homes.get(tensor.name.rpartition(".")[0], [own]):
+            continue
+        if tensors.setdefault(tensor.name, tensor) is not tensor:
+            raise tensor.error(f"is also in {quoted(tensors[tensor.name].file.path.name)}")
+    if index and (missing := sorted(listed.keys() - tensors.keys())):
+        shard = listed[missing[0]].name
+        raise index.file.error(f"it puts {quoted(missing[0])} in {quoted(shard)}, which lacks it")
+    return Contents(headers[0][0], tensors)
 
 
-def read_index(index: File) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read_index(index: File) -> Index:
     shard_of = json_text.read_object(index).get("weight_map")
     if not isinstance(shard_of, dict) or not shard_of:
         raise index.error("it has no 'weight_map', so it is not an index of shards")
@@ -72,37 +100,53 @@ def read_index(index: File) -> tuple[dict[str, Any], dict[str, Tensor]]:
         path = PureWindowsPath(shard)  # It knows both kinds of separator.
         if path.anchor or ".." in path.parts:
             raise index.error(f"it names the shard {quoted(shard)}, which is outside its folder")
-    paths = dict.fromkeys(index.path.parent / shard for shard in shards)
-    metadata, tensors = read_files([File(path) for path in paths])
-    for name in shard_of.keys() - tensors.keys():
-        raise index.error(f"it puts {quoted(name)} in {quoted(shard_of[name])}, which lacks it")
-    return metadata, tensors
+    paths = {shard: index.path.parent / shard for shard in shards}
+    return Index(index, {name: paths[shard] for name, shard in shard_of.items()})
 
 
-def _read_header(file: File) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def is_saved(path: Path) -> bool:
+    """Whether `save` wrote this file."""
+    with path.open("rb") as stream:
+        return stream.read(8 + len(_SAVED_START))[8:] == _SAVED_START
+
+
+def _read_header(file: File) -> Contents:
     if kind_of(file) != "safetensors":
         raise file.error("it is not a safetensors file")
-    size = int.from_bytes(file.read(0, 8).tobytes(), "little")
+    start = file.read(0, min(file.size, 8 + len(_SAVED_START))).tobytes()
+    size = int.from_bytes(start[:8], "little")
     if 8 + size > file.size:
         raise file.error(
             f"the header claims {size} bytes, but the file has only {file.size}: "
             "it is truncated or damaged"
         )
-    header = json_text.read_object(file, 8, size)
+    limits = json_text.SAVED if start[8:] == _SAVED_START else json_text.USUAL
+    header = json_text.read_object(file, 8, size, limits)
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict):
         raise file.error(f"its __metadata__ is {quoted(metadata)}; it must be an object")
     tensors = {name: _describe(file, name, each, 8 + size) for name, each in header.items()}
-    end = 0
-    for tensor in sorted(tensors.values(), key=lambda tensor: (tensor.start, tensor.size)):
+    _check_coverage(file, tensors.values(), 8 + size)
+    return Contents(metadata, tensors)
+
+
+def _check_coverage(file: File, tensors: Iterable[Tensor], data_start: int) -> None:
+    """The format has no checksum, so bytes of no tensor are the only sign of shifted data."""
+    end, unowned = data_start, 0
+    for tensor in sorted(tensors, key=lambda tensor: (tensor.start, tensor.size)):
         if tensor.start < end:
             raise tensor.error(f"starts at byte {tensor.start}, inside another")
+        unowned += tensor.start - end
         end = tensor.start + tensor.size
         if end > file.size:
             raise tensor.error(
                 f"reaches byte {end}, but the file has only {file.size}: it is truncated or damaged"
             )
-    return metadata, tensors
+    if unowned := unowned + file.size - end:
+        raise file.error(
+            f"{unowned} bytes belong to no tensor, but the tensors must cover the data exactly: "
+            "it is damaged, as by a badly resumed download"
+        )
 
 
 def _describe(file: File, name: str, fields: Any, data_start: int) -> Tensor:

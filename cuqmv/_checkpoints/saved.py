@@ -66,7 +66,7 @@ def read(
             f"{VERSION}; a newer file needs a newer cuqmv"
         )
     contents, metadata = (
-        json_text.parse_object(file, str(header.get(key)).encode(errors="replace"))
+        json_text.parse_object(file, str(header.get(key)).encode(errors="replace"), json_text.SAVED)
         for key in (CONTENTS_KEY, METADATA_KEY)
     )
     return metadata, {name: _entry(file, name, each, tensors) for name, each in contents.items()}

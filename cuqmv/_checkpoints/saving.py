@@ -37,13 +37,7 @@ def save(path: str | os.PathLike[str], mapping: Mapping[str, Any]) -> None:
             raise TypeError(f"a name is {name!r}; it must be a string")
         if name == "__metadata__":
             raise ValueError("a name is '__metadata__', which safetensors keeps for itself")
-    path = Path(path)
-    if path.is_dir():
-        raise ValueError(f"path is the folder {str(path)!r}; it must name a file")
-
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"the folder {str(path.parent)!r} does not exist")
-
+    path = _check_target(os.fspath(path))
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".cuqmv-") as folder:
         whole = Path(folder, "whole")
         with whole.open("w+b") as stream:
@@ -56,6 +50,19 @@ def save(path: str | os.PathLike[str], mapping: Mapping[str, Any]) -> None:
         if path.exists():
             shutil.copymode(path, whole)
         os.replace(whole, path)
+
+
+def _check_target(name: str) -> Path:
+    path = Path(name)
+    if path.is_dir() or name.endswith(("/", os.sep)):
+        raise ValueError(f"path is the folder {name!r}; it must name a file")
+    if path.exists() and not path.is_file():
+        raise ValueError(f"path is {name!r}, a device, pipe or socket; it must name a regular file")
+    if path.name.lower().endswith(".gguf"):
+        raise ValueError(f"path is {name!r}, but cuqmv writes no GGUF; end it in .safetensors")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"the folder {str(path.parent)!r} does not exist")
+    return path
 
 
 def _put_first(stream: IO[bytes], header: bytes) -> None:
@@ -106,8 +113,8 @@ class _Writer:
             saved.METADATA_KEY: metadata,
         }
         header = {"__metadata__": {key: _compact(value) for key, value in own.items()}}
-        text = _compact(header | self._tensors).encode()
-        if len(text) > json_text.MAX_BYTES or json_text.count_values(text) > json_text.MAX_VALUES:
+        text, limits = _compact(header | self._tensors).encode(), json_text.SAVED
+        if len(text) > limits.bytes or json_text.count_values(text) > limits.values:
             raise ValueError(
                 f"{len(self._tensors)} tensors make a header of {len(text)} bytes, "
                 "which is more than load accepts; save them in several files"

@@ -1,23 +1,16 @@
 """The settings of a quantizing tool, from the config files beside a model."""
 
-import math
 import os
-import re
-from collections.abc import Collection, Mapping
+from collections import ChainMap
+from collections.abc import Collection, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
 from cuqmv._checkpoints import json_text
-from cuqmv._checkpoints.files import File, quoted
+from cuqmv._checkpoints.files import File, UnsupportedError, quoted
 
 _REQUIRED: Any = object()
 _KINDS = {int: "an integer", bool: "true or false", str: "text", dict: "an object", list: "a list"}
-
-# Patterns come from files, and Python's matcher can take for ever. These keep it quick.
-MAX_NAME = 256
-_MAX_WAYS, _WAYS_OF_A_REPEAT = 1 << 28, 64
-# Escapes, sets, and the question marks that offer no choice.
-_NO_CHOICE = re.compile(r"\\.|\[\^?\]?(?:\\.|[^]\\])*\]?|(?<=[(*+}])\?(?!\w*x)", re.DOTALL)
 
 
 class Settings:
@@ -25,7 +18,7 @@ class Settings:
 
     def __init__(self, file: File, values: Mapping[str, Any]) -> None:
         self.file, self.as_written = file, values
-        self._values = {key.lower(): value for key, value in values.items()}
+        self._values: MutableMapping[str, Any] = {key.lower(): v for key, v in values.items()}
 
     def __contains__(self, key: str) -> bool:
         return self._values.get(key) is not None
@@ -45,11 +38,19 @@ class Settings:
     def choice(self, key: str, supported: Collection[Any], default: Any = _REQUIRED) -> Any:
         value = self.get(key, type(next(iter(supported))), default)
         if value not in supported:
-            raise self.file.error(
-                f"{key} is {quoted(self._values[key])}, which is not supported; "
+            raise self.unsupported(
+                f"{key} is {quoted(self._values.get(key, value))}, which is not supported; "
                 f"it must be {' or '.join(map(repr, supported))}"
             )
         return value
+
+    def unsupported(self, problem: str) -> UnsupportedError:
+        return UnsupportedError(*self.file.error(problem).args)
+
+    def all_values(self, key: str) -> list[Any]:
+        """The key's value, and then the one that it has overridden."""
+        levels = self._values.maps if isinstance(self._values, ChainMap) else [self._values]
+        return [level.get(key) for level in levels]
 
     def section(self, key: str) -> "Settings":
         return Settings(self.file, self.get(key, dict, {}))
@@ -65,65 +66,56 @@ class Settings:
             raise self.file.error(
                 f"a layer's settings are {quoted(changes)}; they must be an object"
             )
-        return Settings(self.file, {**self._values, **changes})
-
-    def pattern(self, text: str) -> re.Pattern[str]:
-        if _count_ways(_NO_CHOICE.sub("_", text)) > _MAX_WAYS:
-            raise self.file.error(
-                f"the pattern {quoted(text)} could take too long to match; it may have 4 repeats "
-                "in a row, or fewer with many alternatives, and none of a group"
-            )
-        try:
-            return re.compile(text)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise self.file.error(f"the pattern {quoted(text)} is damaged ({error})") from error
+        changed = Settings(self.file, changes)
+        changed._values = ChainMap(changed._values, self._values)  # There may be 10,000 of each.
+        return changed
 
 
-def _count_ways(pattern: str) -> float:
-    """Roughly how many a matcher may have to try: choices in a row multiply, alternatives add."""
-    if re.search(r"\)[*+{]|\(\?\w*x", pattern):  # The flag x could hide a repeat of a group.
-        return math.inf
-    outer, before, ways = [], 0.0, 1.0
-    for sign in re.findall(r"[()|*+{?]", pattern):
-        if sign == "(":
-            outer.append((before, ways))
-            before, ways = 0, 1
-        elif sign == ")" and outer:
-            inner, (before, ways) = before + ways, outer.pop()
-            ways *= inner
-        elif sign == "|":
-            before, ways = before + ways, 1
-        else:
-            ways *= 2 if sign == "?" else _WAYS_OF_A_REPEAT
-    return before + ways
+class Folder:
+    """The config files beside a model. Each is read once."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._found: dict[str, Settings | None] = {}
+
+    @property
+    def files(self) -> list[File]:
+        """Those that have been read."""
+        return [settings.file for settings in self._found.values() if settings]
+
+    def read(self, name: str) -> Settings | None:
+        """None if there is no such file, in any letter case."""
+        if name not in self._found:
+            paths = [self._path / name] if os.path.lexists(self._path / name) else []
+            paths = paths or [path for path in self._path.glob("*") if path.name.lower() == name]
+            file = File(paths[0]) if paths else None
+            self._found[name] = Settings(file, json_text.read_object(file)) if file else None
+        return self._found[name]
+
+    def config(self) -> dict[str, Any]:
+        settings = self.read("config.json")
+        return dict(settings.as_written) if settings else {}
 
 
-def read_config(folder: Path, name: str) -> Settings | None:
-    """None if there is no such file, in any letter case."""
-    paths = [folder / name] if os.path.lexists(folder / name) else []
-    for path in paths or [path for path in folder.glob("*") if path.name.lower() == name]:
-        file = File(path)
-        return Settings(file, json_text.read_object(file))
-    return None
-
-
-def find_quantization(folder: Path, config: Settings | None) -> tuple[str | None, Settings | None]:
+def find_quantization(folder: Folder) -> tuple[str | None, Settings | None]:
     """The tool's name, and its settings."""
+    config = folder.read("config.json")
     if config and "quantization" in config:
         return "mlx", config.section("quantization")
     inside = _find_section(config) if config else None
 
-    if beside := read_config(folder, "quantize_config.json"):
+    if beside := folder.read("quantize_config.json"):
+        merged = beside
         if inside:
             _check_agreement(inside, beside)
-        merged = beside.overridden(
-            {k: v for k, v in inside.as_written.items() if v is not None} if inside else {}
-        )
+            merged = beside.overridden(
+                {k: v for k, v in inside.as_written.items() if v is not None}
+            )
         return merged.get("quant_method", str, "gptq"), merged
-    if inside:
+    if inside := inside or folder.read("quantization_config.json"):
         default = "mlx" if "mode" in inside else _REQUIRED
         return inside.get("quant_method", str, default), inside
-    if beside := read_config(folder, "quant_config.json"):  # From AutoAWQ's early releases.
+    if beside := folder.read("quant_config.json"):  # From AutoAWQ's early releases.
         renamed = {"bits": beside.get("w_bit", int), "group_size": beside.get("q_group_size", int)}
         return "awq", beside.overridden(renamed)
     return None, None
