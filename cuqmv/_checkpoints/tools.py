@@ -23,7 +23,7 @@ _TOOLS: dict[str, Callable[[Settings, Collection[str]], Importer]] = {
 # Tensors that only quantized layers have, of these tools and of others.
 _QUANTIZED = re.compile(
     r"qweight|qzeros|g_idx|q_weight|trellis|SCB|_?weight_(packed|scale|scale_inv|qdata)"
-    r"|weight\.(absmax|quant_map|quant_state\..*|_data.*)"
+    r"|weight\.(absmax|quant_map|quant_state\..*|nested_.*|_data.*|_scale|_shift)"
 )
 _SCALE = re.compile(r"s|.*scales?|.*absmax|codebooks")
 
