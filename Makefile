@@ -27,7 +27,7 @@ lint: $(DEV)
 	$(BIN)/mypy
 
 spills: $(DEV)
-	$(BIN)/python -m tests.instantiations
+	$(BIN)/python -m tests.support.instantiations
 
 sanitize: $(DEV)
 	for tool in memcheck racecheck synccheck; do \

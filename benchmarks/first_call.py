@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.loading import gptq_layer, write_gguf
 from benchmarks.workload import FORMATS
-from tests import checkpoint_files
+from tests.support import checkpoint_files
 
 CALL = """
 import sys, time

@@ -13,7 +13,7 @@ import numpy as np
 import cuqmv
 from benchmarks import workload
 from benchmarks.timing import rest
-from tests import checkpoint_files, gguf_files
+from tests.support import checkpoint_files, gguf_files
 
 N, K = 14336, 4096
 Q4_K = 12

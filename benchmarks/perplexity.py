@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import cuqmv
-from cuqmv._caller import on_host
+from cuqmv._interop.caller import on_host
 from examples.llama import Llama
 
 FORMATS = ["q8_0", "q6_k", "int6", "q5_1", "q5_0", "int5", "q4_k", "q4_1", "q4_0", "int4"]

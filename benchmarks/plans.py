@@ -11,7 +11,7 @@ from unittest import mock
 
 from benchmarks import timing, workload
 from cuqmv import _plan
-from cuqmv._devices import find_gpu
+from cuqmv._runtime.device import find_gpu
 
 # What times each call, and the least and most N and K of its random shapes.
 CALLS = {

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks import peers, workload
 from benchmarks.timing import pretending, read_bandwidth, rest
-from cuqmv._formats import FORMAT_NAMES
+from cuqmv._formats.format import FORMAT_NAMES
 
 # Each is (shapes, formats, token counts).
 SUITES = {

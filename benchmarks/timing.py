@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import cupy as cp
 
-from cuqmv._devices import find_gpu
+from cuqmv._runtime.device import find_gpu
 
 ROTATED_BYTES = 400e6  # Eight times the H100's L2.
 REPLAYS = 11

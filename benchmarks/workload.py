@@ -8,7 +8,7 @@ import numpy as np
 
 import cuqmv
 from benchmarks.timing import count_copies, time_calls
-from cuqmv._weight import _wrap
+from cuqmv._weights.weight import _wrap
 
 BFLOAT16 = cp.dtype(ml_dtypes.bfloat16)
 HEADLINE = (39936, 6656)

@@ -3,12 +3,12 @@
 import typing as _typing
 
 from cuqmv import testing
-from cuqmv._executorch import from_executorch
-from cuqmv._fused import FusedWeight, fuse
-from cuqmv._ops import dequantize, gather_linear, glu, linear, take, warmup
-from cuqmv._pack import pack
-from cuqmv._quantize import quantize
-from cuqmv._weight import QuantizedWeight
+from cuqmv._ops.products import dequantize, gather_linear, glu, linear, take, warmup
+from cuqmv._quantize.executorch import from_executorch
+from cuqmv._quantize.pack import pack
+from cuqmv._quantize.quantize import quantize
+from cuqmv._weights.fused import FusedWeight, fuse
+from cuqmv._weights.weight import QuantizedWeight
 
 __version__ = "0.1.0"
 

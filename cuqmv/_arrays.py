@@ -14,7 +14,7 @@ Shape: TypeAlias = tuple[int, ...]
 FLOAT16 = np.dtype(np.float16)
 FLOAT32 = np.dtype(np.float32)
 
-# The types of activations, results and scales, by their names in kernels_cu/numbers.cuh.
+# The types of activations, results and scales, by their names in kernels_cu/common/numbers.cuh.
 _NUMBERS = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
 
 

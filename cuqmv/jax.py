@@ -7,7 +7,11 @@ from typing import Any as _Any
 import jax as _jax
 from jax.experimental.buffer_callback import buffer_callback as _buffer_callback
 
-from cuqmv import _checks, _devices, _frameworks, _ops, _weight
+from cuqmv._interop import frameworks as _frameworks
+from cuqmv._ops import products as _ops
+from cuqmv._runtime import device as _devices
+from cuqmv._weights import checks as _checks
+from cuqmv._weights import weight as _weight
 
 __all__ = ["linear"]
 

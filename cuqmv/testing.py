@@ -4,7 +4,8 @@ import math as _math
 
 import numpy as _np
 
-from cuqmv import _arrays, _caller
+from cuqmv import _arrays
+from cuqmv._interop import caller as _caller
 
 __all__ = ["assert_snr", "snr_db"]
 

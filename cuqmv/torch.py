@@ -7,7 +7,12 @@ from typing import Any as _Any
 
 import torch as _torch
 
-from cuqmv import _caller, _checks, _dlpack, _ops, _quantize, _weight
+from cuqmv._interop import caller as _caller
+from cuqmv._interop import dlpack as _dlpack
+from cuqmv._ops import products as _ops
+from cuqmv._quantize import quantize as _quantize
+from cuqmv._weights import checks as _checks
+from cuqmv._weights import weight as _weight
 
 __all__ = ["Linear", "quantize_"]
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from cuqmv._devices import CPU, NoGpuError, find_gpu
+from cuqmv._runtime.device import CPU, NoGpuError, find_gpu
 from tests.emulator import Emulator
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or JAX takes most of the GPU.

@@ -8,8 +8,7 @@ import numpy as np
 
 import cuqmv
 from cuqmv._arrays import FLOAT32
-from cuqmv._devices import find_gpu
-from tests.checkpoint_files import gptq, write
+from cuqmv._runtime.device import find_gpu
 from tests.support import (
     BFLOAT16,
     check,
@@ -20,6 +19,7 @@ from tests.support import (
     quantized,
     strided,
 )
+from tests.support.checkpoint_files import gptq, write
 
 
 def main():

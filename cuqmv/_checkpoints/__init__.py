@@ -4,15 +4,17 @@ import os
 from pathlib import Path
 from typing import Any
 
-from cuqmv._checkpoints import gguf, safetensors, saved, tools
 from cuqmv._checkpoints.checkpoint import Checkpoint, Entry
+from cuqmv._checkpoints.containers import gguf, safetensors
+from cuqmv._checkpoints.containers.finding import find_beside, find_files, kind_of
 from cuqmv._checkpoints.files import CheckpointError, File
-from cuqmv._checkpoints.finding import find_beside, find_files, kind_of
 from cuqmv._checkpoints.fusing import fuse_entries
+from cuqmv._checkpoints.native import read as saved
+from cuqmv._checkpoints.native.write import save
 from cuqmv._checkpoints.quantizing import quantized_entries
-from cuqmv._checkpoints.saving import save
-from cuqmv._checkpoints.settings import Folder
-from cuqmv._devices import resolve
+from cuqmv._checkpoints.tools import model as tools
+from cuqmv._checkpoints.tools.settings import Folder
+from cuqmv._runtime.device import resolve
 
 __all__ = ["CheckpointError", "load", "save"]
 

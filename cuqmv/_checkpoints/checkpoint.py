@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from cuqmv._arrays import Shape
 from cuqmv._checkpoints.files import CheckpointError
-from cuqmv._devices import Device, Gpu
+from cuqmv._runtime.device import Device, Gpu
 
 
 class Entry(NamedTuple):

@@ -8,7 +8,7 @@ from io import BufferedReader
 from pathlib import Path
 
 from cuqmv._arrays import Array
-from cuqmv._devices import CPU, Device
+from cuqmv._runtime.device import CPU, Device
 
 
 class CheckpointError(ValueError):

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from cuqmv._checkpoints.checkpoint import Entry
-from cuqmv._devices import Device
-from cuqmv._fused import FusedWeight, fuse
+from cuqmv._runtime.device import Device
+from cuqmv._weights.fused import FusedWeight, fuse
 
 _GROUPS = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),

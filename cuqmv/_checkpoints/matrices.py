@@ -11,8 +11,8 @@ from typing import Any
 
 from cuqmv._arrays import Array
 from cuqmv._checkpoints.checkpoint import Entry
-from cuqmv._checkpoints.safetensors import FLOATS
-from cuqmv._devices import Device
+from cuqmv._checkpoints.containers.safetensors import FLOATS
+from cuqmv._runtime.device import Device
 
 # A router's small errors pick other experts.
 _ROUTER = re.compile(r"router|gate_inp|(^|\.)(gate|wg|gating|gating_network)(\.|$)", re.IGNORECASE)

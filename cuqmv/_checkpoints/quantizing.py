@@ -7,10 +7,10 @@ from typing import Any
 from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._checkpoints.files import CheckpointError, quoted
 from cuqmv._checkpoints.matrices import find_matrices
-from cuqmv._devices import Device
-from cuqmv._formats import GGML_FORMATS, block_size
-from cuqmv._quantize import check_format, quantize
-from cuqmv._weight import QuantizedWeight
+from cuqmv._formats.format import GGML_FORMATS, block_size
+from cuqmv._quantize.quantize import check_format, quantize
+from cuqmv._runtime.device import Device
+from cuqmv._weights.weight import QuantizedWeight
 
 _SHORTER_BLOCKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}  # As llama.cpp chooses.
 

@@ -12,7 +12,7 @@ from typing import NoReturn
 from cuqmv import __version__
 from cuqmv._cli import demo, info, inspect, quantize
 from cuqmv._cli.terminal import console, plain
-from cuqmv._formats import FORMAT_NAMES
+from cuqmv._formats.format import FORMAT_NAMES
 
 _MODEL = "a GGUF or safetensors file, an index of shards, or a folder"
 

@@ -13,8 +13,8 @@ from rich.table import Column, Table
 import cuqmv
 from cuqmv._arrays import Array, named_dtype, to_numpy
 from cuqmv._cli import terminal
-from cuqmv._devices import CPU, Device, NoGpuError, find_gpu
-from cuqmv._weight import QuantizedWeight
+from cuqmv._runtime.device import CPU, Device, NoGpuError, find_gpu
+from cuqmv._weights.weight import QuantizedWeight
 
 _TOKENS = (1, 2, 3, 4)
 _CHECKED_CHANNELS = 2048

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 
 import cuqmv
-from cuqmv._devices import find_gpu
+from cuqmv._runtime.device import find_gpu
 
 _INSTALL = "install cuqmv with the extra that fits the driver, cuqmv[cuda12] or cuqmv[cuda13]"
 

@@ -11,10 +11,10 @@ from rich.progress import Progress
 
 import cuqmv
 from cuqmv._checkpoints.checkpoint import Checkpoint, Entry
+from cuqmv._checkpoints.containers.safetensors import is_saved
 from cuqmv._checkpoints.quantizing import quantized_entries
-from cuqmv._checkpoints.safetensors import is_saved
 from cuqmv._cli.terminal import console, plain
-from cuqmv._devices import Device
+from cuqmv._runtime.device import Device
 
 
 def run(source: str, target: str, format: str, device: str | None, **options: Any) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
-from cuqmv._devices import Facts, Launch
-from cuqmv._layout import tile_bytes
+from cuqmv._formats.tile_layout import tile_bytes
 from cuqmv._plan import gemm, matvec
 from cuqmv._plan.work import Work, card, has_heavy_fields, overlaps, terms
-from cuqmv._source import Kernel
+from cuqmv._runtime.device import Facts, Launch
+from cuqmv._runtime.jit import Kernel
 
 __all__ = [
     "Plan",
@@ -32,7 +32,7 @@ _MOST_UNGROUPED = 1024  # Beyond this, a block for each token costs more than it
 
 
 class Together(NamedTuple):
-    """One launch for several formats: see kernels_cu/segments.cuh."""
+    """One launch for several formats: see kernels_cu/product/entry.cuh."""
 
     launch: Launch
     segments: Sequence[Plan]

@@ -1,4 +1,4 @@
-"""Plans for kernels_cu/gemm.cuh."""
+"""Plans for kernels_cu/gemm/gemm.cuh."""
 
 import itertools
 import math
@@ -8,9 +8,8 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from cuqmv._arrays import ceil_div, number
-from cuqmv._devices import Facts, Launch
-from cuqmv._formats import NO_OFFSET, Fixed, Format, Integers
-from cuqmv._layout import tile_bytes
+from cuqmv._formats.format import NO_OFFSET, Fixed, Format, Integers
+from cuqmv._formats.tile_layout import tile_bytes
 from cuqmv._plan.work import (
     MEMORY_BYTES_PER_NS,
     SharedMemory,
@@ -26,7 +25,8 @@ from cuqmv._plan.work import (
     shifts,
     terms,
 )
-from cuqmv._source import Kernel
+from cuqmv._runtime.device import Facts, Launch
+from cuqmv._runtime.jit import Kernel
 
 _PRODUCERS = 4
 _PIECE_ROWS, _PIECE_BYTES = 32, 2048  # Of one strip's sums.
@@ -246,7 +246,7 @@ def kernel(works: Sequence[Work], tiling: Tiling, facts: Facts) -> Kernel:
         f"{card(facts)}, {w.cuda_epilogue}>"
         for w in works
     ]
-    return product_kernel("gemm.cuh", warps, jobs)
+    return product_kernel("gemm/gemm.cuh", warps, jobs)
 
 
 def plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
@@ -292,7 +292,7 @@ def _uses_wgmma(work: Work, facts: Facts) -> bool:
 
 
 def _in_pairs(format: Format) -> bool:
-    """See kernels_cu/gemm_weights.cuh."""
+    """See kernels_cu/gemm/weights.cuh."""
     return isinstance(format.zeros, Fixed | Integers) and format.offsets == NO_OFFSET
 
 

@@ -1,4 +1,4 @@
-"""Plans for kernels_cu/matvec.cuh."""
+"""Plans for kernels_cu/matvec/matvec.cuh."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -7,9 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from cuqmv._arrays import DType, ceil_div, number
-from cuqmv._devices import Facts, Launch
-from cuqmv._formats import NO_OFFSET, TILE_K, Fixed, Floats, Format, Stepped
-from cuqmv._layout import tile_bytes
+from cuqmv._formats.format import NO_OFFSET, TILE_K, Fixed, Floats, Format, Stepped
+from cuqmv._formats.tile_layout import tile_bytes
 from cuqmv._plan import matvec_costs
 from cuqmv._plan.work import (
     MEMORY_BYTES_PER_NS,
@@ -24,7 +23,8 @@ from cuqmv._plan.work import (
     shared_budget,
     terms,
 )
-from cuqmv._source import Kernel
+from cuqmv._runtime.device import Facts, Launch
+from cuqmv._runtime.jit import Kernel
 
 _TOKEN_BUCKETS = (1, 2, 3, 4, 8, 16)
 _PRODUCERS = 2
@@ -123,7 +123,7 @@ class MatvecPlan:
 
     @property
     def _spare_blocks(self) -> int:
-        """For the SMs that equal batches leave over. See hold_room in kernels_cu/turns.cuh."""
+        """For the SMs that equal batches leave over. See hold_room in the kernels."""
         if not (self.work.experts and overlaps(self.facts)):
             return 0
         return max(self.facts.room(self.splits) * self.splits - self.blocks, 0)
@@ -165,7 +165,7 @@ def kernel(works: Sequence[Work], facts: Facts) -> Kernel:
         for w in works
     ]
     warps = min(_most_warps(work, facts) for work in works)
-    return product_kernel("matvec.cuh", warps, jobs)
+    return product_kernel("matvec/matvec.cuh", warps, jobs)
 
 
 def plans(work: Work, facts: Facts) -> Iterator[MatvecPlan]:
@@ -185,7 +185,9 @@ def plans(work: Work, facts: Facts) -> Iterator[MatvecPlan]:
         wave, batches = facts.room(splits), _batches(work)
         fewest = ceil_div(work.strips * _sum_slot_bytes(work), _SUMS_BYTES)
         clusters = ceil_div(fewest * batches, wave) * wave // batches
-        if not _takes_turns(work, facts, resident):  # See hold_room in kernels_cu/turns.cuh.
+        if not _takes_turns(
+            work, facts, resident
+        ):  # See hold_room in kernels_cu/pipeline/turns.cuh.
             clusters = min(clusters, work.strips // work.joined)
         if plan := _fit(work, facts, clusters, splits, consumers, resident):
             yield plan
@@ -232,7 +234,7 @@ def _fit(
 
 
 def _may_take_turns(work: Work, facts: Facts) -> bool:
-    """See kernels_cu/turns.cuh. A routed kernel cannot fetch ahead. With act-order, a kernel in
+    """A routed kernel cannot fetch ahead. With act-order, a kernel in
     between breaks the chain, and many tokens of x leave too little of half an SM for the ring."""
     hindered = work.experts or work.reordered or (work.scatters and work.tokens > 4)
     return overlaps(facts) and not hindered
@@ -262,7 +264,7 @@ def _rows(work: Work) -> int:
 
 
 def _folds(format: Format, rows: int) -> int:
-    """See kernels_cu/matvec_tile.cuh. With few groups there is too little to save."""
+    """See kernels_cu/matvec/tile.cuh. With few groups there is too little to save."""
     return max(8 // rows, 1) if format.tile_groups >= 8 else 1
 
 

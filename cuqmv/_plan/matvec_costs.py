@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from cuqmv._arrays import ceil_div
-from cuqmv._formats import Format
-from cuqmv._layout import tile_bytes
+from cuqmv._formats.format import Format
+from cuqmv._formats.tile_layout import tile_bytes
 from cuqmv._plan.work import overlapped, shifts
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from cuqmv._arrays import FLOAT32, DType, ceil_div, number
-from cuqmv._devices import Facts
-from cuqmv._formats import NO_OFFSET, STRIP_CHANNELS, TILE_K, Fixed, Format
-from cuqmv._layout import tile_bytes
-from cuqmv._source import Kernel
+from cuqmv._formats.format import NO_OFFSET, STRIP_CHANNELS, TILE_K, Fixed, Format
+from cuqmv._formats.tile_layout import tile_bytes
+from cuqmv._runtime.device import Facts
+from cuqmv._runtime.jit import Kernel
 
 _BARRIER_BYTES = 16
 _RESERVED_BYTES = 1024  # The shared memory that the system keeps for each block.
@@ -23,7 +23,7 @@ class Work(NamedTuple):
     tokens: int
     strips: int
     k: int
-    epilogue: str = "Linear"  # A struct in kernels_cu/epilogues.cuh.
+    epilogue: str = "Linear"  # A struct in kernels_cu/product/epilogues.cuh.
     result: DType | None = None  # If it is not x's dtype.
     experts: int = 0  # With experts, `tokens` counts the rows of the result, `strips` one expert's.
     scatters: bool = False  # Whether the matvec itself puts x into the weight's order.
@@ -50,7 +50,7 @@ def terms(dtype: DType) -> int:
 
 
 def card(facts: Facts) -> str:
-    """The struct in kernels_cu/cards.cuh."""
+    """The struct in kernels_cu/pipeline/cards.cuh."""
     return "Hopper" if facts.capability >= 90 else "Ampere"
 
 
@@ -93,7 +93,7 @@ def pack_integers(*values: int) -> bytes:
 
 
 def product_kernel(header: str, most_warps: int, jobs: Iterable[str]) -> Kernel:
-    """See kernels_cu/segments.cuh."""
+    """See kernels_cu/product/entry.cuh."""
     return Kernel(header, f"product<{most_warps}, {', '.join(jobs)}>")
 
 
@@ -114,7 +114,7 @@ class SharedMemory:
         return start
 
     def ring(self, slots: int, slot_bytes: int, alignment: int = 128) -> tuple[int, ...]:
-        """The fields of RingLayout in kernels_cu/ring.cuh."""
+        """The fields of RingLayout in kernels_cu/pipeline/pipeline.cuh."""
         stride, barriers = ceil_div(slot_bytes, alignment) * alignment, self._next_barrier
         self._next_barrier += slots * _BARRIER_BYTES
         start = self.take(slots * stride, alignment)

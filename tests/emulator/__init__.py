@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cuqmv import _source
-from cuqmv._devices import TURNSTILES_SHAPE, Facts, Gpu
+from cuqmv._runtime import jit as _source
+from cuqmv._runtime.device import TURNSTILES_SHAPE, Facts, Gpu
 
 HERE = Path(__file__).parent
 BUILT = HERE.parent.parent / "build" / "emulator"

@@ -1,6 +1,6 @@
-// The host twin of kernels_cu/ptx.cuh.
+// The host twin of kernels_cu/common/ptx.cuh.
 #pragma once
-#include "types.cuh"
+#include "common/types.cuh"
 
 namespace ptx {
 

@@ -1,0 +1,17 @@
+"""The activations of `glu` on the CPU, in the order of kernels_cu/product/activations.cuh."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from cuqmv._arrays import Array
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float32])
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu": lambda x: 0.5 * x * _erfc(-x / math.sqrt(2)),
+    "gelu_tanh": lambda x: x / (1 + np.exp(-math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))),
+    "relu": lambda x: np.maximum(x, 0),
+}

@@ -1,0 +1,189 @@
+"""GGUF models: their parts, and their tensors."""
+
+import math
+import re
+from functools import partial
+from typing import Any, NamedTuple
+
+from cuqmv._arrays import Array, DType, Shape, named_dtype
+from cuqmv._checkpoints.checkpoint import Entry
+from cuqmv._checkpoints.containers.ggml_blocks import take_apart
+from cuqmv._checkpoints.containers.gguf_header import MAX_RANK, Tensor, read_header
+from cuqmv._checkpoints.files import File, quoted
+from cuqmv._formats.format import GGML_FORMATS
+from cuqmv._formats.plain import Plain
+from cuqmv._runtime.device import Device
+from cuqmv._weights.weight import QuantizedWeight, from_plain
+
+
+class _Type(NamedTuple):
+    name: str  # A format or a dtype. In capitals, it is not supported.
+    block_values: int
+    block_bytes: int
+
+
+_TYPES = {
+    0: _Type("float32", 1, 4),
+    1: _Type("float16", 1, 2),
+    2: _Type("q4_0", 32, 18),
+    3: _Type("q4_1", 32, 20),
+    6: _Type("q5_0", 32, 22),
+    7: _Type("q5_1", 32, 24),
+    8: _Type("q8_0", 32, 34),
+    9: _Type("Q8_1", 32, 40),
+    10: _Type("Q2_K", 256, 84),
+    11: _Type("Q3_K", 256, 110),
+    12: _Type("q4_k", 256, 144),
+    13: _Type("q5_k", 256, 176),
+    14: _Type("q6_k", 256, 210),
+    15: _Type("Q8_K", 256, 292),
+    16: _Type("IQ2_XXS", 256, 66),
+    17: _Type("IQ2_XS", 256, 74),
+    18: _Type("IQ3_XXS", 256, 98),
+    19: _Type("IQ1_S", 256, 50),
+    20: _Type("IQ4_NL", 32, 18),
+    21: _Type("IQ3_S", 256, 110),
+    22: _Type("IQ2_S", 256, 82),
+    23: _Type("IQ4_XS", 256, 136),
+    24: _Type("int8", 1, 1),
+    25: _Type("int16", 1, 2),
+    26: _Type("int32", 1, 4),
+    27: _Type("int64", 1, 8),
+    28: _Type("float64", 1, 8),
+    29: _Type("IQ1_M", 256, 56),
+    30: _Type("bfloat16", 1, 2),
+    34: _Type("TQ1_0", 256, 54),
+    35: _Type("TQ2_0", 256, 66),
+    39: _Type("MXFP4", 32, 17),
+    40: _Type("NVFP4", 64, 36),
+    41: _Type("Q1_0", 128, 18),
+}
+
+# ComfyUI's converter folds a tensor into rows of 256, and keeps its shape under this key.
+_TRUE_SHAPE = "comfy.gguf.orig_shape."
+_PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+
+
+def read(given: File) -> tuple[dict[str, Any], dict[str, Entry], list[File]]:
+    """The metadata, the entries, and the files of all parts."""
+    parts = _read_parts(given)
+    entries: dict[str, Entry] = {}
+    for file, keys, tensors in parts:
+        end = 0
+        found = {}
+        for tensor in sorted(tensors, key=lambda tensor: (tensor.start, math.prod(tensor.shape))):
+            name = quoted(tensor.name)
+            if tensor.name in entries or tensor.name in found:
+                raise file.error(f"tensor {name} appears twice")
+            if tensor.start < end:
+                raise file.error(f"tensor {name} starts at byte {tensor.start}, inside another")
+            found[tensor.name] = _describe(file, tensor, parts[0][1].get(_TRUE_SHAPE + tensor.name))
+            end = tensor.start + found[tensor.name].size
+            if end > file.size:
+                raise file.error(
+                    f"tensor {name} reaches byte {end}, but the file has only {file.size}: "
+                    "it is truncated or damaged"
+                )
+        _check_end(file, tensors, keys.get("general.alignment", 32))
+        entries |= {tensor.name: found[tensor.name] for tensor in tensors}
+
+    file, metadata, _ = parts[0]
+    promised = metadata.get("split.tensors.count", len(entries))
+    if len(parts) > 1 and promised != len(entries):
+        raise file.error(
+            f"split.tensors.count is {quoted(promised)}, but the parts hold {len(entries)} tensors"
+        )
+    return metadata, entries, [file for file, _, _ in parts]
+
+
+def _read_parts(given: File) -> list[tuple[File, dict[str, Any], list[Tensor]]]:
+    header = read_header(given)
+    count = header[0].get("split.count", 1)
+    if count in (0, 1):  # Merging leaves a count of 0 behind.
+        return [(given, *header)]
+    name = _PART_NAME.fullmatch(given.path.name)
+    if not name or int(name[3]) != count or not 1 <= int(name[2]) <= count:
+        raise given.error(
+            f"split.count is {quoted(count)}, so the file must keep a name like "
+            "'model-00001-of-00003.gguf', with that count, for its other parts to be found"
+        )
+    parts = []
+    for index in range(int(name[3])):
+        file = File(given.path.with_name(f"{name[1]}-{index + 1:05}-of-{name[3]}{name[4]}"))
+        metadata, tensors = header if file.path == given.path else read_header(file)
+        found = metadata.get("split.no"), metadata.get("split.count")
+        if found != (index, count):
+            raise file.error(
+                f"split.no and split.count are {quoted(found)}; its name says {(index, count)}"
+            )
+        parts.append((file, metadata, tensors))
+    return parts
+
+
+def _check_end(file: File, tensors: list[Tensor], alignment: int) -> None:
+    """Bytes past the last tensor's padding are the only sign that the data have shifted."""
+    last = max(tensors, key=lambda tensor: (tensor.start, math.prod(tensor.shape)), default=None)
+    if last and last.type in _TYPES:
+        spare = file.size - last.start - _size(last.shape, _TYPES[last.type])
+        if spare > alignment:
+            raise file.error(
+                f"{spare} bytes follow its last tensor, where only padding may: "
+                "it is damaged, as by a badly resumed download"
+            )
+
+
+def _size(shape: Shape, type: _Type) -> int:
+    return math.prod(shape) // type.block_values * type.block_bytes
+
+
+def _describe(file: File, tensor: Tensor, true_shape: Any) -> Entry:
+    type = _TYPES.get(tensor.type, _Type(f"NUMBER {tensor.type}", 1, 0))
+    name, shape, size = quoted(tensor.name), tensor.shape, _size(tensor.shape, type)
+
+    def unsupported(reason: str) -> Entry:
+        return Entry.unsupported(shape, type.name, size, file.error(f"tensor {name} {reason}"))
+
+    if type.name.isupper():
+        size, supported = 0, ", ".join(name.upper() for name in GGML_FORMATS)
+        return unsupported(f"has type {type.name}; the supported ones are {supported}")
+    rule = f"{type.name.upper()} needs rows that are a multiple of {type.block_values}"
+    if math.prod(shape[-1:]) % type.block_values:
+        raise file.error(f"tensor {name} has shape {shape}; {rule}")
+    if true_shape is not None:
+        if not _is_shape(true_shape) or math.prod(true_shape) != math.prod(shape):
+            return unsupported(f"has shape {shape}, but {_TRUE_SHAPE}* says {quoted(true_shape)}")
+        shape = tuple(true_shape)
+        tensor = tensor._replace(shape=shape)
+
+    if type.name not in GGML_FORMATS:
+        dtype = named_dtype(type.name)
+        return Entry(shape, type.name, size, False, partial(_read_array, file, tensor, dtype))
+    if len(shape) not in (2, 3) or 0 in shape:
+        return unsupported(
+            f"has shape {shape}; a quantized one must be (N, K) or (E, N, K), and not empty"
+        )
+    if shape[-1] % type.block_values:
+        return unsupported(f"has the true shape {shape}, so its blocks cross rows; {rule}")
+    return Entry(shape, type.name, size, True, partial(_read_weight, file, tensor, type))
+
+
+def _is_shape(value: Any) -> bool:
+    sizes = value if isinstance(value, list) else [None]
+    return len(sizes) <= MAX_RANK and all(type(size) is int and size > 0 for size in sizes)
+
+
+def _read_array(file: File, tensor: Tensor, dtype: DType, device: Device) -> Array:
+    data = file.read(tensor.start, math.prod(tensor.shape) * dtype.itemsize, device)
+    return data.view(dtype).reshape(tensor.shape)
+
+
+def _read_weight(file: File, tensor: Tensor, type: _Type, device: Device) -> QuantizedWeight:
+    format, row_bytes = GGML_FORMATS[type.name], _size(tensor.shape[-1:], type)
+
+    def values(rows: slice) -> dict[str, Array]:
+        data = file.read(
+            tensor.start + rows.start * row_bytes, (rows.stop - rows.start) * row_bytes, device
+        )
+        return take_apart(format, data.reshape(-1, row_bytes), type.block_bytes)
+
+    return from_plain(Plain.build(format, tensor.shape, device.xp, values), device)

@@ -1,0 +1,1 @@
+"""cuqmv's own files."""

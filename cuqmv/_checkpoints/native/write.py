@@ -1,0 +1,145 @@
+"""Writing cuqmv's own files, one tensor at a time."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from cuqmv._checkpoints.checkpoint import Checkpoint
+from cuqmv._checkpoints.containers import json_text
+from cuqmv._checkpoints.containers.safetensors import DTYPES, MAX_RANK
+from cuqmv._checkpoints.native import read as saved
+from cuqmv._interop.caller import on_host
+from cuqmv._runtime.device import CPU
+from cuqmv._weights.fused import FusedWeight
+from cuqmv._weights.weight import QuantizedWeight
+
+_PIECE_BYTES = 4 << 20
+_TYPES = {name: type for type, name in DTYPES.items()}
+
+
+def save(path: str | os.PathLike[str], mapping: Mapping[str, Any]) -> None:
+    """Write weights and arrays by name to a safetensors file, which `load` reads back exactly.
+
+    The values may be anything that `load` gives, or arrays of any library, on any device. If
+    `mapping` came from `load`, its metadata is kept too. A failure leaves an old file as it was.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path is {path!r}; it must be a string or a path")
+    if not isinstance(mapping, Mapping):
+        raise TypeError(f"mapping is a {type(mapping).__name__}; it must map names to tensors")
+    for name in mapping:
+        if not isinstance(name, str):
+            raise TypeError(f"a name is {name!r}; it must be a string")
+        if name == "__metadata__":
+            raise ValueError("a name is '__metadata__', which safetensors keeps for itself")
+    path = _check_target(os.fspath(path))
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".cuqmv-") as folder:
+        whole = Path(folder, "whole")
+        with whole.open("w+b") as stream:
+            writer = _Writer(stream, set(mapping))
+            contents = {name: writer.add(name, mapping[name], name) for name in mapping}
+            metadata = mapping.metadata if isinstance(mapping, Checkpoint) else {}
+            _put_first(stream, writer.header(contents, metadata))
+            stream.flush()
+            os.fsync(stream.fileno())
+        if path.exists():
+            shutil.copymode(path, whole)
+        os.replace(whole, path)
+
+
+def _check_target(name: str) -> Path:
+    path = Path(name)
+    if path.is_dir() or name.endswith(("/", os.sep)):
+        raise ValueError(f"path is the folder {name!r}; it must name a file")
+    if path.exists() and not path.is_file():
+        raise ValueError(f"path is {name!r}, a device, pipe or socket; it must name a regular file")
+    if path.name.lower().endswith(".gguf"):
+        raise ValueError(f"path is {name!r}, but cuqmv writes no GGUF; end it in .safetensors")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"the folder {str(path.parent)!r} does not exist")
+    return path
+
+
+def _put_first(stream: IO[bytes], header: bytes) -> None:
+    """The header is known last. The data move back for it, so that no second copy needs room."""
+    for start in reversed(range(0, stream.tell(), _PIECE_BYTES)):
+        stream.seek(start)
+        piece = stream.read(_PIECE_BYTES)
+        stream.seek(start + len(header))
+        stream.write(piece)
+    stream.seek(0)
+    stream.write(header)
+
+
+class _Writer:
+    def __init__(self, data: IO[bytes], names: set[str]) -> None:
+        self._data, self._names = data, names
+        self._tensors: dict[str, Any] = {}
+
+    def add(self, stem: str, value: Any, name: str) -> dict[str, Any]:
+        """Writes tensors whose names start with `stem`, and describes them."""
+        if isinstance(value, FusedWeight | tuple):
+            kind, parts = ("tuple", value) if isinstance(value, tuple) else ("fused", value.parts)
+            each = enumerate(parts)
+            return {
+                kind: [None if p is None else self.add(f"{stem}:{i}", p, name) for i, p in each]
+            }
+        if not isinstance(value, QuantizedWeight):
+            if not hasattr(value, "__dlpack__"):
+                raise TypeError(
+                    f"{name!r} is a {type(value).__name__}; it must be a weight or an array"
+                )
+            self._write(stem, on_host(value, repr(name)), name)
+            return {"array": stem}
+
+        plain = value._plain().converted(CPU.upload)
+        for plane, stream in plain.streams.items():
+            self._write(f"{stem}:{plane}", stream, name)
+        described = saved.describe_format(plain.format) | {"shape": plain.shape, "tensors": stem}
+        if plain.order:
+            self._write(f"{stem}:places", plain.order.places, name)
+            described["act_order"] = plain.order.k
+        return described
+
+    def header(self, contents: dict[str, Any], metadata: dict[str, Any]) -> bytes:
+        own = {
+            saved.VERSION_KEY: saved.VERSION,
+            saved.CONTENTS_KEY: contents,
+            saved.METADATA_KEY: metadata,
+        }
+        header = {"__metadata__": {key: _compact(value) for key, value in own.items()}}
+        text, limits = _compact(header | self._tensors).encode(), json_text.SAVED
+        if len(text) > limits.bytes or json_text.count_values(text) > limits.values:
+            raise ValueError(
+                f"{len(self._tensors)} tensors make a header of {len(text)} bytes, "
+                "which is more than load accepts; save them in several files"
+            )
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text
+
+    def _write(self, tensor: str, array: Any, name: str) -> None:
+        if array.dtype.name not in _TYPES or array.ndim > MAX_RANK:
+            raise TypeError(
+                f"{name!r} is {array.dtype} with {array.ndim} axes; "
+                f"it must be one of {', '.join(_TYPES)}, with up to {MAX_RANK}"
+            )
+        if tensor in self._tensors or (tensor != name and tensor in self._names):
+            raise ValueError(f"{name!r} needs the name {tensor!r}, which is taken; rename one")
+        start = self._data.tell()
+        native = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+        self._data.write(np.ascontiguousarray(native).reshape(-1).view(np.uint8).data)
+        self._tensors[tensor] = {
+            "dtype": _TYPES[array.dtype.name],
+            "shape": array.shape,
+            "data_offsets": [start, self._data.tell()],
+        }
+
+
+def _compact(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))

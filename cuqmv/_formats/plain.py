@@ -1,0 +1,76 @@
+"""The plain layout, which importers produce and the NumPy path reads."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from cuqmv._arrays import Array, Shape, row_slices
+from cuqmv._formats.act_order import Order
+from cuqmv._formats.bitstream import from_stream, in_blocks, to_stream
+from cuqmv._formats.format import NO_OFFSET, WHOLE_ROW, Format
+
+
+@dataclass(frozen=True, eq=False)
+class Plain:
+    """For each plane of the format, a contiguous uint8 array that holds a stream for each row."""
+
+    format: Format
+    shape: Shape  # (N, K), or (E, N, K) with the rows of all experts one after another.
+    streams: Mapping[str, Array]
+    order: Order | None = None  # With one, `shape` counts the stored columns.
+
+    @classmethod
+    def build(
+        cls, format: Format, shape: Shape, xp: Any, values: Callable[[slice], Mapping[str, Array]]
+    ) -> "Plain":
+        """Collect `values(rows)`, which gives each plane's values for some rows."""
+        rows, k = math.prod(shape[:-1]), shape[-1]
+        streams = {p.name: xp.empty((rows, p.row_bytes(k)), np.uint8) for p in format.planes}
+        for some in row_slices(rows, k, xp):
+            piece = values(some)
+            for plane in format.planes:
+                streams[plane.name][some] = to_stream(piece[plane.name], plane.bits)
+        return cls(format, shape, streams)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(stream.nbytes for stream in self.streams.values())
+
+    def bound(self) -> float:
+        """No weight is larger than this."""
+        scale, zero, offset = (f.bound(self.streams, n) for n, f in self.format.fields.items())
+        return scale * ((1 << self.format.bits) + zero) + offset
+
+    def converted(self, convert: Callable[[Array], Array]) -> "Plain":
+        streams = {name: convert(stream) for name, stream in self.streams.items()}
+        return replace(self, streams=streams)
+
+    def expert(self, index: int) -> "Plain":
+        n = self.shape[1]
+        streams = {name: s[index * n : (index + 1) * n] for name, s in self.streams.items()}
+        return Plain(self.format, self.shape[1:], streams)
+
+    def dense_rows(self, rows: slice | Array) -> Array:
+        """Some rows in float32."""
+        format, k = self.format, self.shape[-1]
+        streams = {name: stream[rows] for name, stream in self.streams.items()}
+        scales, zeros, offsets = (
+            field.decode(streams, name, format.group_size, k)[..., None]
+            for name, field in format.fields.items()
+        )
+        codes = from_stream(streams["codes"], format.bits, k)
+        dense = in_blocks(codes, k if format.group_size == WHOLE_ROW else format.group_size) - zeros
+        dense *= scales
+        if format.offsets != NO_OFFSET:
+            dense += offsets
+        return dense.reshape(len(codes), -1)[:, self.order.places if self.order else slice(k)]
+
+    def write_dense(self, dense: Array, ids: Array | None = None) -> None:
+        """All rows, or those that `ids` names, into a contiguous array."""
+        k = dense.shape[-1]
+        flat, chosen = dense.reshape(-1, k), None if ids is None else ids.ravel()
+        for rows in row_slices(len(flat), k, np):
+            flat[rows] = self.dense_rows(rows if chosen is None else chosen[rows])

@@ -1,0 +1,127 @@
+"""The search for the scale and offset that give each group the least squared error.
+
+A trial rounds a group to the grid `offset + scale * code`. Five means over the group then give its
+error, and also the scale and offset that fit those very codes best.
+"""
+
+import itertools
+import math
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from cuqmv._arrays import Array, namespace
+from cuqmv._runtime.device import Device, Gpu
+from cuqmv._runtime.jit import Kernel
+
+MOMENTS = Kernel("utility/moments.cuh", "moments")
+_MOMENTS_ARGUMENTS = struct.Struct("4Qqi2f")
+
+
+class Grid(NamedTuple):
+    """Each is an array with a value for each group."""
+
+    scale: Array
+    offset: Array
+
+
+class Groups:
+    """float32 `weights` are (groups, size). Codes run from `low` to `high`.
+
+    If `low` is negative, the format is symmetric, and all offsets are 0.
+    """
+
+    def __init__(self, weights: Array, low: int, high: int, device: Device) -> None:
+        self._xp = xp = namespace(weights)
+        self._weights = xp.ascontiguousarray(weights.T)  # So that sums run across memory.
+        self._low, self._high, self._device = low, high, device
+        self._least, self._most = self._weights.min(axis=0), self._weights.max(axis=0)
+        # Errors are relative to this, so that their squares stay in range.
+        peak = xp.maximum(self._most, -self._least)
+        self._unit, self._tiny = reciprocal(peak), peak * np.float32(2.0**-32)
+
+    def spanning(self, below: float = 0, above: float = 0) -> Grid:
+        """The grid whose ends lie so many steps inside the group's extremes."""
+        least, most, xp = self._least, self._most, self._xp
+        if self._low < 0:
+            # The largest magnitude goes on the side of zero that has one code more.
+            return Grid(xp.where(most > -least, most, least) / (self._low - below), 0 * most)
+        scale = (most - least) / (self._high + below + above)
+        return Grid(scale, least + below * scale)
+
+    def reaching(self, offset: Array) -> Grid:
+        """The grid from `offset` to each group's largest weight."""
+        return Grid((self._most - offset) / self._high, offset)
+
+    def search(self) -> Grid:
+        size, levels = len(self._weights), self._high - self._low + 1
+        # A long group with few codes gains by clipping its extremes further.
+        reach = max(math.log2(size / 32), 0) * min(levels, 32) ** 0.5 / 9
+        if self._low < 0:
+            trials = [(below, 0.0) for below in np.linspace(-1, 1 + 1.5 * reach, 14).tolist()]
+        else:
+            insets = np.linspace(-0.3, 0.45 + reach, 4).tolist()
+            trials = list(itertools.product(insets, insets))
+        grid = self._least_error(self._refit(self.spanning(*t)) for t in [(0, 0), *trials])
+        for _ in range(2):
+            grid = self._refit(grid)[1]
+        return grid
+
+    def choose(self, grids: Iterable[Grid]) -> Grid:
+        """For each group, the best of these grids as they are."""
+        return self._least_error(
+            (self._moments(grid)[4] * (self._step(grid) * self._unit) ** 2, grid) for grid in grids
+        )
+
+    def _refit(self, grid: Grid) -> tuple[Array, Grid]:
+        """The error and the grid, after a least-squares fit to the codes that `grid` gives."""
+        code, code_squared, miss, miss_code, error = self._moments(grid)
+        if self._low >= 0:
+            code_squared = code_squared - code * code
+            miss_code, error = miss_code - miss * code, error - miss * miss
+        stretch = miss_code / self._xp.maximum(code_squared, np.float32(1e-3))
+        step = self._step(grid)
+        offset = grid.offset if self._low < 0 else grid.offset + step * (miss - stretch * code)
+        error = (error - stretch * miss_code) * (step * self._unit) ** 2
+        return error, Grid(grid.scale * (1 + stretch), offset)
+
+    def _least_error(self, trials: Iterable[tuple[Array, Grid]]) -> Grid:
+        """The earlier one wins a tie, and so does any over one whose error is not a number."""
+        trials, where = iter(trials), self._xp.where
+        least, best = next(trials)
+        for error, grid in trials:
+            better = error < least
+            least = where(better, error, least)
+            best = Grid(
+                where(better, grid.scale, best.scale), where(better, grid.offset, best.offset)
+            )
+        return best
+
+    def _step(self, grid: Grid) -> Array:
+        """The scale. In place of 0 it is so small that no code moves a weight off the offset."""
+        return self._xp.where(grid.scale == 0, self._tiny, grid.scale)
+
+    def _moments(self, grid: Grid) -> Array:
+        """The means of code, code², miss, miss * code and miss², where a miss is in steps."""
+        (size, count), factors = self._weights.shape, reciprocal(self._step(grid))
+        if isinstance(gpu := self._device, Gpu):
+            moments = gpu.empty((5, count), np.float32)
+            addresses = map(gpu.address, (self._weights, grid.offset, factors, moments))
+            arguments = _MOMENTS_ARGUMENTS.pack(*addresses, count, size, self._low, self._high)
+            gpu.launch_threads(MOMENTS, count, arguments)
+            return moments
+        miss = self._weights - grid.offset
+        miss *= factors
+        code = np.rint(miss).clip(self._low, self._high)
+        miss -= code
+        products = (np.einsum("ij,ij->j", *p) for p in ((code, code), (miss, code), (miss, miss)))
+        code_squared, miss_code, miss_squared = products
+        return np.array([code.sum(0), code_squared, miss.sum(0), miss_code, miss_squared]) / size
+
+
+def reciprocal(values: Array) -> Array:
+    """1 / values, and 0 where that would overflow."""
+    xp = namespace(values)
+    return 1 / xp.where(xp.abs(values) < np.float32(2.0**-126), np.float32(np.inf), values)

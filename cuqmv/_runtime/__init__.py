@@ -1,0 +1,1 @@
+"""Devices: finding them, compiling for them, launching on them, and their memory."""

@@ -1,0 +1,71 @@
+"""Checks of the operations' arguments."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cuqmv._arrays import Array, Shape, check_number
+from cuqmv._runtime.device import CPU, Device
+from cuqmv._weights.weight import QuantizedWeight
+
+
+class IdError(ValueError, IndexError):
+    """An id out of range is a bad argument, and a bad index too."""
+
+
+def check_weight(w: object, name: str = "the weight") -> QuantizedWeight:
+    if not isinstance(w, QuantizedWeight):
+        raise TypeError(
+            f"{name} is a {type(w).__name__}; it must be a QuantizedWeight, "
+            "from load, quantize, pack or from_executorch"
+        )
+    return w
+
+
+def check_matrix(w: object, name: str = "the weight") -> QuantizedWeight:
+    w = check_weight(w, name)
+    if len(w.shape) != 2:
+        raise ValueError(f"{name} has shape {w.shape}; it must be one (N, K) matrix, such as w[0]")
+    return w
+
+
+def check_floats(array: Array, name: str, shape: Shape | None = None) -> None:
+    check_number(array.dtype, name)
+    if shape is not None and array.shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}; it must be {shape}")
+
+
+def check_x(x: Array, w: QuantizedWeight) -> None:
+    check_floats(x, "x")
+    if x.shape[-1:] != w.shape[-1:]:
+        raise ValueError(
+            f"x has shape {x.shape}; w is {w.shape}, so x must be (..., {w.shape[-1]})"
+        )
+
+
+def check_each(values: object, name: str, parts: int) -> Sequence[Array | None]:
+    """An argument that has an entry for each part of a fused weight."""
+    if values is None:
+        return (None,) * parts
+    rule = f"with a fused weight it must be a tuple of {parts}, one for each part"
+    if not isinstance(values, tuple | list):
+        raise TypeError(f"{name} is a {type(values).__name__}; {rule}")
+    if len(values) != parts:
+        raise ValueError(f"{name} has {len(values)} entries; {rule}")
+    return values
+
+
+def check_biases(biases: Sequence[Array | None], parts: Sequence[QuantizedWeight]) -> None:
+    for bias, part in zip(biases, parts, strict=True):
+        if bias is not None:
+            check_floats(bias, "bias", part.shape[:1])
+
+
+def check_ids(device: Device, ids: Array, count: int, of: str) -> None:
+    """Their range is checked only on the CPU: a GPU call must not wait for them."""
+    if ids.dtype not in (np.int32, np.int64):
+        raise TypeError(f"ids is {ids.dtype}; it must be int32 or int64")
+    if device is CPU and ids.size:
+        for id in ids.min(), ids.max():
+            if not 0 <= id < count:
+                raise IdError(f"ids holds {id}; with {count} {of} an id is 0 to {count - 1}")

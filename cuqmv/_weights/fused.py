@@ -1,0 +1,66 @@
+"""Weights that share an input."""
+
+from typing import Any
+
+from cuqmv._backends.gpu.replay import Replays
+from cuqmv._weights.checks import check_matrix
+from cuqmv._weights.weight import QuantizedWeight
+
+
+class FusedWeight:
+    """Several (N, K) weights that `linear` and `glu` multiply together. It comes from `fuse`."""
+
+    _parts: tuple[QuantizedWeight, ...]
+    _replays: Replays
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("a FusedWeight comes from fuse, or from load with fuse=True")
+
+    @property
+    def parts(self) -> tuple[QuantizedWeight, ...]:
+        return self._parts
+
+    @property
+    def device(self) -> str:
+        return self._parts[0].device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self._parts)
+
+    def to(self, device: str | None) -> "FusedWeight":
+        return fuse(*(part.to(device) for part in self._parts))
+
+    def shard(self, axis: int, rank: int, world_size: int) -> "FusedWeight":
+        """The same shard of each part."""
+        return fuse(*(part.shard(axis, rank, world_size) for part in self._parts))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return fuse, self._parts
+
+    def __repr__(self) -> str:
+        return f"FusedWeight({', '.join(map(repr, self._parts))})"
+
+
+def fuse(*parts: QuantizedWeight) -> FusedWeight:
+    """Let weights with the same K and device share one launch. Nothing is copied.
+
+    They may differ in N and in format. `linear` then gives a tuple, with a result for each.
+    """
+    if not parts:
+        raise ValueError("fuse was given no weights; it needs at least one")
+    for index, part in enumerate(parts):
+        check_matrix(part, f"part {index}")
+        if part.shape[1] != parts[0].shape[1]:
+            raise ValueError(
+                f"part {index} has K = {part.shape[1]} and part 0 has K = {parts[0].shape[1]}; "
+                "they share x, so K must be the same"
+            )
+        if part.device != parts[0].device:
+            raise ValueError(
+                f"part {index} is on {part.device} but part 0 is on {parts[0].device}; "
+                f"move it with .to({parts[0].device!r})"
+            )
+    fused = object.__new__(FusedWeight)
+    fused._parts, fused._replays = parts, {}
+    return fused

@@ -1,0 +1,90 @@
+// The floating-point types of activations, results and scales.
+#pragma once
+#include "common/ptx.cuh"
+
+DEVICE u32 and_or(u32 a, u32 b, u32 c) { return ptx::logic<(0xf0 & 0xcc) | 0xaa>(a, b, c); }
+DEVICE u32 and_xor(u32 a, u32 b, u32 c) { return ptx::logic<(0xf0 & 0xcc) ^ 0xaa>(a, b, c); }
+
+DEVICE float not_a_number() { return __uint_as_float(0x7fc00000); }
+
+// For a power of two, and far cheaper than a division.
+DEVICE float reciprocal_of_power(float power) {
+  return __uint_as_float(0x7f000000 - __float_as_uint(power));
+}
+
+DEVICE void add_to(SumFragment& sum, SumFragment part) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum.value[i] = ptx::add(sum.value[i], part.value[i]);
+}
+
+// A 16-bit type is also an operand of the tensor cores. There a code q is not converted but
+// dropped into the mantissa of kMagic, where it stands for (kBias + q) * kUnit.
+
+struct F16 {
+  using Storage = u16;
+  using Operand = F16;
+  static constexpr int kTerms = 1;
+
+  // A bare code is a subnormal, which widens exactly.
+  static constexpr u32 kMagic = 0;
+  static constexpr int kBias = 0;
+  static constexpr float kUnit = 0x1p-24f;
+  static constexpr int kMantissaBits = 10;
+  static constexpr u32 kOnes = 0x3c003c00;
+
+  // The form for arithmetic in 16 bits: (kMagic | byte) * kFactor is (kBias + byte) * kUnit.
+  struct Bytes {
+    static constexpr u32 kMagic = 0x64006400;
+    static constexpr float kFactor = 1, kBias = 1024, kUnit = 1;
+  };
+
+  static DEVICE float widen(u32 bits) { return ptx::widen_f16(bits); }
+  static DEVICE u32 round(float low, float high = 0) { return ptx::round_f16x2(low, high); }
+  static DEVICE u32 fma(u32 a, u32 b, u32 c) { return ptx::fma_f16x2(a, b, c); }
+  static DEVICE SumFragment mma(WeightFragment w, TokenFragment x, SumFragment sums) {
+    return ptx::mma_f16(w, x, sums);
+  }
+  template <class Sums>
+  static DEVICE void wgmma(Sums& sums, WeightFragment w, u64 x) {
+    ptx::wgmma_f16(sums, w, x);
+  }
+};
+
+struct BF16 {
+  using Storage = u16;
+  using Operand = BF16;
+  static constexpr int kTerms = 1;
+
+  static constexpr u32 kMagic = 0x43004300;
+  static constexpr int kBias = 128;
+  static constexpr float kUnit = 1;
+  static constexpr int kMantissaBits = 7;
+  static constexpr u32 kOnes = 0x3f803f80;
+
+  // A bare byte is a multiple of 2^-133, since the smallest normal numbers continue the subnormals.
+  struct Bytes {
+    static constexpr u32 kMagic = 0;
+    static constexpr float kFactor = 0x1p127f, kBias = 0, kUnit = 0x1p-6f;
+  };
+
+  static DEVICE float widen(u32 bits) { return __uint_as_float(bits << 16); }
+  static DEVICE u32 round(float low, float high = 0) { return ptx::round_bf16x2(low, high); }
+  static DEVICE u32 fma(u32 a, u32 b, u32 c) { return ptx::fma_bf16x2(a, b, c); }
+  static DEVICE SumFragment mma(WeightFragment w, TokenFragment x, SumFragment sums) {
+    return ptx::mma_bf16(w, x, sums);
+  }
+  template <class Sums>
+  static DEVICE void wgmma(Sums& sums, WeightFragment w, u64 x) {
+    ptx::wgmma_bf16(sums, w, x);
+  }
+};
+
+// A float32 token reaches the tensor cores as two neighbouring rows of bfloat16 that add up to it.
+struct F32 {
+  using Storage = u32;
+  using Operand = BF16;
+  static constexpr int kTerms = 2;
+
+  static DEVICE float widen(u32 bits) { return __uint_as_float(bits); }
+  static DEVICE u32 round(float value) { return __float_as_uint(value); }
+};

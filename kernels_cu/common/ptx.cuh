@@ -1,0 +1,349 @@
+// All inline PTX, an instruction per function. tests/emulator/ptx.cuh is the host twin.
+// "Warp" marks a function that all 32 lanes must call together.
+#pragma once
+// clang-format off
+#include "common/types.cuh"
+
+namespace ptx {
+
+DEVICE Shared shared_start() {
+  extern __shared__ __align__(1024) u8 shared[];
+  return __cvta_generic_to_shared(shared);
+}
+
+template <class T = u8>
+DEVICE T* pointer(Shared address) { return (T*)__cvta_shared_to_generic(address); }
+
+// Warp. The same value, by a way that the compiler cannot see through. It then keeps the value in a
+// register, where it would otherwise work it out again in every turn of a loop.
+DEVICE u32 keep(u32 value) {
+  asm volatile("shfl.sync.bfly.b32 %0, %0, 0, 31, -1;" : "+r"(value));
+  return value;
+}
+
+// Warp. Likewise for a value that all lanes share, which may then live in a uniform register.
+DEVICE u32 keep_uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
+
+// A branch that is never taken, given a `zero` that the compiler cannot see through. Loads are not
+// moved across it; left free, the compiler runs so many of them ahead that it spills.
+DEVICE void hold_loads(u32 zero) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0;"
+               " again: @p nanosleep.u32 0; @p bra.uni again; }"
+               ::"r"(zero) : "memory");
+}
+
+// Without a branch, which would keep the next stores from starting before this one.
+DEVICE void store_if(bool wanted, Shared to, u16 value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.u16 [%1], %2; }"
+               ::"r"(u32(wanted)), "r"(to), "h"(value) : "memory");
+}
+
+DEVICE void store_if(bool wanted, u8* global, u32 value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2; }"
+               ::"r"(u32(wanted)), "l"(global), "r"(value) : "memory");
+}
+
+// ---- Bits
+
+// Any function of three words, given its result for 0xf0, 0xcc and 0xaa. Left to itself, the
+// compiler spends two instructions when two of the words are constants.
+template <int kTable>
+DEVICE u32 logic(u32 a, u32 b, u32 c) {
+  asm("lop3.b32 %0, %0, %1, %2, %3;" : "+r"(a) : "r"(b), "r"(c), "n"(kTable));
+  return a;
+}
+
+// One half of a word in both. An instruction on 16-bit pairs does this for free.
+template <int kHalf>
+DEVICE u32 twice(u32 pair) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[kHalf]));
+  return pair;
+}
+
+// Warp. The value of lane `quad` among each four.
+DEVICE u32 from_quad(u32 value, int quad) { return __shfl_sync(~0u, value, quad, 4); }
+
+// ---- Arithmetic. CuPy compiles with -ftz=true; spelled out like this, subnormals survive.
+
+DEVICE float add(float a, float b) {
+  asm("add.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE float mul(float a, float b) {
+  asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE float fma(float a, float b, float c) {
+  asm("fma.rn.f32 %0, %1, %2, %0;" : "+f"(c) : "f"(a), "f"(b));
+  return c;
+}
+
+DEVICE u32 fma_f16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
+DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
+DEVICE float widen_f16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+DEVICE u32 round_f16x2(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u32 round_bf16x2(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// ---- Tensor cores
+
+#define CUQMV_MMA(name, shape, type)                                                            \
+  DEVICE SumFragment name(WeightFragment a, TokenFragment b, SumFragment c) {                   \
+    asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32"                          \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                      \
+        : "+f"(c.value[0]), "+f"(c.value[1]), "+f"(c.value[2]), "+f"(c.value[3])                \
+        : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[0]),       \
+          "r"(b.word[1]));                                                                      \
+    return c;                                                                                   \
+  }
+// Warp. A * B + C. In tf32 a word is one float, in place of two neighbouring k.
+CUQMV_MMA(mma_f16, "m16n8k16", "f16")
+CUQMV_MMA(mma_bf16, "m16n8k16", "bf16")
+CUQMV_MMA(mma_tf32, "m16n8k8", "tf32")
+
+// Warp. Loads two steps: each lane points at k = 8 * (lane / 8) of token lane % 8.
+DEVICE void load_matrices(TokenFragment& first, TokenFragment& second, Shared row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(first.word[0]), "=r"(first.word[1]), "=r"(second.word[0]),
+                 "=r"(second.word[1])
+               : "r"(row));
+}
+
+// ---- Tensor cores, for a warpgroup: four warps, from a multiple of four on. sm_90a.
+
+// Describes B: rows of 128 bytes in the 128-byte swizzle, from an address aligned to 1024. The
+// product starts `bytes` further on.
+DEVICE u64 describe(Shared rows, int bytes) {
+  return 0x40000040ull << 32 | (rows & 0x3ffff) / 16 + (0x10000 + bytes / 16);
+}
+
+#define CUQMV_LIST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define CUQMV_LIST_64 CUQMV_LIST_32 \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define CUQMV_LIST_96 CUQMV_LIST_64 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define CUQMV_LIST_128 CUQMV_LIST_96 \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define CUQMV_LIST_160 CUQMV_LIST_128 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define CUQMV_LIST_192 CUQMV_LIST_160 \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define CUQMV_LIST_224 CUQMV_LIST_192 \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define CUQMV_LIST_256 CUQMV_LIST_224 \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define CUQMV_OCTET(i) \
+  "+f"(d[i].value[0]), "+f"(d[i].value[1]), "+f"(d[i].value[2]), "+f"(d[i].value[3])
+#define CUQMV_FOUR(i) CUQMV_OCTET(i), CUQMV_OCTET(i + 1), CUQMV_OCTET(i + 2), CUQMV_OCTET(i + 3)
+#define CUQMV_SUMS_32 CUQMV_FOUR(0)
+#define CUQMV_SUMS_64 CUQMV_SUMS_32, CUQMV_FOUR(4)
+#define CUQMV_SUMS_96 CUQMV_SUMS_64, CUQMV_FOUR(8)
+#define CUQMV_SUMS_128 CUQMV_SUMS_96, CUQMV_FOUR(12)
+#define CUQMV_SUMS_160 CUQMV_SUMS_128, CUQMV_FOUR(16)
+#define CUQMV_SUMS_192 CUQMV_SUMS_160, CUQMV_FOUR(20)
+#define CUQMV_SUMS_224 CUQMV_SUMS_192, CUQMV_FOUR(24)
+#define CUQMV_SUMS_256 CUQMV_SUMS_224, CUQMV_FOUR(28)
+#define CUQMV_WGMMA_OF(type, n, operands)                                                       \
+  DEVICE void wgmma_##type(SumFragment (&d)[n / 8], WeightFragment a, u64 b) {                  \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." #type "." #type              \
+                 " {" CUQMV_LIST_##n "}, " operands ", 1, 1, 1, 0;"                             \
+                 : CUQMV_SUMS_##n                                                               \
+                 : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]),              \
+                   "l"(b));                                                                     \
+  }
+#define CUQMV_WGMMA(n, operands) CUQMV_WGMMA_OF(f16, n, operands) CUQMV_WGMMA_OF(bf16, n, operands)
+
+// Warpgroup. wgmma_f16 and wgmma_bf16 start D += A * B, for n rows of B in shared memory.
+CUQMV_WGMMA(32, "{%16, %17, %18, %19}, %20")
+CUQMV_WGMMA(64, "{%32, %33, %34, %35}, %36")
+CUQMV_WGMMA(96, "{%48, %49, %50, %51}, %52")
+CUQMV_WGMMA(128, "{%64, %65, %66, %67}, %68")
+CUQMV_WGMMA(160, "{%80, %81, %82, %83}, %84")
+CUQMV_WGMMA(192, "{%96, %97, %98, %99}, %100")
+CUQMV_WGMMA(224, "{%112, %113, %114, %115}, %116")
+CUQMV_WGMMA(256, "{%128, %129, %130, %131}, %132")
+
+// Warpgroup. A batch is a fence, its products, and a commit. Waiting leaves the last few running.
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int kRunning>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kRunning) : "memory");
+}
+
+// No instruction. The compiler cannot move work on these registers past a fence or a wait.
+DEVICE void pin(WeightFragment& a) {
+  asm volatile("" : "+r"(a.word[0]), "+r"(a.word[1]), "+r"(a.word[2]), "+r"(a.word[3]));
+}
+DEVICE void pin(SumFragment& d) {
+  asm volatile("" : "+f"(d.value[0]), "+f"(d.value[1]), "+f"(d.value[2]), "+f"(d.value[3]));
+}
+
+// Warpgroup. Sets each thread's registers.
+template <int kCount>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// ---- Barriers
+
+// Like __syncthreads, for only this many of the block's warps.
+DEVICE void sync_warps(int warps) {
+  asm volatile("bar.sync 1, %0;" ::"r"(warps * kLanes) : "memory");
+}
+
+DEVICE void init_barrier(Shared barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals)
+               : "memory");
+}
+
+DEVICE void arrive(Shared barrier) {
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }"
+               ::"r"(barrier) : "memory");
+}
+
+// Whether the latest phase of this parity is over. A new barrier says yes to parity 1.
+#define CUQMV_PHASE_IS_OVER(name, wait)                                                         \
+  DEVICE bool name(Shared barrier, u32 parity) {                                                \
+    u32 over;                                                                                   \
+    asm volatile("{ .reg .pred p; mbarrier." wait ".parity.shared.b64 p, [%1], %2;"             \
+                 " selp.u32 %0, 1, 0, p; }"                                                     \
+                 : "=r"(over) : "r"(barrier), "r"(parity) : "memory");                          \
+    return over;                                                                                \
+  }
+CUQMV_PHASE_IS_OVER(phase_is_over_now, "test_wait")
+#if __CUDA_ARCH__ >= 900
+CUQMV_PHASE_IS_OVER(phase_is_over, "try_wait")  // It sleeps a while before it says no.
+#else
+CUQMV_PHASE_IS_OVER(phase_is_over, "test_wait")
+#endif
+
+// ---- Copies from global to shared memory
+
+// 16 bytes, between addresses that are aligned to 16.
+DEVICE void copy_async(Shared to, const u8* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Reads only `bytes`, and writes zeros for the rest. It takes several more instructions.
+DEVICE void copy_async(Shared to, const u8* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Arrives once all of this thread's copy_async calls have landed.
+DEVICE void arrive_after_copies(Shared barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier)
+               : "memory");
+}
+
+// sm_90. Arrives, and keeps the phase open until bulk copies have brought `bytes`.
+DEVICE void arrive_expecting(Shared barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+               ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// The first form needs CUDA 12.8. On sm_120 the second is a call into the driver.
+#if __CUDA_ARCH__ >= 1000
+#define CUQMV_TO_OWN_BLOCK ".shared::cta.global.mbarrier::complete_tx::bytes"
+#else
+#define CUQMV_TO_OWN_BLOCK ".shared::cluster.global.mbarrier::complete_tx::bytes"
+#endif
+
+// sm_90. Data that is read only once is marked to leave L2 first.
+DEVICE void copy_bulk(Shared to, const u8* from, int bytes, Shared barrier, bool once) {
+  constexpr u64 kEvictFirst = 0x12F0000000000000, kEvictNormal = 0x1000000000000000;
+  asm volatile("cp.async.bulk" CUQMV_TO_OWN_BLOCK ".L2::cache_hint"
+               " [%0], [%1], %2, [%3], %4;"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier),
+                 "l"(once ? kEvictFirst : kEvictNormal) : "memory");
+}
+
+// sm_90. Copies the map's box, from element `k` of `row` on. Outside the matrix it writes zeros.
+DEVICE void copy_box(Shared to, const TensorMap& map, int k, int row, Shared barrier) {
+  asm volatile("cp.async.bulk.tensor.2d" CUQMV_TO_OWN_BLOCK " [%0], [%1, {%2, %3}], [%4];"
+               ::"r"(to), "l"(&map), "r"(k), "r"(row), "r"(barrier) : "memory");
+}
+
+DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// sm_90. Orders this thread's view of shared memory before the copy engine's and wgmma's.
+DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- Clusters
+
+// sm_90. Every thread of the cluster arrives, and later waits for the others. Arriving orders no
+// memory, which would take a fence across the whole GPU.
+DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// sm_90. Lets a following arrive_in_cluster publish the barriers that this thread has set up.
+DEVICE void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// sm_90. The same place in another block of the cluster.
+DEVICE Shared in_block(u32 rank, Shared at) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(at) : "r"(rank));
+  return at;
+}
+
+// sm_90. Stores into another block, and counts the bytes at that block's barrier.
+DEVICE void store_async(Shared to, SumFragment d, Shared barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+               " [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(to), "f"(d.value[0]), "f"(d.value[1]), "f"(d.value[2]), "f"(d.value[3]),
+                 "r"(barrier) : "memory");
+}
+
+// ---- Overlap of consecutive kernels
+
+DEVICE u32 processor() {
+  u32 index;
+  asm("mov.u32 %0, %%smid;" : "=r"(index));
+  return index;
+}
+
+DEVICE u32 cycles() { return clock(); }
+DEVICE void pause() { asm volatile("nanosleep.u32 100;"); }
+
+// sm_90. One thread speaks for its block.
+DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// sm_90. The compiler moves ld.global.nc across this, so nothing here is `const __restrict__`.
+DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+}  // namespace ptx

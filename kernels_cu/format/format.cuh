@@ -1,0 +1,86 @@
+// A weight format: weight = scale * (code - zero) + offset, with three fields for each group.
+//
+//   tile    | codes | scales | zeros | offsets |      16 channels x 256 k
+//   column  | tile | tile | tile | ...                one tile of every strip
+//   matrix  | column | column | ...
+//
+// All blocks go through the columns together, so the GPU reads a matrix from start to end, which
+// the memory serves faster than many separate runs.
+//
+// Where one group spans the whole row, the matrix starts with the fields of every strip, and its
+// tiles hold only codes. In shared memory every tile has its fields behind it.
+#pragma once
+#include "format/codes.cuh"
+#include "format/fields.cuh"
+
+constexpr int kWholeRow = -1;
+
+// Strip `index` of the `count` in matrix number `matrix` of a weight.
+struct Strip {
+  const u8* tiles;
+  u32 index, count, matrix;
+};
+
+// Where a tile lies in global memory.
+struct TileSource {
+  const u8 *codes, *fields;
+};
+
+template <int kBits, int kGroupSize, class Scale, class Zero, class Offset>
+struct Format {
+  using LaneCodes = Codes<kBits>;
+
+  static constexpr bool kSharedFields = kGroupSize == kWholeRow;
+  static constexpr int kGroupK = kSharedFields ? kTileK : kGroupSize;
+  static constexpr int kGroups = kTileK / kGroupK;
+
+  static constexpr int kZerosAt = Scale::bytes(kGroups);
+  static constexpr int kOffsetsAt = kZerosAt + Zero::bytes(kGroups);
+  static constexpr int kFieldBytes = kOffsetsAt + Offset::bytes(kGroups);
+  static constexpr int kCodeBytes = kTileUnits * LaneCodes::kUnitBytes;
+  static constexpr int kTileBytes = kCodeBytes + kFieldBytes;
+
+  // The same weight as scale * (code - kPivot) + shift, where a symmetric format has no shift.
+  static constexpr bool kShifted = !Zero::kFixed || !Offset::kFixed;
+  static constexpr int kPivot = kShifted ? 0 : Zero::kValue;
+  static_assert(Offset::kValue == 0);
+
+  static constexpr bool kZeroIsNought = Zero::kFixed && Zero::kValue == 0;
+  // Every weight is a scale times an integer. Integer zeros are at most 2^bits, and below 256.
+  static constexpr bool kScaledIntegers = Zero::kIntegers && Offset::kFixed;
+  template <class Number>
+  static constexpr bool kScalesAre = kSame<Scale, Floats<Number>>;
+
+  static DEVICE TileSource find_tile(Strip strip, u32 column, u32 columns) {
+    constexpr int kFirst = kSharedFields ? kFieldBytes : 0, kEach = kTileBytes - kFirst;
+    const u8* matrix =
+        strip.tiles + (u64)strip.matrix * strip.count * (kFirst + (u64)columns * kEach);
+    const u8* codes =
+        matrix + (u64)strip.count * kFirst + ((u64)column * strip.count + strip.index) * kEach;
+    return {codes, kSharedFields ? matrix + (u64)strip.index * kFirst : codes + kCodeBytes};
+  }
+
+  // kCount neighbouring groups of channels 2 * pair + half, indexed by 2 * group + half.
+  template <int kCount>
+  struct Groups {
+    typename Scale::template Run<kGroups, kCount> scale;
+    typename Zero::template Run<kGroups, kCount> zero;
+    typename Offset::template Run<kGroups, kCount> offset;
+
+    DEVICE void read(const u8* fields, u32 pair, u32 first) {
+      scale.read(fields, pair, first);
+      zero.read(fields + kZerosAt, pair, first);
+      offset.read(fields + kOffsetsAt, pair, first);
+    }
+
+    DEVICE float shift(int i) const {
+      if constexpr (kZeroIsNought) return offset[i];
+      else return ptx::fma(-scale[i], zero[i], offset[i]);
+    }
+
+    // Each operation rounds by itself, as in the tools that write these formats.
+    DEVICE float weight(int i, float code) const {
+      return ptx::add(ptx::mul(scale[i], ptx::add(code, -zero[i])), offset[i]);
+    }
+  };
+};

@@ -1,0 +1,93 @@
+// Turns a tile into operands of the GEMM: gain * weight, rounded once.
+// For float32 x, a second term holds what that rounding lost.
+//
+// wgmma takes about half of the register file's bandwidth, so every instruction here counts. The
+// four lanes of a channel share the decoding of its groups: each does those of one unit.
+#pragma once
+#include "format/format.cuh"
+
+template <class Format, class Number>
+class Dequantizer {
+ public:
+  DEVICE void read_groups(const u8* tile, u32 lane, float gain) {
+    Groups groups;
+    groups.read(tile + Format::kCodeBytes, lane / 4, lane % 4 * kUnitK / Format::kGroupK);
+#pragma unroll
+    for (int at = 0; at < 2 * kUnitGroups; ++at)
+      decoded[at] = kInPairs ? for_pairs(groups, at, gain) : for_floats(groups, at, gain);
+  }
+
+  DEVICE void read_codes(const u8* tile, u32 lane, int unit) { codes.read(tile, lane, unit); }
+
+  // Warp. Steps come in order, and count from this unit or from the start of the tile.
+  DEVICE void convert(WeightFragment (&terms)[Number::kTerms], int unit, int step) {
+    if (step * kStepK % Format::kGroupK == 0)
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Group& own = decoded[step % kUnitSteps * kStepK / Format::kGroupK * 2 + half];
+        current[half] = {ptx::from_quad(own.scale, unit),
+                         kSharesShift ? ptx::from_quad(own.shift, unit) : own.shift};
+      }
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if constexpr (kInPairs) terms[0].word[i] = in_pairs(step % kUnitSteps, i);
+      else in_floats(terms, step % kUnitSteps, i);
+  }
+
+ private:
+  using Operand = typename Number::Operand;
+  using LaneCodes = typename Format::LaneCodes;
+
+  static constexpr int kUnitGroups = ceil_div(kUnitK, Format::kGroupK);
+  using Groups = typename Format::template Groups<kUnitGroups>;
+
+  static constexpr bool kInPairs = Format::kScaledIntegers && Number::kTerms == 1;
+  static constexpr bool kSharesShift = !kInPairs || Format::kShifted;
+
+  // Two floats, or two pairs.
+  struct Group {
+    u32 scale, shift;
+  };
+
+  LaneCodes codes;
+  Group decoded[2 * kUnitGroups], current[2];
+
+  // code - zero is exact in 16 bits. A scale that is not takes two terms, of which the second is
+  // too small for the rounding of its product to count.
+  static DEVICE Group for_pairs(const Groups& groups, int at, float gain) {
+    const float scale = groups.scale.times(at, gain / Operand::Bytes::kUnit);
+    const float rest = ptx::fma(Operand::widen(Operand::round(scale)), -1, scale);
+    return {Operand::round(scale, rest), LaneCodes::template minus<Operand>(groups.zero[at], at)};
+  }
+
+  DEVICE u32 in_pairs(int step, int i) const {
+    constexpr u32 kMinusZeros = 0x80008000;  // Adding these, the compiler makes a multiplication.
+    const auto [scale, shift] = current[i % 2];
+    const u32 integers = codes.template centred<Operand>(step, i, shift);
+    const u32 rest = Format::template kScalesAre<Operand>
+                         ? kMinusZeros
+                         : Operand::fma(integers, ptx::twice<1>(scale), kMinusZeros);
+    return Operand::fma(integers, ptx::twice<0>(scale), rest);
+  }
+
+  // A bare code is a subnormal float16, and widening one is cheaper than converting an integer.
+  static DEVICE Group for_floats(const Groups& groups, int at, float gain) {
+    const float unit = F16::kUnit * LaneCodes::lift(at);
+    const float scale = groups.scale.times(at, gain / unit);
+    float shift = groups.offset.times(at, gain);
+    if constexpr (!Format::kZeroIsNought)
+      shift = ptx::fma(scale, groups.zero.times(at, -unit), shift);
+    return {__float_as_uint(scale), __float_as_uint(shift)};
+  }
+
+  DEVICE void in_floats(WeightFragment (&terms)[Number::kTerms], int step, int i) const {
+    const float scale = F32::widen(current[i % 2].scale), shift = F32::widen(current[i % 2].shift);
+    const u32 pair = codes.template lifted<0>(step, i);
+    const float low = ptx::fma(F16::widen(pair), scale, shift);
+    const float high = ptx::fma(F16::widen(pair >> 16), scale, shift);
+    const u32 rounded = terms[0].word[i] = Operand::round(low, high);
+    if constexpr (Number::kTerms == 2)
+      terms[1].word[i] =
+          Operand::round(low - Operand::widen(rounded), high - Operand::widen(rounded >> 16));
+  }
+};

@@ -1,0 +1,48 @@
+// Consecutive kernels take turns at the memory. sm_90.
+//
+// A block starts long before the kernel ahead of it ends. If it filled its ring at once, it would
+// slow that kernel down, and then leave the memory idle between the two. So it waits until the
+// block ahead of it on the same SM has asked for its last tiles.
+//
+// Turns only affect speed. Nobody depends on getting one: see wait().
+#pragma once
+#include "pipeline/pipeline.cuh"
+
+// One for each SM, shared by all launches on a GPU. The counts wrap around.
+struct alignas(128) Turnstile {
+  u32 entered, left;
+};
+
+constexpr int kTurnstiles = 256;
+
+// One thread. Without turnstiles it does nothing.
+class Turn {
+ public:
+  DEVICE explicit Turn(Turnstile* all)
+      : turnstile(all ? all + ptx::processor() % kTurnstiles : nullptr),
+        number(all ? atomicAdd(&turnstile->entered, 1u) : 0) {}
+
+  // Gives up once the consumers have used `first_slot`: the block ahead is then no predecessor,
+  // but belongs to another stream.
+  DEVICE void wait(const Ring& first_slot) const {
+    while (turnstile && int(*(volatile u32*)&turnstile->left - number) < 0 &&
+           !first_slot.is_released())
+      ptx::pause();
+  }
+
+  DEVICE void pass() const {
+    if (turnstile) atomicAdd(&turnstile->left, 1u);
+  }
+
+ private:
+  Turnstile* turnstile;
+  u32 number;
+};
+
+// For a block with no work. An SM that stands empty gets two blocks of a later kernel, which halves
+// that kernel's speed and leaves another SM empty. So the block stays until the next is placed.
+template <class Card>
+DEVICE void hold_room() {
+  Card::wait_for_previous_kernel();
+  for (const u32 start = ptx::cycles(); ptx::cycles() - start < 1500;) ptx::pause();
+}

@@ -1,0 +1,27 @@
+// The inner loop of the quantizer's search: see cuqmv/_quantize/search.py. One thread for each group.
+#pragma once
+#include "common/ptx.cuh"
+
+struct MomentsArguments {
+  const float *weights, *offsets, *factors;  // The weights are [place in the group][group].
+  float* moments;                            // [5][group]
+  i64 groups;
+  int size;
+  float low, high;
+};
+
+__global__ void moments(const MomentsArguments a) {
+  const i64 group = (i64)blockIdx.x * blockDim.x + threadIdx.x;
+  if (group >= a.groups) return;
+  const float offset = a.offsets[group], factor = a.factors[group];
+  float sums[5] = {};
+#pragma unroll 8
+  for (int i = 0; i < a.size; ++i) {
+    const float exact = (a.weights[i * a.groups + group] - offset) * factor;
+    const float code = lesser(greater(rintf(exact), a.low), a.high), miss = exact - code;
+    sums[0] += code, sums[1] += code * code;
+    sums[2] += miss, sums[3] += miss * code, sums[4] += miss * miss;
+  }
+#pragma unroll
+  for (int i = 0; i < 5; ++i) a.moments[i * a.groups + group] = sums[i] / a.size;
+}

@@ -1,0 +1,32 @@
+"""Every Python example of the README and the docs runs."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support import gaussian
+from tests.support.frameworks import to_jax, torch_on
+from tests.support.gguf_files import gguf, q8_0
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = {
+    f"{page.name} {number}": code
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+assert len(EXAMPLES) >= 4
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_example(library, example, tmp_path, monkeypatch):
+    code = EXAMPLES[example]
+    if "import cupy" in code and library.name == "cpu":
+        pytest.skip("it is for a GPU")
+    if "import torch" in code:
+        torch_on(library)
+    if "import jax" in code:
+        to_jax(gaussian(1), library)
+    monkeypatch.chdir(tmp_path)
+    Path("model.gguf").write_bytes(gguf([q8_0("blk.0.ffn_down.weight", 32, 256)[0]]))
+    exec(compile(code, example, "exec"), {})

@@ -1,0 +1,185 @@
+"""Operands and references. References are float64 NumPy, and use nothing of the kernels."""
+
+import itertools
+from typing import NamedTuple
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+
+import cuqmv
+from cuqmv import _plan
+from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
+from cuqmv._formats.format import GGML_FORMATS, GROUP_SIZES, Format, Integers, Stepped
+from cuqmv._runtime.device import CPU, Facts
+from cuqmv.testing import assert_snr
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+DTYPES = [BFLOAT16, FLOAT16, FLOAT32]
+PROMISED_DB = {BFLOAT16: 50, FLOAT16: 60, FLOAT32: 60}
+WIDTHS = [4, 5, 6, 8]
+
+CLUSTERS = 66, 39, 30, 22, 17, 15, 15  # Of one H100.
+CARDS = {
+    80: Facts(80, 108, (), 163 << 10, overlap=True, wgmma=False),
+    86: Facts(86, 84, (), 99 << 10, overlap=True, wgmma=False),
+    89: Facts(89, 128, (), 99 << 10, overlap=True, wgmma=False),
+    90: Facts(90, 132, CLUSTERS, 227 << 10, overlap=True, wgmma=True),
+    100: Facts(100, 148, CLUSTERS, 227 << 10, overlap=True, wgmma=False),
+    120: Facts(120, 170, CLUSTERS, 99 << 10, overlap=True, wgmma=False),
+}
+
+
+class Scheme(NamedTuple):
+    """The types of what goes into pack."""
+
+    scales: np.dtype
+    zeros: object = None  # A scalar, int for small integers, or a float type.
+    offsets: np.dtype | None = None
+
+
+SCHEMES = {
+    "symmetric": Scheme(FLOAT16),
+    "bfloat16": Scheme(BFLOAT16, zeros=3),
+    "integer zero": Scheme(FLOAT16, zeros=int),
+    "float zero": Scheme(FLOAT16, zeros=FLOAT16),
+    "offset": Scheme(FLOAT16, zeros=0, offsets=FLOAT16),
+    "zero and offset": Scheme(BFLOAT16, offsets=BFLOAT16),
+    "catch-all": Scheme(FLOAT32, zeros=FLOAT32, offsets=FLOAT32),
+}
+
+
+def gaussian(shape, dtype=FLOAT32, seed=0, scale=1.0):
+    return (np.random.default_rng(seed).standard_normal(shape) * scale).astype(dtype)
+
+
+def quantized(n, k, format, device, seed=1):
+    """A weight on `device`, and its dense form."""
+    w = cuqmv.quantize(gaussian((n, k), seed=seed, scale=0.05), format)
+    return w.to(device), cuqmv.dequantize(w)
+
+
+def formula(codes, scales, *, bits=4, zeros=None, offsets=None, group_size=None):
+    """What pack promises, in float32."""
+    k = codes.shape[-1]
+    group = np.arange(k) // (k if group_size == -1 else group_size or k // scales.shape[-1])
+
+    def by_column(values):
+        return np.broadcast_to(np.asarray(values).astype(FLOAT32), scales.shape)[..., group]
+
+    zeros = 2 ** (bits - 1) if zeros is None else zeros
+    dense = by_column(scales) * (codes.astype(FLOAT32) - by_column(zeros))
+    return dense if offsets is None else dense + by_column(offsets)
+
+
+def pack_arguments(n, k, bits, group_size, scheme, seed=1):
+    random, scheme = np.random.default_rng(seed), SCHEMES[scheme]
+    shape = (n, 1 if group_size == -1 else -(-k // group_size))
+    scales = random.uniform(0.5, 1.5, shape) * random.choice([-1, 1], shape) / 2**bits
+    arguments = {"bits": bits, "group_size": group_size, "zeros": scheme.zeros}
+    arguments["codes"] = random.integers(0, 2**bits, (n, k), np.uint8)
+    arguments["scales"] = scales.astype(scheme.scales)
+    if scheme.zeros is int:
+        arguments["zeros"] = random.integers(0, 2**bits, shape)
+    elif isinstance(scheme.zeros, np.dtype):
+        arguments["zeros"] = random.uniform(0, 2**bits, shape).astype(scheme.zeros)
+    if scheme.offsets is not None:
+        centre = 2 ** (bits - 1) if scheme.zeros == 0 else 0
+        offsets = random.normal(0, 0.1, shape) - centre * scales
+        arguments["offsets"] = offsets.astype(scheme.offsets)
+    return arguments
+
+
+def all_formats():
+    two_level = Stepped(Integers(8))
+    formats = [*GGML_FORMATS.values()]
+    formats += [Format(f"int{bits}", bits, 32, two_level, two_level) for bits in (4, 5)]
+    for bits, group_size, scheme in itertools.product(WIDTHS, GROUP_SIZES, SCHEMES):
+        formats.append(
+            cuqmv.pack(**pack_arguments(16, 256, bits, group_size, scheme))._stored.format
+        )
+    return formats
+
+
+def packed(device, **arguments):
+    return cuqmv.pack(**arguments).to(device), formula(**arguments)
+
+
+def multiply(x, w):
+    """linear on host arrays, into a poisoned result."""
+    device = w._device
+    out = device.upload(np.full((*x.shape[:-1], w.shape[0]), np.nan, x.dtype))
+    assert cuqmv.linear(device.upload(x), w, out=out) is out
+    return to_numpy(out)
+
+
+def each_plan(w, x, wanted=None, **changes):
+    """Forces one plan after another on the body of a loop."""
+    stored = w._stored
+    work = _plan.Work(stored.format, x.dtype, len(x), len(stored.tiles), w.shape[1])
+    work = work._replace(**changes)
+    for plan in filter(wanted, _plan.plans(work, stored.gpu.facts)):
+        # Launches that were kept for other facts are not replayed.
+        with (
+            mock.patch.object(stored.gpu, "facts", stored.gpu.facts._replace()),
+            mock.patch.object(_plan, "choose", return_value=plan) as choose,
+        ):
+            yield plan
+        choose.assert_called_with(work, stored.gpu.facts)
+
+
+def check(y, x, dense, bias=0.0, alike=1):
+    """Each element against its own bound, and the promised SNR where there are enough of them.
+
+    The roundings of a sum's terms are independent, so they grow as the root of the sum of the
+    terms' squares. Three roundings of that root are about seven standard deviations, and only
+    1% of a typical result in bfloat16, whatever K is. Up to `alike` terms may be equal.
+    """
+    y, x = to_numpy(y), to_numpy(x)
+    assert (y.shape, y.dtype) == ((*x.shape[:-1], len(dense)), x.dtype)
+    rounding = {BFLOAT16: 2.0**-8, FLOAT16: 2.0**-11, FLOAT32: 2.0**-15}[x.dtype]
+    x, dense, bias = (np.asarray(a).astype(np.float64) for a in (x, dense, bias))
+    expected = x @ dense.T + bias
+    error = np.abs(y.astype(np.float64) - expected)
+    # A weight near 0 can be the difference of a large code and a large zero.
+    sizes = np.abs(dense) + np.abs(dense).max() / 64
+    terms = np.minimum(3 * np.sqrt(alike * x**2 @ sizes.T**2), np.abs(x) @ sizes.T)
+    bound = rounding * (terms + np.abs(expected)) + (2.0**-24 if y.dtype == FLOAT16 else 0)
+    wrong = ~(error <= bound)
+    assert not wrong.any(), f"{wrong.sum()} of {y.size} results are out of bounds"
+    if y.size >= 1024:
+        assert_snr(y, expected, PROMISED_DB[y.dtype])
+
+
+def takes_the_gemm(device, x):
+    """Whether weights are rounded, and sums stay in the tensor cores, for this x."""
+    return device is not CPU and x.size // x.shape[-1] > (8 if x.dtype == FLOAT32 else 16)
+
+
+def keep_busy(gpu):
+    """Occupies the current stream for about 0.1 s."""
+    code = 'extern "C" __global__ void spin() { for (auto t = clock64(); clock64() - t < 2e8;); }'
+    gpu.xp.RawKernel(code, "spin")((1,), (1,), ())
+
+
+def strided(array, layout, device):
+    """The same values on `device`, with these strides, among NaNs. Also gives the whole buffer."""
+    *leading, k = array.shape
+    shape, view = {
+        "plain": ((*leading, k), lambda a: a),
+        "every other": ((2 * len(array), *array.shape[1:]), lambda a: a[::2]),
+        "padded": ((*leading, k // 8 * 8 + 16), lambda a: a[..., :k]),
+        "misaligned": ((*leading, k // 8 * 8 + 16), lambda a: a[..., 1 : k + 1]),
+        "fortran": (array.shape[::-1], lambda a: a.T),
+        "rows reversed": (array.shape, lambda a: a[::-1]),
+        "columns reversed": (array.shape, lambda a: a[..., ::-1]),
+        "spread": ([3 * size for size in array.shape], lambda a: a[(slice(1, None, 3),) * a.ndim]),
+    }[layout]
+    buffer = np.full(shape, np.nan, array.dtype)
+    view(buffer)[...] = array
+    buffer = device.upload(buffer)
+    return view(buffer), buffer
+
+
+LAYOUTS = ["plain", "every other", "padded", "misaligned", "fortran"]
+LAYOUTS += ["rows reversed", "columns reversed", "spread"]

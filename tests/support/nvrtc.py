@@ -1,0 +1,39 @@
+"""Compile kernels for any card, with no GPU and no driver."""
+
+import re
+from typing import NamedTuple
+
+from cuda.bindings import nvrtc
+
+from cuqmv._runtime import jit as _source
+
+
+class Compiled(NamedTuple):
+    registers: int
+    local_bytes: int  # Spills, and arrays that did not stay in registers.
+    log: str
+    cubin: bytes
+
+
+def compile_kernel(kernel, architecture):
+    _, program = nvrtc.nvrtcCreateProgram(_source.read(kernel.header).encode(), b"k.cu", 0, [], [])
+    nvrtc.nvrtcAddNameExpression(program, kernel.name.encode())
+    options = [*kernel.options, "-ftz=true", "--ptxas-options=-v"]  # CuPy adds -ftz.
+    if "-arch=sm_90a" not in options:
+        options.append(f"-arch=sm_{architecture}")
+    if nvrtc.nvrtcVersion()[1:] >= (12, 9):
+        options.append("--no-cache")  # Or the log may be empty.
+    (error,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+    nvrtc.nvrtcGetProgramLog(program, log)
+    log = log.decode().rstrip("\0")
+    assert not error, f"{kernel.name} does not compile for sm_{architecture}:\n{log}"
+    cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+    nvrtc.nvrtcGetCUBIN(program, cubin)
+    nvrtc.nvrtcDestroyProgram(program)
+
+    def most(pattern):
+        return max(int(number) for number in re.findall(pattern, log))
+
+    local_bytes = most(r"(\d+) bytes (?:stack frame|spill)")
+    return Compiled(most(r"Used (\d+) registers"), local_bytes, log, bytes(cubin))
