@@ -7,19 +7,24 @@ BIN := $(VENV)/bin
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]*Version: *\([0-9]*\).*/\1/p' | head -1)
 CUDA ?= $(if $(DRIVER),$(if $(filter 10 11 12,$(DRIVER)),cuda12,cuda13))
 
-.PHONY: demo test lint spills sanitize benchmark
+.PHONY: demo test lint spills sanitize benchmark figures
 
 demo: $(VENV)/has-run-$(CUDA)
 	$(BIN)/cuqmv demo $(if $(FILE),"$(FILE)")
 
 # The tests compile kernels with NVRTC, which needs no driver.
-DEV := $(VENV)/has-dev-$(or $(CUDA),cuda13)
+EXTRA := $(or $(CUDA),cuda13)
+DEV := $(VENV)/has-dev-$(EXTRA)
+
+# PyPI's PyTorch is built for CUDA 12 up to 2.10, and for CUDA 13 from then on. It is always
+# installed in one command with the extra, so that neither replaces the other's CUDA libraries.
+TORCH := $(if $(filter cuda12,$(EXTRA)),torch==2.10.0,torch==2.13.0)
 
 # What the tests of other libraries' arrays and of the examples need. Without one, its tests skip.
-FRAMEWORKS ?= torch==2.13.0 'jax$(if $(CUDA),[$(CUDA)])' transformers
+FRAMEWORKS ?= $(TORCH) 'jax$(if $(CUDA),[$(CUDA)])' transformers
 
-test: lint $(VENV)/has-frameworks
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 12
+test: lint $(VENV)/has-frameworks-$(EXTRA)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 12 --dist worksteal
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -35,10 +40,14 @@ sanitize: $(DEV)
 			$(BIN)/python -m tests.sanitize || exit; \
 	done
 
-benchmark: $(DEV)
-	$(BIN)/pip install -q -e '.[peers]'
-	LD_LIBRARY_PATH="$$(echo $(abspath $(VENV))/lib/*/site-packages/nvidia/cu13/lib):$$LD_LIBRARY_PATH" \
-		$(BIN)/python -m benchmarks.products
+# Humming looks for NVRTC on the library path.
+WITH_PEERS := LD_LIBRARY_PATH="$$(echo $(abspath $(VENV))/lib/*/site-packages/nvidia/cu13/lib):$$LD_LIBRARY_PATH"
+
+benchmark: $(VENV)/has-peers-$(EXTRA)
+	$(WITH_PEERS) $(BIN)/python -m benchmarks.products
+
+figures: $(VENV)/has-peers-$(EXTRA)
+	$(WITH_PEERS) $(BIN)/python -m benchmarks.figures
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -47,8 +56,12 @@ $(VENV)/has-run-$(CUDA): pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e '.$(if $(CUDA),[$(CUDA)])'
 	touch $@
 
-$(VENV)/has-frameworks: Makefile $(DEV)
-	$(BIN)/pip install -q pip $(FRAMEWORKS)
+$(VENV)/has-frameworks-$(EXTRA): Makefile $(DEV)
+	$(BIN)/pip install -q -e '.[dev,$(EXTRA)]' $(FRAMEWORKS)
+	touch $@
+
+$(VENV)/has-peers-$(EXTRA): Makefile $(DEV)
+	$(BIN)/pip install -q -e '.[dev,peers,$(EXTRA)]' $(TORCH)
 	touch $@
 
 $(VENV)/has-dev-%: pyproject.toml | $(BIN)/pip

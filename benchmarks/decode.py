@@ -5,8 +5,8 @@ It leaves out attention, the norms and sampling, so it is not the speed of a who
 
 import cuqmv
 from benchmarks import peers
-from benchmarks.layer import LAYER, Layer, empty, random_layer
-from benchmarks.timing import pretending, read_bandwidth, time_calls
+from benchmarks.layer import LAYER, TOKENS, Layer, empty, random_layer, warm_up
+from benchmarks.timing import in_mode, read_bandwidth, time_calls
 from benchmarks.workload import card_name, clone, exact, random_weight, stored_bytes
 
 LAYERS, HEAD = 32, (128256, 4096)
@@ -32,20 +32,23 @@ def time_dense(tokens):
     return peers.time_cublas_chain(shapes * LAYERS + [HEAD], tokens)
 
 
-def main():
+def measure():
     first, head = random_layer(), random_weight(HEAD, "q6_k")
+    warm_up(first)
     layers = [{name: clone(w) for name, w in first.items()} for _ in range(LAYERS)]
     floor = (
         LAYERS * sum(map(stored_bytes, first.values())) + stored_bytes(head)
     ) / read_bandwidth()
     print(f"{card_name()}: microseconds, without attention. The floor is {floor:.0f}.")
-    for tokens in 1, 2, 4, 8:
-        chained = time_step(layers, head, tokens)
-        with pretending(overlap=False):
-            isolated = time_step(layers, head, tokens)
-        dense = f", dense cuBLAS {time_dense(tokens):.0f}" if peers.installed("torch") else ""
-        print(f"M={tokens}: {chained:.0f} ({floor / chained:.0%}), isolated {isolated:.0f}{dense}")
+    times = {}
+    for tokens in TOKENS:
+        found = times[tokens] = {"chained": time_step(layers, head, tokens)}
+        with in_mode("isolated"):
+            found["isolated"] = time_step(layers, head, tokens)
+        found["cublas"] = time_dense(tokens) if peers.installed("torch") else None
+        print(f"M={tokens}", *(f"{name} {time:.0f}" for name, time in found.items() if time))
+    return {"floor": floor, "times": times}
 
 
 if __name__ == "__main__":
-    main()
+    measure()

@@ -6,9 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.loading import gptq_layer, write_gguf
-from benchmarks.workload import FORMATS
-from tests.support import checkpoint_files
+from benchmarks.loading import write_gguf
 
 CALL = """
 import sys, time
@@ -30,24 +28,25 @@ print(time.perf_counter() - start)
 """
 
 
-def report(name, program, *arguments):
+def cold_and_warm(program, *arguments):
     command = [sys.executable, "-c", program, *map(str, arguments)]
     with tempfile.TemporaryDirectory() as cache:
         # NVRTC has a disk cache of its own.
         environment = os.environ | {"CUPY_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
-        cold, warm = (float(subprocess.check_output(command, env=environment)) for _ in range(2))
-    print(f"{name}: {cold:.3f} s cold, {warm:.3f} s warm")
+        return [float(subprocess.check_output(command, env=environment)) for _ in range(2)]
 
 
-def main():
-    for format, tokens in zip(FORMATS, (1, 16, 8, 4), strict=True):
-        report(f"{format} M={tokens}", CALL, format, tokens)
+def measure():
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(gguf := Path(folder, "one.gguf"))
-        report("A GGUF weight", LOAD, gguf)
-        layer = gptq_layer("w", (4096, 4096), act_order=False)
-        report("A GPTQ weight", LOAD, checkpoint_files.write(Path(folder, "gptq"), *layer))
+        times = {
+            "A first call": cold_and_warm(CALL, "q4_k", 1),
+            "Loading a first weight": cold_and_warm(LOAD, gguf),
+        }
+    for name, (cold, warm) in times.items():
+        print(f"{name}: {cold:.3f} s cold, {warm:.3f} s warm")
+    return times
 
 
 if __name__ == "__main__":
-    main()
+    measure()

@@ -1,15 +1,11 @@
 """Time a transformer layer's products, and experts: python -m benchmarks.layer"""
 
-import argparse
-import json
-from pathlib import Path
-
 import cupy as cp
 import ml_dtypes
 import numpy as np
 
 import cuqmv
-from benchmarks.timing import count_copies, pretending, read_bandwidth, time_calls, time_replays
+from benchmarks.timing import count_copies, in_mode, read_bandwidth, time_calls, time_replays
 from benchmarks.workload import (
     Product,
     card_name,
@@ -24,6 +20,7 @@ from cuqmv.testing import assert_snr
 # Llama-3-8B, with V in Q6_K as in a Q4_K_M file.
 LAYER = {"q": (4096, 4096), "k": (1024, 4096), "v": (1024, 4096), "o": (4096, 4096)}
 LAYER |= {"gate": (14336, 4096), "up": (14336, 4096), "down": (4096, 14336)}
+TOKENS = 1, 2, 4, 8
 EXPERTS, CHOSEN = (256, 1024, 2048), 8
 
 
@@ -65,7 +62,7 @@ class Layer:
 def time_layer(layers, tokens):
     layer = Layer(tokens)
     times, y = {"unfused": time_calls(layer.unfused, layers)}, layer.y
-    with pretending(overlap=False):
+    with in_mode("isolated"):
         times["isolated"] = time_calls(layer.fused, layers)
     times["fused"] = time_calls(layer.fused, layers, layer.poison)
     assert_snr(y["v"], exact(layer.x, layers[0]["v"]))
@@ -89,7 +86,7 @@ def time_experts():
     calls = [(w, ids) for w in (first, clone(first)) for ids in routes]
     times = {"one_token": time_calls(lambda call: cuqmv.gather_linear(x, *call, out=y), calls)}
     assert_snr(y[0, -1], exact(x[0], first[int(routes[-1, 0, -1])]))
-    with pretending(overlap=False):
+    with in_mode("isolated"):
         times["isolated_linear"] = Product.random((CHOSEN * n, k), "q4_k").time(1)
 
     x, y = gaussian((2048, k)), empty(2048, CHOSEN, n)
@@ -109,26 +106,23 @@ def time_experts():
     return times
 
 
-def main():
-    parser = argparse.ArgumentParser(description="Times are microseconds.")
-    parser.add_argument("--json", type=Path, default=Path("build/layer.json"))
-    path = parser.parse_args().json
-    first = random_layer()
+def warm_up(w):
+    fused = cuqmv.fuse(w["q"], w["k"], w["v"]), cuqmv.fuse(w["gate"], w["up"])
+    cuqmv.warmup([fused, w], ml_dtypes.bfloat16, 8)
+
+
+def measure():
+    warm_up(first := random_layer())
     layers = [{name: clone(w) for name, w in first.items()} for _ in range(8)]
-    floor = sum(map(stored_bytes, first.values())) / read_bandwidth()
-    card = card_name()
-    print(f"{card}: the layer's floor is {floor:.1f}")
-    report = {"card": card, "floor": floor, "layer": {}}
-    for tokens in 1, 4, 8, 64:
-        times = report["layer"][tokens] = time_layer(layers, tokens)
-        print(
-            f"M={tokens} {floor / times['fused']:.0%}", *(f"{n} {t:.1f}" for n, t in times.items())
-        )
-    report["experts"] = time_experts()
-    print("experts", *(f"{name} {time:.1f}" for name, time in report["experts"].items()))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(report, indent=1))
+    floor, times = sum(map(stored_bytes, first.values())) / read_bandwidth(), {}
+    print(f"{card_name()}: microseconds. The layer's floor is {floor:.1f}.")
+    for tokens in TOKENS:
+        times[tokens] = time_layer(layers, tokens)
+        print(f"M={tokens}", *(f"{name} {time:.1f}" for name, time in times[tokens].items()))
+    experts = time_experts()
+    print("experts", *(f"{name} {time:.1f}" for name, time in experts.items()))
+    return {"floor": floor, "times": times, "experts": experts}
 
 
 if __name__ == "__main__":
-    main()
+    measure()

@@ -1,4 +1,4 @@
-"""Time opening, loading and quantizing, and act-order weights: python -m benchmarks.loading"""
+"""Time opening, loading and quantizing: python -m benchmarks.loading"""
 
 import json
 import multiprocessing
@@ -12,7 +12,6 @@ import numpy as np
 
 import cuqmv
 from benchmarks import workload
-from benchmarks.timing import rest
 from tests.support import checkpoint_files, gguf_files
 
 N, K = 14336, 4096
@@ -70,17 +69,17 @@ def load_all(warm_up, path, largest):
     weights = dict(model)
     loading, growth = time.perf_counter() - start, resident_bytes("VmHWM") - before
     size = sum(w.nbytes for w in weights.values())
-    return (
-        f"{size / 1e9:.1f} GB in tensors of {largest / 1e6:.0f} MB: opens in {opening:.3f} s, "
-        f"loads at {size / loading / 1e9:.2f} GB/s, takes {(free - free_gpu_bytes()) / size:.3f} "
-        f"times its size on the GPU and {growth / 1e6:.1f} MB on the host"
-    )
+    sizes = {"bytes": size, "largest": largest, "gpu_bytes": free - free_gpu_bytes()}
+    return sizes | {"host_bytes": growth, "opening": opening, "loading": loading}
 
 
 def time_loading(folder):
-    def report(name, *arguments):
+    found = []
+
+    def report(kind, *arguments):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            print(name, "of", pool.apply(load_all, arguments))
+            found.append({"kind": kind} | pool.apply(load_all, arguments))
+        print(found[-1])
 
     write_gguf(one := folder / "one.gguf")
     for count, n in (15, N), (151, N), (212, 4096):  # 0.5, 5 and 2 GB
@@ -91,6 +90,7 @@ def time_loading(folder):
         checkpoint_files.write(folder / n, t, config) for n, t in (("one", layer), ("all", tensors))
     )
     report("GPTQ", *paths, N * K // 2)
+    return found
 
 
 def time_quantizing():
@@ -101,27 +101,13 @@ def time_quantizing():
         cuqmv.quantize(dense, format)
         times[format] = round(time.perf_counter() - start, 3)
     print("Seconds to quantize (28672, 4096):", json.dumps(times))
+    return times
 
 
-def time_act_order(folder):
-    for shape in [workload.HEADLINE, *workload.LAYER]:
-        paths = (checkpoint_files.write(folder, *gptq_layer("w", shape, a)) for a in (False, True))
-        ordinary, shuffled = (workload.Product(cuqmv.load(path)["w.weight"]) for path in paths)
-        times = {}
-        for m in 1, 2, 4, 8, 16, 64, 256, 1024:
-            times[m] = [rest(m) or product.time(m) for product in (ordinary, shuffled)]
-        print(
-            f"Act-order {shape}:", *(f"M={m} {b:.1f} ({b / a:.2f})" for m, (a, b) in times.items())
-        )
-
-
-def main():
-    print(workload.card_name())
+def measure():
     with tempfile.TemporaryDirectory() as folder:
-        time_loading(Path(folder))
-        time_quantizing()
-        time_act_order(Path(folder, "act-order"))
+        return {"files": time_loading(Path(folder)), "quantizing": time_quantizing()}
 
 
 if __name__ == "__main__":
-    main()
+    measure()

@@ -76,22 +76,6 @@ def time_cublas_chain(shapes, tokens):
     return len(shapes) * _time(call, matrices, inputs[shapes[-1][1]], matrices[-1])
 
 
-def time_tinygemm(shape, format, tokens):
-    (n, k), (_, group) = shape, SCHEMES[format]
-    codes = torch.randint(0, 16, shape, device="cuda", dtype=torch.uint8)
-    packed = torch.ops.aten._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
-    scales = _gaussian(k // group, n, 2, scale=0.01)
-    by_column = scales.transpose(0, 1).repeat_interleave(group, 1)
-    dense = (codes.bfloat16() - 8) * by_column[..., 0] + by_column[..., 1]
-    count = count_copies(packed.nbytes + scales.nbytes)
-    copies = [(packed.clone(), scales.clone()) for _ in range(count)]
-
-    def call(x, operand):
-        return torch.ops.aten._weight_int4pack_mm(x, operand[0], group, operand[1])
-
-    return _time(call, copies, _gaussian(tokens, k), dense)
-
-
 class Humming:
     def __init__(self, shape, format):
         from humming.layer import HummingLayer
@@ -106,12 +90,12 @@ class Humming:
         self.layer.transform()
 
     def tunings(self, tokens):
-        """Its own choice for this many tokens, without overlap and with it."""
+        """Its own choice for this many tokens, without PDL and with it."""
         from humming.tune import get_heuristics_config
 
         table = get_heuristics_config(self.layer.humming_config)
         chosen = next(tuning for low, high, tuning in table if low < tokens <= high)
-        return [json.dumps(chosen | {"use_pdl": overlap}) for overlap in (False, True)]
+        return [json.dumps(chosen | {"use_pdl": pdl}) for pdl in (False, True)]
 
     @staticmethod
     def compile_all(cells):

@@ -1,8 +1,4 @@
-"""Draw time against M from the JSON of benchmarks.products: python -m benchmarks.plot"""
-
-import argparse
-import json
-from pathlib import Path
+"""The README's plot of time against M."""
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -12,7 +8,9 @@ PEERS = {"humming": "Humming", "executorch": "ExecuTorch", "ggml": "ggml", "tiny
 
 
 def draw(report):
-    cells = [c for c in report["cells"] if (c["format"], c["n"], c["k"]) == (FORMAT, *SHAPE)]
+    cells = [
+        c for c in report["products"]["cells"] if (c["format"], c["n"], c["k"]) == (FORMAT, *SHAPE)
+    ]
     lines = {"cuqmv": {c["tokens"]: c["chained"] for c in cells}}
     for peer, name in PEERS.items():
         lines[name] = {c["tokens"]: c["peers"][peer] for c in cells if peer in c["peers"]}
@@ -36,16 +34,6 @@ def draw(report):
     return figure
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, default=Path("build/products.json"))
-    parser.add_argument("--output", type=Path, default=Path("docs/speed.png"))
-    options = parser.parse_args()
+def save(report, path):
     with rc_context({"savefig.dpi": 130}):
-        draw(json.loads(options.json.read_text())).savefig(
-            options.output, metadata={"Software": None}
-        )
-
-
-if __name__ == "__main__":
-    main()
+        draw(report).savefig(path, metadata={"Software": None})

@@ -3,30 +3,43 @@
 import argparse
 import itertools
 import json
+import math
 import statistics
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 
+import cuqmv
 from benchmarks import peers, workload
-from benchmarks.timing import pretending, read_bandwidth, rest
-from cuqmv._formats.format import FORMAT_NAMES
+from benchmarks.timing import in_mode, read_bandwidth, rest
 
 # Each is (shapes, formats, token counts).
 SUITES = {
     "matvec": (workload.SHAPES, workload.FORMATS, workload.MATVEC_TOKENS),
-    "formats": ([workload.HEADLINE], [f for f in FORMAT_NAMES if f not in workload.FORMATS], [1]),
+    "formats": ([workload.HEADLINE], [f for f in cuqmv.FORMATS if f not in workload.FORMATS], [1]),
     "gemm": (workload.GEMM_SHAPES, workload.FORMATS, workload.GEMM_TOKENS),
 }
 COLUMNS = "chained", "isolated", "float16", "pre_hopper"
+STORED = Path(__file__).parent / "data" / "peers.csv"
 
 
-def measure(product, tokens):
-    times = {"chained": product.time(tokens), "float16": product.time(tokens, np.float16)}
-    with pretending(overlap=False):
-        times["isolated"] = product.time(tokens)
-    with pretending(capability=80):
-        times["pre_hopper"] = product.time(tokens)
+def warm_up(products, tokens):
+    weights = [product.copies[0] for product in products.values()]
+    for mode in ["chained", "pre_hopper"] if tokens > 16 else ["chained"]:
+        with in_mode(mode):
+            cuqmv.warmup(weights, workload.BFLOAT16, tokens)
+
+
+def time_modes(product, tokens, shape, format):
+    """The rarer modes are timed only where the docs show them."""
+    is_headline, times = (shape, format) == (workload.HEADLINE, "q4_k"), {}
+    for mode in "chained", "isolated", *(["pre_hopper"] if is_headline or tokens > 16 else []):
+        with in_mode(mode):
+            times[mode] = product.time(tokens)
+    if is_headline:
+        times["float16"] = product.time(tokens, np.float16)
     return times
 
 
@@ -45,9 +58,8 @@ class Rivals:
         if (shape, format) in self.humming:
             rest(tokens)
             times["humming"] = self.humming[shape, format].time(tokens)
-        if self.live and format in ("q4_k", "int4") and tokens <= 64:
-            times["tinygemm"] = peers.time_tinygemm(shape, format, tokens)
-        if self.live and (shape, tokens) not in self.dense:
+        is_shown = shape in workload.GEMM_SHAPES and format in workload.FORMATS
+        if self.live and is_shown and (shape, tokens) not in self.dense:
             rest(tokens)
             self.dense[shape, tokens] = peers.time_cublas(shape, tokens)
         return {"peers": times, "cublas": self.dense.get((shape, tokens))}
@@ -56,7 +68,10 @@ class Rivals:
 def run_suite(name, bandwidth, stored, live):
     shapes, formats, token_counts = SUITES[name]
     products = {w: workload.Product.random(*w) for w in itertools.product(shapes, formats)}
-    rivals = Rivals(products, token_counts, stored, live)
+    with ThreadPoolExecutor(1) as pool:
+        rivals = pool.submit(Rivals, products, token_counts, stored, live)
+        warm_up(products, max(token_counts))
+    rivals = rivals.result()
     print(f"\n{name:24}" + "".join(f"{c:>11}" for c in COLUMNS), end="")
     print("  of floor (chained, isolated)  over best peer  over cuBLAS")
     cells = []
@@ -64,7 +79,7 @@ def run_suite(name, bandwidth, stored, live):
         product = products[shape, format]
         rest(tokens)
         cell = {"suite": name, "format": format, "n": shape[0], "k": shape[1], "tokens": tokens}
-        cell |= {"floor": product.bytes / bandwidth} | measure(product, tokens)
+        cell |= {"floor": product.bytes / bandwidth} | time_modes(product, tokens, shape, format)
         cells.append(cell | rivals.measure(shape, format, tokens))
         print(describe(cells[-1]), flush=True)
     for column in "chained", "isolated":
@@ -79,7 +94,7 @@ def run_suite(name, bandwidth, stored, live):
 
 def describe(cell):
     line = "{format:5}{n:6} x{k:6} {tokens:<4}".format(**cell)
-    line += "".join(f"{cell[column]:11.2f}" for column in COLUMNS)
+    line += "".join(f"{cell.get(column, math.nan):11.2f}" for column in COLUMNS)
     line += f"{cell['floor'] / cell['chained']:10.0%}{cell['floor'] / cell['isolated']:6.0%}"
     if cell["peers"]:
         best = min(cell["peers"], key=cell["peers"].get)
@@ -94,32 +109,36 @@ def run_steps():
     steps = []
     for shape, format in itertools.product(workload.GEMM_SHAPES, workload.FORMATS):
         product = workload.Product.random(shape, format)
+        warm_up({(shape, format): product}, max(workload.STEP_TOKENS))
         times = {m: [product.time(m), product.time(m + 1)] for m in workload.STEP_TOKENS}
         print(f"{format} {shape}", *(f"{m}:{b / a:.2f}" for m, (a, b) in times.items()), flush=True)
         steps.append({"format": format, "n": shape[0], "k": shape[1], "times": times})
     return steps
 
 
+def measure(suites=(*SUITES, "steps"), stored=STORED, live=True):
+    bandwidth, stored = read_bandwidth(), peers.read_stored(stored)
+    print(f"{workload.card_name()}, reading {bandwidth / 1e6:.3f} TB/s")
+    humming = metadata.version("humming-kernels") if live and peers.installed("humming") else None
+    report = {"bytes_per_microsecond": bandwidth, "humming": humming, "cells": []}
+    for name in suites:
+        if name == "steps":
+            report["steps"] = run_steps()
+        else:
+            report["cells"] += run_suite(name, bandwidth, stored, live)
+    return report
+
+
 def main():
     parser = argparse.ArgumentParser(description="Times are microseconds for each call.")
     parser.add_argument("--suites", nargs="+", choices=[*SUITES, "steps"], default=list(SUITES))
     parser.add_argument("--json", type=Path, default=Path("build/products.json"))
-    parser.add_argument("--stored", help="a CSV of peers' times: peer, format, N, K, M, us")
+    parser.add_argument("--stored", default=STORED, help="peers' times: peer, format, N, K, M, us")
     parser.add_argument("--no-live-peers", action="store_true")
     options = parser.parse_args()
-
-    card = workload.card_name()
-    bandwidth = read_bandwidth()
-    print(f"{card}, reading {bandwidth / 1e6:.3f} TB/s")
-    stored = peers.read_stored(options.stored) if options.stored else {}
-    report = {"card": card, "bytes_per_microsecond": bandwidth, "cells": []}
+    report = measure(options.suites, options.stored, not options.no_live_peers)
     options.json.parent.mkdir(parents=True, exist_ok=True)
-    for name in options.suites:
-        if name == "steps":
-            report["steps"] = run_steps()
-        else:
-            report["cells"] += run_suite(name, bandwidth, stored, not options.no_live_peers)
-        options.json.write_text(json.dumps(report, indent=1))
+    options.json.write_text(json.dumps(report | {"card": workload.card_name()}, indent=1))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 import cupy as cp
 
-from cuqmv._runtime.device import find_gpu
+from benchmarks.modes import MODES
+from cuqmv._runtime.lookup import find_gpu
 
 ROTATED_BYTES = 400e6  # Eight times the H100's L2.
 REPLAYS = 11
@@ -73,10 +74,7 @@ def read_bandwidth() -> float:
 
 @contextmanager
 def pretending(**changes):
-    """Plan with other facts: overlap=False is CUQMV_PDL=0, capability=80 CUQMV_PRE_HOPPER=1.
-
-    Launches that were kept before are not replayed, even with no changes.
-    """
+    """Plan with other facts."""
     gpu = find_gpu()
     facts = gpu.facts
     gpu.facts = facts._replace(**changes)
@@ -84,3 +82,7 @@ def pretending(**changes):
         yield
     finally:
         gpu.facts = facts
+
+
+def in_mode(name):
+    return pretending(**MODES[name])

@@ -7,14 +7,14 @@ import ml_dtypes
 import numpy as np
 
 import cuqmv
+from benchmarks import modes
 from benchmarks.timing import count_copies, time_calls
-from cuqmv._weights.weight import _wrap
+from cuqmv._weights.weight import wrap
 
 BFLOAT16 = cp.dtype(ml_dtypes.bfloat16)
-HEADLINE = (39936, 6656)
+HEADLINE, FORMATS = modes.HEADLINE, modes.FORMATS
 LAYER = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # Llama-3-8B's
 SHAPES = [HEADLINE, *LAYER, (2048, 2048)]
-FORMATS = ["q4_k", "q5_k", "q6_k", "int4"]
 MATVEC_TOKENS = [1, 2, 3, 4, 8, 16]
 GEMM_SHAPES = LAYER[2:]
 GEMM_TOKENS = [32, 64, 128, 256, 1024, 4096]
@@ -37,7 +37,8 @@ def random_weight(shape, format):
 
 
 def clone(w):
-    return _wrap(dataclasses.replace(w._stored, tiles=w._stored.tiles.copy()), w._device)
+    tiles, tables = w._stored.tiles.copy(), w._stored.tables.copy()
+    return wrap(dataclasses.replace(w._stored, tiles=tiles, tables=tables), w._device)
 
 
 def stored_bytes(w):
@@ -95,9 +96,9 @@ class Gated:
 class Routed:
     """Like Product, for `gather_linear` with random routes. The shape is that of one expert."""
 
-    EXPERTS = 32
+    EXPERTS = modes.ROUTED_EXPERTS
 
-    def __init__(self, shape, format, chosen=4):
+    def __init__(self, shape, format, chosen=modes.ROUTED_CHOICES):
         self.w, self.chosen = random_weight((self.EXPERTS, *shape), format), chosen
         least_read = self.w.nbytes * chosen / self.EXPERTS
         self.copies = [clone(self.w) for _ in range(count_copies(least_read))]

@@ -1,9 +1,14 @@
 """Multiply activations by packed INT4, INT5 and INT6 weights on NVIDIA GPUs."""
 
+import importlib as _importlib
 import typing as _typing
 
 from cuqmv import testing
-from cuqmv._ops.products import dequantize, gather_linear, glu, linear, take, warmup
+from cuqmv._formats.format import FORMATS
+from cuqmv._ops.experts import gather_linear
+from cuqmv._ops.linear import glu, linear
+from cuqmv._ops.rows import dequantize, take
+from cuqmv._ops.warmup import warmup
 from cuqmv._quantize.executorch import from_executorch
 from cuqmv._quantize.pack import pack
 from cuqmv._quantize.quantize import quantize
@@ -13,6 +18,8 @@ from cuqmv._weights.weight import QuantizedWeight
 __version__ = "0.1.0"
 
 __all__ = [
+    "FORMATS",
+    "Checkpoint",
     "CheckpointError",
     "FusedWeight",
     "QuantizedWeight",
@@ -31,17 +38,20 @@ __all__ = [
     "warmup",
 ]
 
-# The file readers are a quarter of the package, so they are imported when first asked for.
+# The file readers are a third of the package, so they are imported when first asked for.
 if _typing.TYPE_CHECKING:
-    from cuqmv._checkpoints import CheckpointError, load, save
+    from cuqmv._checkpoints.checkpoint import Checkpoint
+    from cuqmv._checkpoints.files import CheckpointError
+    from cuqmv._checkpoints.loading import load
+    from cuqmv._checkpoints.native.write import save
 else:
+    _LATE = {"Checkpoint": "checkpoint", "CheckpointError": "files", "load": "loading"}
+    _LATE |= {"save": "native.write"}
 
     def __getattr__(name: str) -> object:
-        if name not in __all__:
+        if name not in _LATE:
             raise AttributeError(f"module 'cuqmv' has no attribute {name!r}")
-        from cuqmv import _checkpoints
-
-        return getattr(_checkpoints, name)
+        return getattr(_importlib.import_module(f"cuqmv._checkpoints.{_LATE[name]}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Iterator
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 Array: TypeAlias = Any  # A NumPy or a CuPy array.
+AnyArray = TypeVar("AnyArray")  # Of any library. Results have the type of the array that leads.
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 

@@ -8,9 +8,9 @@ import jax as _jax
 from jax.experimental.buffer_callback import buffer_callback as _buffer_callback
 
 from cuqmv._interop import frameworks as _frameworks
-from cuqmv._ops import products as _ops
+from cuqmv._ops import checks as _checks
+from cuqmv._ops import linear as _ops
 from cuqmv._runtime import device as _devices
-from cuqmv._weights import checks as _checks
 from cuqmv._weights import weight as _weight
 
 __all__ = ["linear"]
@@ -18,13 +18,13 @@ __all__ = ["linear"]
 
 def linear(
     x: _Any, w: _weight.QuantizedWeight, *, bias: _Any = None, residual: _Any = None
-) -> _Any:
+) -> _jax.Array:
     """`x @ w.T + bias + residual`, as cuqmv.linear, for JAX arrays and tracers. It has no gradient.
 
     A weight is no JAX value: close over it, or make it a static argument. The computation must run
     on the weight's device.
     """
-    n, _ = _checks.check_matrix(w).shape
+    n, _ = _weight.check_matrix(w).shape
     x, bias, residual = (None if a is None else _jax.numpy.asarray(a) for a in (x, bias, residual))
     result = _jax.ShapeDtypeStruct((*x.shape[:-1], n), x.dtype)
     _checks.check_x(x, w)

@@ -1,6 +1,5 @@
-"""PyTorch modules. Only this module imports torch."""
+"""PyTorch modules. Nothing else that is public imports torch."""
 
-import weakref as _weakref
 from collections.abc import Callable as _Callable
 from collections.abc import Collection as _Collection
 from typing import Any as _Any
@@ -8,86 +7,93 @@ from typing import Any as _Any
 import torch as _torch
 
 from cuqmv._interop import caller as _caller
-from cuqmv._interop import dlpack as _dlpack
-from cuqmv._ops import products as _ops
+from cuqmv._interop import frameworks as _frameworks
+from cuqmv._ops import checks as _checks
+from cuqmv._ops import linear as _linear
 from cuqmv._quantize import quantize as _quantize
-from cuqmv._weights import checks as _checks
+from cuqmv._torch import operator as _operator
+from cuqmv._torch import state as _state
 from cuqmv._weights import weight as _weight
 
 __all__ = ["Linear", "quantize_"]
 
-# A compiled graph can pass only tensors and plain values, and it specializes on the values. So a
-# module stands for its weight by the address of a small tensor.
-_weights: dict[int, _weight.QuantizedWeight] = {}
-
-
-def _run(x: _Any, handle: _Any, out_features: int, bias: _Any) -> _Any:
-    if handle.data_ptr() not in _weights:
-        raise RuntimeError(
-            "the buffer '_handle' of a cuqmv.torch.Linear was replaced; move the module with .to()"
-        )
-    with _torch.no_grad():
-        return _ops.linear(x, _weights[handle.data_ptr()], bias=bias)
-
-
-def _describe_result(x: _Any, handle: _Any, out_features: int, bias: _Any) -> _Any:
-    return x.new_empty((*x.shape[:-1], out_features))
-
-
-_library = _torch.library.Library("cuqmv", "DEF")
-_library.define("_linear(Tensor x, Tensor handle, int out_features, Tensor? bias) -> Tensor")
-_library.impl("_linear", _run, "CompositeExplicitAutograd")
-_torch.library.register_fake("cuqmv::_linear", _describe_result, lib=_library)
+_is_traced = _frameworks.torch_framework().is_traced
 
 
 class Linear(_torch.nn.Module):
     """`x @ weight.T + bias` for inference, in place of torch.nn.Linear.
 
     `weight` is an (N, K) QuantizedWeight, and `bias` any (N,) array on its device. The module runs
-    under torch.compile(fullgraph=True), and moves with .to(). Its state_dict holds the
-    QuantizedWeight itself.
+    under torch.compile(fullgraph=True) and other tracers, follows autocast, and moves with .to().
+    Its state_dict holds the QuantizedWeight itself.
     """
 
     def __init__(self, weight: _weight.QuantizedWeight, bias: _Any = None) -> None:
         super().__init__()
-        self.out_features, self.in_features = _checks.check_matrix(weight).shape
+        self.out_features, self.in_features = _weight.check_matrix(weight).shape
+        self._memory_names: list[str] = []
         self._set_weight(weight)
         if bias is not None:
             bias = _torch.nn.Parameter(_as_bias(bias, weight), requires_grad=False)
         self.register_parameter("bias", bias)
+        _state.accept_arrays(self)
 
     @property
     def weight(self) -> _weight.QuantizedWeight:
         return self._quantized
 
-    def forward(self, x: _Any) -> _Any:
-        if not _torch.compiler.is_compiling():
-            return _ops.linear(x, self._quantized, bias=self.bias)
+    def forward(self, x: _torch.Tensor) -> _torch.Tensor:
+        if _torch.is_autocast_enabled(self._device_type) and _is_autocast(x):
+            x = x.to(_torch.get_autocast_dtype(self._device_type))
+        if not (_torch.compiler.is_compiling() or _is_traced()):
+            return _linear.linear(x, self._quantized, bias=self.bias)
         if x.requires_grad and _torch.is_grad_enabled():
             raise ValueError(
                 "x requires a gradient, and cuqmv computes none; call it under torch.no_grad()"
             )
-        return _torch.ops.cuqmv._linear(x, self._handle, self.out_features, self.bias)
+        memory = [getattr(self, name) for name in self._memory_names]
+        return _torch.ops.cuqmv._linear(x, memory, self._description, self.bias)
 
     def extra_repr(self) -> str:
         return f"{self._quantized!r}, bias={self.bias is not None}"
 
     def _set_weight(self, weight: _weight.QuantizedWeight) -> None:
-        handle = _torch.empty(1, dtype=_torch.uint8, device=weight.device)
-        _weights[handle.data_ptr()] = self._quantized = weight
-        _weakref.finalize(handle.untyped_storage(), _weights.pop, handle.data_ptr())
-        self.register_buffer("_handle", handle, persistent=False)
+        """The buffers are the weight's own memory, so that torch sees all that a graph reads."""
+        description, memory = _operator.take_apart(weight)
+        self._drop_memory()
+        self._quantized, self._description = weight, description
+        self._device_type = memory[0].device.type
+        self._memory_names = [f"_memory_{i}" for i in range(len(memory))]
+        for name, tensor in zip(self._memory_names, memory, strict=True):
+            self.register_buffer(name, tensor, persistent=False)
+
+    def _drop_memory(self) -> None:
+        for name in self._memory_names:
+            delattr(self, name)
+        self._memory_names = []
+
+    def _marker(self) -> _torch.Tensor:
+        """Where torch takes it, the weight follows. Its bytes are not torch's to copy."""
+        return _torch.empty(0, dtype=_torch.uint8, device=self._quantized.device)
 
     def _apply(self, fn: _Callable[[_Any], _Any], recurse: bool = True) -> "Linear":
-        weight = self._quantized.to(str(fn(self._handle).device))
-        super()._apply(fn, recurse)
-        if self._handle.data_ptr() not in _weights:
+        weight = self._quantized.to(fn(self._marker()).device)
+        self._drop_memory()
+        try:
+            super()._apply(fn, recurse)
+        finally:
             self._set_weight(weight)
         return self
 
+    def __getstate__(self) -> dict[str, _Any]:
+        buffers = {n: b for n, b in self._buffers.items() if n not in self._memory_names}
+        without = {"_buffers": buffers, "_memory_names": [], "marker": self._marker()}
+        return dict(super().__getstate__(), **without)
+
     def __setstate__(self, state: dict[str, _Any]) -> None:
+        device = state.pop("marker").device
         super().__setstate__(state)
-        self._set_weight(self._quantized.to(str(self._handle.device)))
+        self._set_weight(self._quantized.to(device))
 
     def _save_to_state_dict(self, destination: _Any, prefix: str, keep_vars: bool) -> None:
         destination[f"{prefix}weight"] = self._quantized
@@ -103,9 +109,6 @@ class Linear(_torch.nn.Module):
             errors.append(f"{name} must be a QuantizedWeight of shape {shape}")
         else:
             self._set_weight(weight.to(self._quantized.device))
-        bias = state.get(f"{prefix}bias")
-        if hasattr(bias, "__dlpack__") and not isinstance(bias, _torch.Tensor):
-            state[f"{prefix}bias"] = _as_bias(bias, self._quantized)
         super()._load_from_state_dict(state, prefix, *others)
 
 
@@ -148,6 +151,7 @@ def quantize_(
         setattr(modules[parent], child, replacements[layer])
     for module in modules.values():
         _turn_off_fused_path(module)
+        _state.accept_arrays(module)
     return model
 
 
@@ -159,14 +163,14 @@ def _turn_off_fused_path(module: _torch.nn.Module) -> None:
         module.use_nested_tensor = False
 
 
+def _is_autocast(x: _Any) -> bool:
+    """Whether autocast would give torch.nn.Linear this input in another type."""
+    return isinstance(x, _torch.Tensor) and x.is_floating_point() and x.dtype != _torch.float64
+
+
 def _as_bias(bias: _Any, weight: _weight.QuantizedWeight) -> _Any:
     if isinstance(bias, _torch.Tensor):
         bias = bias.detach()
     with _caller.Caller(bias, "bias", weight._device) as caller:
-        view = caller.view(bias, "bias")
-        _checks.check_biases([view], [weight])
-        return (
-            bias
-            if isinstance(bias, _torch.Tensor)
-            else _torch.from_dlpack(_dlpack.offer(view.copy()))
-        )
+        _checks.check_biases([caller.view(bias, "bias")], [weight])
+    return bias if isinstance(bias, _torch.Tensor) else _state.as_tensor(bias, "bias")

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from cuqmv._runtime.device import CPU, NoGpuError, find_gpu
+from cuqmv._runtime.device import CPU, NoGpuError
+from cuqmv._runtime.lookup import find_gpu
 from tests.emulator import Emulator
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or JAX takes most of the GPU.
@@ -18,6 +19,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+ROOT = Path(__file__).parent.parent
 EMULATOR = Emulator()
 GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "pre-hopper")]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import cuqmv
 from cuqmv._arrays import FLOAT32
-from cuqmv._runtime.device import find_gpu
+from cuqmv._runtime.lookup import find_gpu
 from tests.support import (
     BFLOAT16,
     check,
@@ -27,7 +27,7 @@ def main():
     gpu, kinds = find_gpu(), set()
 
     def is_new(plan):
-        kind = plan.launch.kernel, plan.splits > 1, getattr(plan, "ways", 1) > 1
+        kind = plan.launch.kernel, plan.block_splits > 1, getattr(plan, "warp_splits", 1) > 1
         return kind not in kinds and not kinds.add(kind)
 
     whole_row = packed(gpu, **pack_arguments(37, 1032, 5, -1, "integer zero"))
@@ -40,12 +40,12 @@ def main():
             for _ in each_plan(w, x, is_new):
                 check(cuqmv.linear(gpu.upload(x), w), x, dense)
 
-    # With two SMs, rings go round, and a block has several places.
+    # With two SMs, pipelines go round, and a block has several output tiles.
     facts, gpu.facts = gpu.facts, gpu.facts._replace(processors=2, clusters=(1, 0, 0, 0, 0, 0, 0))
     w, dense = quantized(520, 1280, "q4_k", gpu)
     for tokens in 2, 20:
         x = gaussian((tokens, 1280), BFLOAT16)
-        for _ in each_plan(w, x, lambda plan: plan.consumers == 8 and plan.splits == 1):
+        for _ in each_plan(w, x, lambda plan: plan.consumers == 8 and plan.block_splits == 1):
             check(cuqmv.linear(gpu.upload(x), w), x, dense)
     gpu.facts = facts
 

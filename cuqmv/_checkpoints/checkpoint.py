@@ -1,12 +1,14 @@
 """The mapping that `load` returns, whatever the kind of file."""
 
 import difflib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from cuqmv._arrays import Shape
 from cuqmv._checkpoints.files import CheckpointError
+from cuqmv._interop.memory import making_room
 from cuqmv._runtime.device import Device, Gpu
 
 
@@ -28,19 +30,41 @@ class Entry(NamedTuple):
         return cls(shape, type, size, False, refuse, problem)
 
 
+class TensorInfo(NamedTuple):
+    """What a file's header says of a tensor."""
+
+    shape: Shape
+    format: str  # That of a weight, or the name of a dtype.
+    nbytes: int  # In the file, or 0 if that is not known.
+    quantized: bool  # Whether a look-up gives a QuantizedWeight.
+    problem: str | None  # Why a look-up would fail, if the header shows that.
+
+
 class Checkpoint(Mapping[str, Any]):
-    """Tensors by name. Every look-up reads the file again, so keep what you need."""
+    """Tensors by name, from `load`. Every look-up reads the file again, so keep what you need.
 
-    def __init__(
-        self,
-        metadata: dict[str, Any],
-        entries: dict[str, Entry],
-        device: Device,
-        files: Collection[Path],
-    ) -> None:
-        self.metadata = metadata
-        self._entries, self._device, self._files = entries, device, files
+    `metadata` has the keys of a GGUF or of config.json, and `files` the paths that are read.
+    """
 
+    __module__ = "cuqmv"
+
+    metadata: dict[str, Any]
+    files: frozenset[Path]
+    _entries: dict[str, Entry]
+    _device: Device
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("a Checkpoint comes from load")
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorInfo]:
+        """The shape, format, nbytes, quantized and problem of each tensor. It reads none."""
+        return {
+            name: TensorInfo(e.shape, e.type, e.size, e.quantized, str(e.problem or "") or None)
+            for name, e in self._entries.items()
+        }
+
+    @making_room
     def __getitem__(self, name: str) -> Any:
         if name not in self._entries:
             close = difflib.get_close_matches(str(name), self._entries, n=1)
@@ -73,3 +97,12 @@ class Checkpoint(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"<Checkpoint of {len(self)} tensors for {self._device.name}>"
+
+
+def make_checkpoint(
+    metadata: dict[str, Any], entries: dict[str, Entry], device: Device, files: Iterable[Path]
+) -> Checkpoint:
+    made = object.__new__(Checkpoint)
+    made.metadata, made.files = metadata, frozenset(files)
+    made._entries, made._device = entries, device
+    return made

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from cuqmv import __version__
+from cuqmv import FORMATS, __version__
 from cuqmv._cli import demo, info, inspect, quantize
 from cuqmv._cli.terminal import console, plain
-from cuqmv._formats.format import FORMAT_NAMES
 
 _MODEL = "a GGUF or safetensors file, an index of shards, or a folder"
 
@@ -77,7 +76,7 @@ def _make_parser() -> argparse.ArgumentParser:
     command = add("quantize", help="quantize a model's float matrices, and save it")
     command.add_argument("source", metavar="IN", help=_MODEL)
     command.add_argument("target", metavar="OUT", help="the safetensors file to write")
-    command.add_argument("--format", required=True, type=str.lower, choices=FORMAT_NAMES)
+    command.add_argument("--format", required=True, type=str.lower, choices=FORMATS)
     command.add_argument("--group-size", type=int, help="of the int formats (default: 128)")
     command.add_argument(
         "--symmetric", action="store_true", default=None, help="of the int formats"

@@ -4,6 +4,8 @@ import math
 import statistics
 import time
 from collections.abc import Iterator
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 from rich import box
@@ -11,10 +13,9 @@ from rich.console import Console
 from rich.table import Column, Table
 
 import cuqmv
-from cuqmv._arrays import Array, named_dtype, to_numpy
+from cuqmv import QuantizedWeight
 from cuqmv._cli import terminal
-from cuqmv._runtime.device import CPU, Device, NoGpuError, find_gpu
-from cuqmv._weights.weight import QuantizedWeight
+from cuqmv._cli.gpu import current_gpu
 
 _TOKENS = (1, 2, 3, 4)
 _CHECKED_CHANNELS = 2048
@@ -24,12 +25,12 @@ _GRAPH_CALLS = 50
 def run(file: str | None = None) -> None:
     console = terminal.console()
     try:
-        device: Device = find_gpu()
-        card = device.xp.cuda.runtime.getDeviceProperties(device.xp.cuda.Device().id)["name"]
-        where = f"Running on {device.name}, {card.decode()}."
+        device, cuda = current_gpu(), import_module("cupy").cuda
+        card = cuda.runtime.getDeviceProperties(cuda.Device().id)["name"]
+        where = f"Running on {device}, {card.decode()}."
         method = "Times are from a CUDA graph that repeats the call, so small weights stay in L2."
-    except NoGpuError as error:
-        device, where = CPU, f"No GPU, so this runs the NumPy path: {error}."
+    except RuntimeError as error:
+        device, where = "cpu", f"No GPU, so this runs the NumPy path: {error}."
         method = "The NumPy path is for checking results, and is not fast."
     weights = _random_weights() if file is None else _file_weights(file, console)
 
@@ -55,11 +56,11 @@ def _random_weights() -> Iterator[tuple[str, QuantizedWeight]]:
 def _file_weights(file: str, console: Console) -> Iterator[tuple[str, QuantizedWeight]]:
     """The largest weight of each format."""
     checkpoint = cuqmv.load(file, device="cpu")
-    entries = checkpoint._entries
+    entries = checkpoint.tensors
     by_size = sorted(entries, key=lambda name: math.prod(entries[name].shape[-2:]))
-    largest = {entries[name].type: name for name in by_size if entries[name].quantized}
+    largest = {entries[name].format: name for name in by_size if entries[name].quantized}
     if not largest:
-        types = ", ".join(sorted({entry.type for entry in entries.values()})) or "none"
+        types = ", ".join(sorted({entry.format for entry in entries.values()})) or "none"
         raise ValueError(f"{file!r} has no weight in a supported format; its types are: {types}")
     for _, name in sorted(largest.items()):
         w = checkpoint[name]
@@ -67,27 +68,29 @@ def _file_weights(file: str, console: Console) -> Iterator[tuple[str, QuantizedW
         yield (f"{label}[0]", w[0]) if len(w.shape) == 3 else (label, w)
 
 
-def _measure(w: QuantizedWeight, device: Device) -> Iterator[tuple[int, float, float]]:
+def _measure(w: QuantizedWeight, device: str) -> Iterator[tuple[int, float, float]]:
     """`w` is on the CPU."""
-    checked = slice(0, None, max(w.shape[0] // _CHECKED_CHANNELS, 1) | 1)
-    dense = w._stored.dense_rows(checked).astype(np.float64)  # type: ignore[union-attr]
-    w = w.to(device.name)
+    import ml_dtypes  # It takes long to import, and the other commands may not need it.
+
+    checked = np.arange(0, w.shape[0], max(w.shape[0] // _CHECKED_CHANNELS, 1) | 1)
+    dense, w = cuqmv.take(w, checked).astype(np.float64), w.to(device)
     for tokens in _TOKENS:
         x = (
             np.random.default_rng(tokens)
             .standard_normal((tokens, w.shape[1]))
-            .astype(named_dtype("bfloat16"))
+            .astype(ml_dtypes.bfloat16)
         )
-        on_device = device.upload(x)
+        on_device = x if device == "cpu" else import_module("cupy").asarray(x)
         start = time.perf_counter()
-        y = cuqmv.linear(on_device, w)
-        seconds = time.perf_counter() - start if device is CPU else _time_on_gpu(on_device, w, y)
-        snr = cuqmv.testing.snr_db(to_numpy(y)[:, checked], x.astype(np.float64) @ dense.T)
-        yield tokens, snr, seconds
+        y: Any = cuqmv.linear(on_device, w)
+        seconds = time.perf_counter() - start
+        if device != "cpu":
+            seconds, y = _time_on_gpu(on_device, w, y), y.get()
+        yield tokens, cuqmv.testing.snr_db(y[:, checked], x.astype(np.float64) @ dense.T), seconds
 
 
-def _time_on_gpu(x: Array, w: QuantizedWeight, y: Array) -> float:
-    cuda = w._device.xp.cuda
+def _time_on_gpu(x: Any, w: QuantizedWeight, y: Any) -> float:
+    cuda = import_module("cupy").cuda
     cuda.Device().synchronize()
     with cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()

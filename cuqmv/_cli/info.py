@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 
 import cuqmv
-from cuqmv._runtime.device import find_gpu
+from cuqmv._cli.gpu import current_gpu
 
 _INSTALL = "install cuqmv with the extra that fits the driver, cuqmv[cuda12] or cuqmv[cuda13]"
 
@@ -46,5 +46,5 @@ def _gpus() -> str:
         card = runtime.getDeviceProperties(index)
         text = f"cuda:{index} {card['name'].decode()}, sm_{card['major']}{card['minor']}"
         cards.append(f"{text}, {card['totalGlobalMem'] / 2**30:.0f} GiB")
-    find_gpu()
+    current_gpu()
     return f"\n{'':15}".join(cards)

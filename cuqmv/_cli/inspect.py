@@ -9,13 +9,12 @@ from rich import box
 from rich.table import Column, Table
 
 import cuqmv
-from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._cli.terminal import console, plain
 
 
 def run(path: str, as_json: bool) -> None:
-    entries = cuqmv.load(path, device="cpu")._entries
-    tensors = [_describe(name, entry) for name, entry in entries.items()]
+    model = cuqmv.load(path, device="cpu")
+    tensors = [_describe(model, name) for name in model]
     if as_json:
         print(json.dumps({"path": path, "tensors": tensors}, indent=1))
         return
@@ -38,12 +37,13 @@ def run(path: str, as_json: bool) -> None:
             out.print(plain(f"Unsupported: {tensor['unsupported']}", out), soft_wrap=True)
 
 
-def _describe(name: str, entry: Entry) -> dict[str, Any]:
-    weights = math.prod(entry.shape)
+def _describe(model: cuqmv.Checkpoint, name: str) -> dict[str, Any]:
+    tensor = model.tensors[name]
+    weights = math.prod(tensor.shape)
     return {
         "name": name,
-        "shape": entry.shape,
-        "format": entry.type,
-        "bits_per_weight": 8 * entry.size / weights if entry.size and weights else None,
-        "unsupported": str(entry.problem) if entry.problem else None,
+        "shape": tensor.shape,
+        "format": tensor.format,
+        "bits_per_weight": 8 * tensor.nbytes / weights if tensor.nbytes and weights else None,
+        "unsupported": tensor.problem,
     }

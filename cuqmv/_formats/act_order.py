@@ -13,14 +13,14 @@ MOST_COLUMNS = 0xFF00  # Whole tiles, with NOWHERE past them all.
 
 @dataclass(frozen=True)
 class Order:
-    """Column k lies at places[k]. Stored columns that none takes are multiplied by zero."""
+    """Column k lies at positions[k]. Stored columns that none takes are multiplied by zero."""
 
     data: bytes = field(repr=False)  # So that equal orders compare and hash alike.
 
     @classmethod
-    def of(cls, places: Array) -> "Order":
-        assert places.max() < MOST_COLUMNS
-        return cls(places.astype(np.uint16).tobytes())
+    def of(cls, positions: Array) -> "Order":
+        assert positions.max() < MOST_COLUMNS
+        return cls(positions.astype(np.uint16).tobytes())
 
     @classmethod
     def of_groups(cls, groups: Array, group_size: int) -> "Order":
@@ -31,36 +31,37 @@ class Order:
     @lru_cache(maxsize=8)  # Projections that share an input have the same groups.
     def _of_groups(cls, data: bytes, group_size: int) -> "Order":
         groups = np.frombuffer(data, np.uint16)
-        places = np.argsort(np.argsort(groups, kind="stable"))
+        positions = np.argsort(np.argsort(groups, kind="stable"))
         if group_size % 64 or len(groups) % 64:
-            return cls.of(places)
+            return cls.of(positions)
         # Inside a group the order is free. It is chosen so that the 32 columns which a warp moves
         # together (see kernels_cu/product/scatter.cuh) land in 32 different banks of shared memory.
+        # At random, three or four would meet in the worst bank, and be stored one by one.
         columns = np.arange(ceil_div(len(groups), 256) * 256)
-        runs = np.concatenate([places, columns[len(groups) :]]) // 32
+        runs = np.concatenate([positions, columns[len(groups) :]]) // 32
         banks = _colour_edges(columns // 256 * 8 + columns % 8, runs)
         return cls.of((runs // 2 * 64 + 2 * banks + runs % 2)[: len(groups)])
 
     @cached_property
-    def places(self) -> Array:
+    def positions(self) -> Array:
         return np.frombuffer(self.data, np.uint16)
 
     @property
     def k(self) -> int:
         return len(self.data) // 2
 
-    @property
-    def sources_at(self) -> int:
-        """In bytes of tables()."""
-        return ceil_div(self.k, 8) * 16
-
     def tables(self, stored_k: int) -> Array:
-        """The places, padded to 16 bytes, and then the column that each stored one holds."""
-        start = self.sources_at // 2
+        """The positions, padded to 16 bytes, and then the column that each stored one holds."""
+        start = sources_at(self.k) // 2
         tables = np.full(start + stored_k, NOWHERE, np.uint16)
-        tables[: self.k] = self.places
-        tables[start:][self.places] = np.arange(self.k)
+        tables[: self.k] = self.positions
+        tables[start:][self.positions] = np.arange(self.k)
         return tables.view(np.uint8)
+
+
+def sources_at(k: int) -> int:
+    """In bytes of Order.tables()."""
+    return ceil_div(k, 8) * 16
 
 
 def _colour_edges(left: Array, right: Array) -> Array:

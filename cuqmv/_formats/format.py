@@ -5,7 +5,7 @@ group is stored. Every field class has a twin of the same name in kernels_cu/for
 Each lists its planes, decodes them to float32 on the CPU, and bounds its values on any device.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -69,9 +69,13 @@ class Floats:
         return from_bytes(streams[name], self.dtype).astype(np.float32)
 
     def bound(self, streams: Mapping[str, Array], name: str) -> float:
-        # As integers, since on a GPU CuPy takes subnormals for zero.
+        # As integers, since on a GPU CuPy takes subnormals for zero. A value that is not finite
+        # spoils only its own channel, and must not decide how the others are scaled.
         bits = from_bytes(streams[name], f"u{self.dtype.itemsize}")
-        return float(np.array(int((bits << 1).max()) >> 1, bits.dtype).view(self.dtype))
+        sizes, infinity = bits << 1, int(np.array(np.inf, self.dtype).view(bits.dtype)) << 1
+        if (largest := int(sizes.max())) >= infinity:
+            largest = int((sizes * (sizes < infinity)).max())
+        return float(np.array(largest >> 1, bits.dtype).view(self.dtype))
 
 
 @dataclass(frozen=True)
@@ -121,6 +125,7 @@ class Stepped:
 
 Field: TypeAlias = Fixed | Floats | Integers | Stepped
 NO_OFFSET = Fixed(0)
+_INTEGERS = "U4", "U6", "U8", "I8"  # Those of kernels_cu/format/fields.cuh.
 
 
 @dataclass(frozen=True)
@@ -131,6 +136,40 @@ class Format:
     scales: Field
     zeros: Field
     offsets: Field = NO_OFFSET
+
+    def __post_init__(self) -> None:
+        if problem := next(self._problems(), None):
+            raise ValueError(f"the kernels cannot run {self}: {problem}")
+
+    def _problems(self) -> Iterator[str]:
+        if self.bits not in WIDTHS:
+            yield f"codes have {' or '.join(map(str, WIDTHS))} bits"
+        if self.group_size not in GROUP_SIZES:
+            yield f"a group has {' or '.join(map(str, GROUP_SIZES))} columns"
+        if isinstance(self.scales, Fixed):
+            yield "scales must be stored"
+        if isinstance(self.offsets, Fixed) and self.offsets != NO_OFFSET:
+            yield "an offset is stored, or else it is 0"
+        # The GEMM needs code - zero to be exact in bfloat16.
+        if isinstance(self.zeros, Fixed) and not 0 <= self.zeros.value < 1 << self.bits:
+            yield "a fixed zero is one of the codes"
+        if isinstance(self.zeros, Integers) and self.zeros.signed:
+            yield "integer zeros are unsigned"
+        for name, field in self.fields.items():
+            if isinstance(field, Floats) and not number(field.dtype):
+                yield f"{name} are float16, bfloat16 or float32, if they are floats"
+            if isinstance(field, Stepped) and self.group_size == WHOLE_ROW:
+                yield f"{name} with a step for each {TILE_K} columns need groups within those"
+            integers = field.integers if isinstance(field, Stepped) else field
+            if isinstance(integers, Integers) and integers.element not in _INTEGERS:
+                yield f"{name} are {' or '.join(_INTEGERS)}, if they are integers"
+            if isinstance(integers, Integers) and integers.bits == 6 and self.tile_groups != 8:
+                yield f"6-bit {name} are laid out for groups of 32 only"
+
+    @property
+    def has_shift(self) -> bool:
+        """Whether a group has more to it than a scale."""
+        return not isinstance(self.zeros, Fixed) or self.offsets != NO_OFFSET
 
     @property
     def fields(self) -> dict[str, Field]:
@@ -151,9 +190,8 @@ class Format:
     @cached_property
     def cuda(self) -> str:
         """The type in kernels_cu/format/format.cuh."""
-        return (
-            f"Format<{self.bits}, {self.group_size}, {self.scales}, {self.zeros}, {self.offsets}>"
-        )
+        fields = f"{self.scales}, {self.zeros}, {self.offsets}"
+        return f"Format<{self.bits}, {self.group_size}, {fields}, {str(self.has_shift).lower()}>"
 
     def __hash__(self) -> int:
         return hash(self.cuda)  # Every call hashes its format, and a string remembers its hash.
@@ -177,7 +215,7 @@ GGML_FORMATS = {
     )
 }
 INT_FORMATS = {f"int{bits}": bits for bits in WIDTHS}
-FORMAT_NAMES = (*INT_FORMATS, *GGML_FORMATS)
+FORMATS = (*INT_FORMATS, *GGML_FORMATS)  # Those that `quantize` makes.
 
 
 def block_size(format: Format) -> int:

@@ -40,7 +40,7 @@ class Plain:
         return sum(stream.nbytes for stream in self.streams.values())
 
     def bound(self) -> float:
-        """No weight is larger than this."""
+        """No finite weight is larger than this."""
         scale, zero, offset = (f.bound(self.streams, n) for n, f in self.format.fields.items())
         return scale * ((1 << self.format.bits) + zero) + offset
 
@@ -66,11 +66,4 @@ class Plain:
         dense *= scales
         if format.offsets != NO_OFFSET:
             dense += offsets
-        return dense.reshape(len(codes), -1)[:, self.order.places if self.order else slice(k)]
-
-    def write_dense(self, dense: Array, ids: Array | None = None) -> None:
-        """All rows, or those that `ids` names, into a contiguous array."""
-        k = dense.shape[-1]
-        flat, chosen = dense.reshape(-1, k), None if ids is None else ids.ravel()
-        for rows in row_slices(len(flat), k, np):
-            flat[rows] = self.dense_rows(rows if chosen is None else chosen[rows])
+        return dense.reshape(len(codes), -1)[:, self.order.positions if self.order else slice(k)]

@@ -1,14 +1,15 @@
-"""The tiled layout, as the place in a tile of every bit of the plain one.
+"""The tiled layout, as the position in a tile of every bit of the plain one.
 
-It is private to the kernels, whose side of it is in kernels_cu/{format,codes,fields}.cuh.
+It is private to the kernels, whose side of it is in kernels_cu/format/.
 """
 
+import math
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from cuqmv._arrays import Array, ceil_div
+from cuqmv._arrays import Array, Shape, ceil_div
 from cuqmv._formats.format import STRIP_CHANNELS, TILE_K, WHOLE_ROW, Format, Plane
 
 
@@ -18,6 +19,11 @@ class Region(NamedTuple):
     plane: Plane
     start: int
     stride: int  # Bytes to the next tile's share.
+
+
+def count_strips(shape: Shape) -> int:
+    """Each expert is padded to whole strips."""
+    return math.prod(shape[:-2]) * ceil_div(shape[-2], STRIP_CHANNELS)
 
 
 def values_in_tile(plane: Plane) -> int:
@@ -56,37 +62,37 @@ def _shared_bytes(format: Format) -> int:
 
 
 @cache
-def places(plane: Plane) -> Array:
+def positions(plane: Plane) -> Array:
     """[row, bit of the row's stream] -> bit of the plane's share of a tile."""
     count = values_in_tile(plane)
     row, index, bit = np.indices((STRIP_CHANNELS, count, plane.bits))
     if plane.covers == 1:
-        place = _code_place(row, index, bit, plane.bits)
+        position = _code_position(row, index, bit, plane.bits)
     else:
-        place = _field_place((row // 2 * count + index) * 2 + row % 2, bit, plane.bits)
-    return place.reshape(STRIP_CHANNELS, -1).astype(np.uint16)
+        position = _field_position((row // 2 * count + index) * 2 + row % 2, bit, plane.bits)
+    return position.reshape(STRIP_CHANNELS, -1).astype(np.uint16)
 
 
 @cache
 def sources(plane: Plane) -> Array:
-    """The inverse of places(), as [bit, word] -> flat index. Padding points past the last row."""
-    place = places(plane).ravel()
-    source = np.full(8 * plane_bytes(plane), place.size, np.uint16)
-    source[place] = np.arange(place.size)
+    """The inverse of positions(), as [bit, word] -> flat index. Padding points past the end."""
+    position = positions(plane).ravel()
+    source = np.full(8 * plane_bytes(plane), position.size, np.uint16)
+    source[position] = np.arange(position.size)
     return source.reshape(-1, 32).T.copy()
 
 
-def _code_place(row: Array, k: Array, bit: Array, bits: int) -> Array:
-    """Codes lie as mma.m16n8k16 wants its A operand: see WeightFragment in common/types.cuh."""
+def _code_position(row: Array, k: Array, bit: Array, bits: int) -> Array:
+    """Codes lie as the A operand of mma.m16n8k16: see WeightFragment in common/types.cuh."""
     lane = row // 2 * 4 + k % 8 // 2
     pair = k % 64 // 8 * 2 + row % 2
-    word, shift = _pair_place(pair, bit, bits)
+    word, shift = _pair_position(pair, bit, bits)
     word = np.where(word < 4, lane * 4 + word, 128 + lane * (bits - 4) + word - 4)
     return (k // 64 * 32 * bits + word) * 32 + k % 2 * 16 + shift
 
 
-def _pair_place(pair: Array, bit: Array, bits: int) -> tuple[Array, Array]:
-    """The word of a unit, and the place in each half of it, that Width<bits>::align reads."""
+def _pair_position(pair: Array, bit: Array, bits: int) -> tuple[Array, Array]:
+    """The word of a unit, and the bit in each half of it, that Width<bits>::align reads."""
     whole = 16 // bits
     word, shift = pair // whole, pair % whole * (16 // whole) + bit
     spare = pair - whole * bits
@@ -100,7 +106,7 @@ def _pair_place(pair: Array, bit: Array, bits: int) -> tuple[Array, Array]:
     return word, shift
 
 
-def _field_place(index: Array, bit: Array, bits: int) -> Array:
+def _field_position(index: Array, bit: Array, bits: int) -> Array:
     if bits != 6:
         return index * bits + bit
     four, byte = np.divmod(index, 4)

@@ -1,13 +1,15 @@
 """The caller's side of a call: its arrays come in as views, and results go out in its own type."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cuqmv._arrays import Array, DType, Shape, to_numpy
-from cuqmv._interop.frameworks import CUPY, DLPACK, NUMPY, framework_of
-from cuqmv._runtime.device import CPU, Device, Gpu
+from cuqmv._interop.frameworks import CUPY, DLPACK, Framework, framework_of
+from cuqmv._runtime.device import CPU, Device, Gpu, Scratch
 
 
 class Caller(ExitStack):
@@ -25,29 +27,28 @@ class Caller(ExitStack):
         self._lead, self._owner = lead, owner if device else name
         self._check_device(lead, name)
         self._originals: dict[int, Any] = {}  # By the id of a result's view.
-        self._borrowed: list[Array] = []  # Views whose memory another stream could take.
+        self.guests: list[Framework] = []  # Other libraries with streams that have arrays here.
 
     def __enter__(self) -> "Caller":
-        if isinstance(self.device, Gpu):
-            self.enter_context(self.device.on_stream(self.framework.stream(self.device)))
-            self.callback(self.device.hold, self._borrowed)
+        if isinstance(gpu := self.device, Gpu):
+            self._cupys_stream = gpu.stream()
+            self.enter_context(gpu.on_stream(self.framework.stream(gpu)))
         return self
-
-    @property
-    def is_direct(self) -> bool:
-        """Whether all arrays so far were used by their addresses alone."""
-        return self.framework.direct and not self._borrowed
 
     def view(self, array: Any, name: str) -> Array:
         """A NumPy or CuPy array of the same memory."""
         framework = self._check_device(array, name)
         view = framework.view(array, self.device, name)
-        if isinstance(self.device, Gpu) and framework not in (NUMPY, CUPY):
-            if framework is DLPACK:
-                self._borrowed.append(view)
-            elif framework is not self.framework:
-                self.device.wait_for(framework.stream(self.device))
-                self._borrowed.append(view)
+        if not isinstance(gpu := self.device, Gpu):
+            return view
+        stream = gpu.stream()
+        if framework is DLPACK:  # DLPack has ordered it, but its library frees at any time.
+            self.enter_context(gpu.borrowing(stream, (), [view]))
+        elif framework is not self.framework:
+            self.guests.append(framework)
+            home = self._cupys_stream if gpu.holds(array) else framework.stream(gpu)
+            if home != stream:
+                self.enter_context(gpu.borrowing(stream, [home], [view]))
         return view
 
     def optional(self, array: Any, name: str) -> Array | None:
@@ -55,16 +56,25 @@ class Caller(ExitStack):
 
     def result(self, out: Any, shape: Shape, dtype: DType) -> Array:
         """A view of `out` once it has been checked, or of a new array."""
+        self.framework.check_not_traced()
         if out is None and not self.framework.direct:
             return self.device.empty(shape, dtype)
         if out is None:
-            out, _ = self.framework.allocate(self.device, self._lead, shape, dtype)
+            out = self.allocator(shape, dtype)()
             view = self.framework.view(out, self.device, "the result")
         else:
             view = self.view(out, "out")
             _check_out(out, view, shape, dtype)
         self._originals[id(view)] = out
         return view
+
+    def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Any]:
+        return self.framework.allocator(self.device, self._lead, shape, dtype)
+
+    def scratch_allocator(self) -> Callable[[int], Callable[[], Scratch]]:
+        """From a library that frees in the order of this call's stream. It keeps no array alive."""
+        framework = self.framework if self.framework.direct else CUPY
+        return partial(_scratch_allocator, framework, self.device)
 
     def give(self, result: Array) -> Any:
         """What the caller gets for a view from result()."""
@@ -84,6 +94,14 @@ class Caller(ExitStack):
                     f"{name} is on {found.name} but {self._owner} is on {self.device.name}; {mend}"
                 )
         return framework
+
+
+def _scratch_allocator(framework: Framework, device: Device, size: int) -> Callable[[], Scratch]:
+    allocate, address = (
+        framework.allocator(device, None, (size,), np.dtype(np.uint8)),
+        framework.address,
+    )
+    return lambda: (memory := allocate(), address(memory))
 
 
 def on_host(array: Any, name: str) -> Array:

@@ -8,32 +8,46 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from cuqmv._arrays import ceil_div, number
-from cuqmv._formats.format import NO_OFFSET, Fixed, Format, Integers
+from cuqmv._formats.format import NO_OFFSET, TILE_K, Fixed, Integers
 from cuqmv._formats.tile_layout import tile_bytes
-from cuqmv._plan.work import (
-    MEMORY_BYTES_PER_NS,
-    SharedMemory,
-    Work,
-    card,
-    field_bytes,
-    has_heavy_fields,
-    log2,
-    overlapped,
-    overlaps,
-    pack_integers,
-    product_kernel,
-    shifts,
-    terms,
-)
-from cuqmv._runtime.device import Facts, Launch
-from cuqmv._runtime.jit import Kernel
+from cuqmv._plan import registers
+from cuqmv._plan.costs import COSTS, Costs, GemmCosts, at_once, reading_time
+from cuqmv._plan.shared_memory import Pipeline, PipelineLayout, SharedMemory
+from cuqmv._plan.work import Work, log2, product_kernel
+from cuqmv._runtime.facts import Facts
+from cuqmv._runtime.jit import Kernel, Launch
+from cuqmv._runtime.structs import Int, Struct, constant, twin
 
-_PRODUCERS = 4
-_PIECE_ROWS, _PIECE_BYTES = 32, 2048  # Of one strip's sums.
+X_ROW_BYTES = constant("kXRowBytes", 128)  # In a stage.
+_PRODUCERS = constant("kGemmProducers", 4)
+_PIECE_ROWS = 8 * constant("kPieceN8s", 4)
+_PIECE_BYTES = 64 * _PIECE_ROWS  # Of one strip's sums.
+_MMA_WARPS = 12
 
-# Slots of weights and of x, the best first. One of weights lasts as long as four of x.
+# Stages of weights and of x, the best first. One of weights lasts as long as four of x.
 _DEPTHS = ((8, 32), (6, 24), (4, 16), (3, 12), (4, 8), (3, 8), (2, 8), (4, 4), (3, 4), (2, 4))
 _MMA_DEPTHS = ((4, 16), (4, 12), (3, 12), (3, 8), (2, 8), (2, 6), (2, 5), (2, 4), (2, 3), (1, 4))
+
+
+@twin()
+class GemmSchedule(Struct):
+    weights: PipelineLayout
+    x: PipelineLayout
+    reduction: PipelineLayout
+    blocks: Int
+    clusters: Int
+    strips: Int
+    strip_tiles: Int
+    token_tiles: Int
+    whole_tiles: Int
+    tiles: Int
+    slices: Int
+    slice_strips: Int
+    tile_tokens: Int
+    block_splits: Int
+    warp_split_bits: Int
+    share: Int
+    consumers: Int
 
 
 class Tiling(NamedTuple):
@@ -43,21 +57,24 @@ class Tiling(NamedTuple):
     warp_strips: int = 1
 
 
-class Places(NamedTuple):
-    """Those of a last, short wave are cut into parts, so that more SMs share them."""
+class OutputTiles(NamedTuple):
+    """Those of a last, short wave are cut into slices, so that more SMs share them."""
 
     whole: int
     total: int
-    parts: int
-    part_strips: int
+    slices: int
+    slice_strips: int
+
+
+class _Memory(NamedTuple):
+    x: Pipeline
+    weights: Pipeline
+    reduction: Pipeline
+    size: int
 
 
 _WGMMA_TILINGS = [Tiling(rows) for rows in range(32, 257, 32)]
 _MMA_TILINGS = [Tiling(32), Tiling(64), Tiling(96), Tiling(64, 2)]
-
-# By the warps that an SM may hold: a wgmma consumer's registers, once the producers have given
-# theirs away. Routed ones have none to spare.
-_DONATED_REGISTERS = {20: 112, 16: 160, 12: 232}
 
 
 @dataclass(frozen=True)
@@ -66,250 +83,262 @@ class GemmPlan:
     facts: Facts = field(repr=False)
     tiling: Tiling
     consumers: int
-    ways: int  # The warps that share a strip.
-    splits: int  # The blocks of a cluster.
-    weight_slots: int
-    x_slots: int
+    warp_splits: int  # Split-K: the warps that share a strip,
+    block_splits: int  # and the blocks of a cluster.
+    weight_stages: int
+    x_stages: int
+
+    handicap = 1.0  # It does the next kernel no harm that its cost leaves out.
 
     @property
     def block_strips(self) -> int:
-        return self.consumers // self.ways * self.tiling.warp_strips
+        return self.consumers // self.warp_splits * self.tiling.warp_strips
 
     @property
-    def tiles(self) -> tuple[int, int]:
-        """Along the strips, and along the tokens."""
-        work, most = self.work, self.tiling.rows // terms(self.work.dtype)
-        if work.experts:  # Each expert, and the ids out of range, may end in a part of a tile.
-            token_tiles = min(work.tokens // most + work.experts + 1, work.tokens)
-        else:
-            token_tiles = ceil_div(work.tokens, most)
-        return ceil_div(work.strips, self.block_strips), token_tiles
+    def strip_tiles(self) -> int:
+        return ceil_div(self.work.strips, self.block_strips)
+
+    @property
+    def token_tiles(self) -> int:
+        work, most = self.work, self.tiling.rows // self.work.terms
+        if work.experts:  # Each expert, and the ids out of range, may end in a short tile.
+            return min(work.tokens // most + work.experts + 1, work.tokens)
+        return ceil_div(work.tokens, most)
 
     @property
     def tile_tokens(self) -> int:
         if self.work.experts:
-            return self.tiling.rows // terms(self.work.dtype)
-        return ceil_div(self.work.tokens, self.tiles[1])
+            return self.tiling.rows // self.work.terms
+        return ceil_div(self.work.tokens, self.token_tiles)
+
+    @property
+    def box_rows(self) -> int:
+        """The rows of x that TMA brings at once, or 0 if threads copy them."""
+        return self.tile_tokens * self.work.terms if _x_by_tma(self.work, self.facts) else 0
 
     @cached_property
-    def box_rows(self) -> int:
-        """The rows of x that one copy brings, or 0 if threads copy them."""
-        by_boxes = self.facts.capability >= 90 and not self.work.experts
-        return self.tile_tokens * terms(self.work.dtype) * by_boxes
+    def output_tiles(self) -> OutputTiles:
+        count, warpgroups = self.strip_tiles * self.token_tiles, self.consumers // 4
+        last_wave = count % self._room
+        if self._share or self.work.experts or not 0 < last_wave < count:
+            return OutputTiles(count, count, 1, self.block_strips)
+        slice_warpgroups = ceil_div(warpgroups, self._room // last_wave)
+        slices = ceil_div(warpgroups, slice_warpgroups)
+        slice_strips = self.block_strips // warpgroups * slice_warpgroups
+        return OutputTiles(
+            count - last_wave, count + last_wave * (slices - 1), slices, slice_strips
+        )
 
     @cached_property
     def launch(self) -> Launch:
-        places = self._places.total
-        clusters = places if self._share else min(places, self._room)
+        tiles = self.output_tiles.total
+        clusters = tiles if self._share else min(tiles, self._room)
         return Launch(
             self.kernel([self.work]),
-            blocks=clusters * self.splits,
+            blocks=clusters * self.block_splits,
             threads=32 * (self.consumers + _PRODUCERS),
-            shared_bytes=self._layout[0],
-            overlap=overlaps(self.facts),
-            cluster=self.splits,
+            shared_bytes=self.memory.size,
+            pdl=self.facts.uses_pdl,
+            cluster=self.block_splits,
+        )
+
+    @property
+    def schedule(self) -> GemmSchedule:
+        return GemmSchedule(
+            weights=self.memory.weights.layout,
+            x=self.memory.x.layout,
+            reduction=self.memory.reduction.layout,
+            blocks=self.launch.blocks,
+            clusters=self.launch.blocks // self.block_splits,
+            strips=self.work.strips,
+            strip_tiles=self.strip_tiles,
+            token_tiles=self.token_tiles,
+            whole_tiles=self.output_tiles.whole,
+            tiles=self.output_tiles.total,
+            slices=self.output_tiles.slices,
+            slice_strips=self.output_tiles.slice_strips,
+            tile_tokens=self.tile_tokens,
+            block_splits=self.block_splits,
+            warp_split_bits=log2(self.warp_splits),
+            share=self._share,
+            consumers=self.consumers,
         )
 
     @cached_property
-    def schedule(self) -> bytes:
-        """The fields of GemmArguments that follow the problem."""
-        blocks = self.launch.blocks
-        return pack_integers(
-            *(*self._layout[1], blocks, blocks // self.splits, self.work.strips, *self.tiles),
-            *(*self._places, self.tile_tokens, self.splits, log2(self.ways), self._share),
-            self.consumers,
-        )
+    def memory(self) -> _Memory:
+        memory = SharedMemory(self.weight_stages + self.x_stages + 1)
+        x = memory.pipeline(self.x_stages, X_ROW_BYTES * self.tiling.rows, alignment=1024)
+        stage_bytes = self.block_strips * tile_bytes(self.work.format)
+        weights = memory.pipeline(self.weight_stages, stage_bytes)
+        memory.start_again()
+        reduction = memory.pipeline(1, self._share * self._sources * _PIECE_BYTES)
+        return _Memory(x, weights, reduction, memory.size)
 
     def kernel(self, works: Sequence[Work]) -> Kernel:
         return kernel(works, self.tiling, self.facts)
 
     def divided(self, works: Sequence[Work]) -> "list[GemmPlan | None]":
         """Plans with the same blocks for the segments of this work."""
-        block = self.consumers, self.ways, self.splits
+        block = self.consumers, self.warp_splits, self.block_splits
         return [_fit(work, self.facts, self.tiling, *block) for work in works]
 
-    def cost_of(self, segments: Sequence[object]) -> float:
-        """Of the plans that divided() gave, which share this one's waves."""
-        return self.cost()
-
-    def cost(self) -> float:
-        work, token_tiles, tokens = self.work, self.tiles[1], self.tile_tokens
+    def cost(self, costs: Costs = COSTS) -> float:
+        work, c, token_tiles, tokens = self.work, costs.gemm, self.token_tiles, self.tile_tokens
         if work.experts:  # Expect even routing, in which most experts are near the mean.
             mean = work.tokens / work.experts
             tokens = math.ceil(mean + math.sqrt(mean))
             token_tiles = min(work.experts, work.tokens) * ceil_div(tokens, self.tile_tokens)
-        places, tile = self.tiles[0] * token_tiles, tile_bytes(work.format)
-        waves, columns = ceil_div(places, self._room), ceil_div(work.columns, self.splits)
-        # With wgmma, each way has tiles of its own.
-        own_ways = self.ways if _uses_wgmma(work, self.facts) else 1
-        steps = ceil_div(columns, own_ways)
+        tiles = self.strip_tiles * token_tiles
+        waves, k_tiles = ceil_div(tiles, self._room), ceil_div(work.k_tiles, self.block_splits)
+        # With wgmma, warps that split K have k tiles of their own.
+        side_by_side = self.warp_splits if _uses_wgmma(work, self.facts) else 1
+        steps = ceil_div(k_tiles, side_by_side)
 
-        multiplying = self.block_strips * own_ways * steps * self._tile_time()
-        x_bytes = 512 * min(self.tiling.rows, tokens * terms(work.dtype))
-        arriving = columns * (self.block_strips * tile + x_bytes) / self._bytes_per_ns(places)
+        multiplying = self.block_strips * side_by_side * steps * self._weight_tile_time(c)
+        x_bytes = 2 * TILE_K * min(self.tiling.rows, tokens * work.terms)
+        fetched = k_tiles * (self.block_strips * tile_bytes(work.format) + x_bytes)
         matrices = min(work.experts, token_tiles) or 1
-        reading = matrices * work.strips * work.columns * tile / MEMORY_BYTES_PER_NS / waves
-        busy = overlapped(multiplying, arriving, reading) + 73 * columns
-        if self.weight_slots == own_ways:  # A warp waits while its only slot is filled again.
-            busy += 610 * (steps - 1)
+        reading = reading_time(matrices * work.matrix_bytes, self.facts) / waves
+        busy = at_once(multiplying, fetched / self._bytes_per_ns(tiles, c), reading)
+        busy += c.k_tile_ns * k_tiles
+        if self.weight_stages == side_by_side:  # A warp waits while its only stage is filled again.
+            busy += c.refill_ns * (steps - 1)
 
-        # Fewer warps are less efficient, so a part does not save all of its share.
-        saved = 0.735 * (1 - self._places.part_strips / self.block_strips)
-        return (waves - saved) * (busy + self._place_time()) + self._handover_time(places)
+        # Fewer warps are less efficient, so a slice does not save all of its share.
+        saved = c.slice_saving * (1 - self.output_tiles.slice_strips / self.block_strips)
+        return (waves - saved) * (busy + self._finishing_time(c)) + self._handover_time(tiles, c)
 
-    def _tile_time(self) -> float:
+    def _weight_tile_time(self, c: GemmCosts) -> float:
         """An SM's time for one tile. While wgmma runs, other instructions go at half speed."""
         work, (rows, warp_strips) = self.work, self.tiling
-        dequantizing = 0.164 * _instructions(work.format) * (1 + 11.4 / self.consumers**2)
+        instructions = c.pairs_instructions if _in_pairs(work) else c.floats_instructions
+        instructions += c.wide_instructions if work.format.bits > 4 else 0
+        instructions += c.group_instructions * work.format.tile_groups
+        slowdown = 1 + c.half_speed_warps_squared / self.consumers**2
+        dequantizing = c.instruction_ns * instructions * slowdown
         if _uses_wgmma(work, self.facts):
-            return max(1.02 * rows, dequantizing + 0.56 * rows)
-        return dequantizing + (1.5 + 0.7 / warp_strips) * rows * terms(work.dtype)
+            return max(c.wgmma_row_ns * rows, dequantizing + c.wgmma_stolen_row_ns * rows)
+        return dequantizing + (c.mma_row_ns + c.mma_load_row_ns / warp_strips) * rows * work.terms
 
-    def _bytes_per_ns(self, places: int) -> float:
-        """Into one SM. Threads are their own limit; copy engines share that of L2."""
-        if card(self.facts) == "Ampere":
-            return 34
-        return 125 * self.facts.processors / (min(places, self._room) * self.splits)
+    def _bytes_per_ns(self, tiles: int, c: GemmCosts) -> float:
+        """Into one SM. Threads are their own limit, whereas TMA shares that of L2."""
+        if not self.facts.is_hopper_or_later:
+            return c.cp_async_bytes_per_ns
+        busy_processors = min(tiles, self._room) * self.block_splits
+        return c.tma_bytes_per_ns * self.facts.processors / busy_processors
 
-    def _place_time(self) -> float:
-        """What a place costs besides its main loop. With an inbox, it has a block to itself."""
+    def _finishing_time(self, c: GemmCosts) -> float:
+        """What an output tile costs besides its main loop."""
         results = self.block_strips * self.tiling.rows
         if not self._share:
-            return 1.2 * results
-        time = 690 + results * self.ways * (2.9 - 2 / self.splits)
-        return time if overlaps(self.facts) else time + 345 * (self.splits - 1)
+            return c.store_ns * results
+        each = c.reduced_ns - c.local_saving_ns / self.block_splits
+        time = c.reduction_ns + results * self.warp_splits * each
+        return time if self.facts.uses_pdl else time + c.cluster_block_ns * (self.block_splits - 1)
 
-    def _handover_time(self, places: int) -> float:
+    def _handover_time(self, tiles: int, c: GemmCosts) -> float:
         """A next kernel like this one fetches its first weights early, as far as it finds room."""
-        late = min(2 - self._room / places, 1)
-        return 380 + 1280 * late if overlaps(self.facts) and late > 0 else 0
+        late = min(2 - self._room / tiles, 1)
+        return c.handover_ns + c.late_ns * late if self.facts.uses_pdl and late > 0 else 0
 
     @property
     def _room(self) -> int:
         """The clusters that the GPU holds at once."""
-        return self.facts.room(self.splits)
+        return self.facts.room(self.block_splits)
 
     @property
-    def _places(self) -> Places:
-        places, warpgroups = math.prod(self.tiles), self.consumers // 4
-        last_wave = places % self._room
-        if self._share or self.work.experts or not 0 < last_wave < places:
-            return Places(places, places, 1, self.block_strips)
-        part_warpgroups = ceil_div(warpgroups, self._room // last_wave)
-        parts = ceil_div(warpgroups, part_warpgroups)
-        part_strips = self.block_strips // warpgroups * part_warpgroups
-        return Places(places - last_wave, places + last_wave * (parts - 1), parts, part_strips)
+    def _sources(self) -> int:
+        """The sums that make one result."""
+        return self.block_splits * self.warp_splits * self.work.joined
 
     @property
     def _share(self) -> int:
-        """The pieces in each block's inbox, or 0 if sums need not meet."""
-        if self.splits * self.ways * self.work.joined == 1:
+        """The pieces in each block's reduction, or 0 if sums need not meet."""
+        if self._sources == 1:
             return 0
         pieces = self.block_strips // self.work.joined * self.tiling.rows // _PIECE_ROWS
-        return ceil_div(pieces, self.splits)
-
-    @cached_property
-    def _layout(self) -> tuple[int, tuple[int, ...]]:
-        memory = SharedMemory(self.weight_slots + self.x_slots + 1)
-        x = memory.ring(self.x_slots, 128 * self.tiling.rows, alignment=1024)
-        weights = memory.ring(self.weight_slots, self.block_strips * tile_bytes(self.work.format))
-        memory.start_again()
-        sources = self.splits * self.ways * self.work.joined
-        inbox = memory.ring(1, self._share * sources * _PIECE_BYTES)
-        return memory.size, (*weights, *x, *inbox)
+        return ceil_div(pieces, self.block_splits)
 
 
 def tilings(work: Work, facts: Facts) -> list[Tiling]:
     """Those that are worth weighing for this many tokens or fewer."""
-    # Totals for a second term, many scales, or routed rows take registers that large tiles need.
     if _uses_wgmma(work, facts):
-        listed, most = _WGMMA_TILINGS, 128 if work.experts else 256
-    elif terms(work.dtype) > 1:
-        listed, most = _MMA_TILINGS, 64
+        listed, most = _WGMMA_TILINGS, registers.most_wgmma_rows(work)
     else:
-        # Of the cards before Blackwell, sm_86 and sm_89 need the most registers for the same code.
-        tight = facts.capability >= 100 or (facts.capability in (86, 89) and shifts(work.format))
-        tight = tight or field_bytes(work.format) >= 512
-        crowded = tight or is_bulky(work.format) or work.experts or work.mixed
-        listed, most = _MMA_TILINGS, 96 if crowded else 128
-    rows = work.tokens * terms(work.dtype)
-    return [t for t in listed if t.rows * t.warp_strips <= most and t.rows < rows + 32]
+        listed, most = _MMA_TILINGS, registers.most_mma_rows(work, facts)
+    rows = work.tokens * work.terms
+    return [t for t in listed if t.rows * t.warp_strips <= most and t.rows < rows + _PIECE_ROWS]
 
 
 def kernel(works: Sequence[Work], tiling: Tiling, facts: Facts) -> Kernel:
     warps = min(_most_warps(w._replace(mixed=len(works) > 1), tiling, facts) for w in works)
-    loop, last = "MmaLoop", tiling.warp_strips
-    if _uses_wgmma(works[0], facts):
-        loop, last = "WgmmaLoop", 0 if works[0].experts else _DONATED_REGISTERS[warps]
-    jobs = [
-        f"Gemm<{loop}<{w.format.cuda}, {number(w.dtype)}, {tiling.rows}, {last}>, "
-        f"{card(facts)}, {w.cuda_epilogue}>"
-        for w in works
-    ]
-    return product_kernel("gemm/gemm.cuh", warps, jobs)
+    uses_wgmma = _uses_wgmma(works[0], facts)
+
+    def job(work: Work) -> str:
+        in_pairs = str(_in_pairs(work)).lower()
+        weights = f"Dequantizer<{work.format.cuda}, {number(work.dtype)}, {in_pairs}>"
+        loop = f"MmaLoop<{weights}, {tiling.rows}, {tiling.warp_strips}>"
+        if uses_wgmma:
+            taken = 0 if work.experts else registers.DONATED_REGISTERS[warps]
+            steps = registers.wgmma_steps(work.format, tiling.rows, taken)
+            loop = f"WgmmaLoop<{weights}, {tiling.rows}, {taken}, {steps}>"
+        source = "XByTma" if _x_by_tma(work, facts) else "XByThreads"
+        return f"Gemm<{loop}, {source}, {work.cuda_routing_and_store}, {facts.card}>"
+
+    return product_kernel("gemm/gemm.cuh", warps, map(job, works), needs_sm_90a=uses_wgmma)
 
 
 def plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
-    # Consumers, and ways.
+    # Consumers, and those of them that share a strip.
     blocks = [(8, 1), (8, 2), *([(12, 1), (16, 1)] if _uses_wgmma(work, facts) else [(8, 4)])]
-    sizes = [size for size in range(1, min(work.columns, 8) + 1) if facts.room(size)]
-    for tiling, (consumers, ways) in itertools.product(tilings(work, facts), blocks):
+    sizes = [size for size in range(1, min(work.k_tiles, 8) + 1) if facts.room(size)]
+    for tiling, (consumers, warp_splits) in itertools.product(tilings(work, facts), blocks):
         if consumers + _PRODUCERS > _most_warps(work, tiling, facts):
             continue
-        for splits in sizes:
-            plan = _fit(work, facts, tiling, consumers, ways, splits)
-            if plan:
+        for size in sizes:
+            if plan := _fit(work, facts, tiling, consumers, warp_splits, size):
                 yield plan
-                if math.prod(plan.tiles) * splits > 2 * facts.processors:
+                if plan.strip_tiles * plan.token_tiles * size > 2 * facts.processors:
                     break  # There is already work enough for every SM.
 
 
 def _fit(
-    work: Work, facts: Facts, tiling: Tiling, consumers: int, ways: int, splits: int
+    work: Work, facts: Facts, tiling: Tiling, consumers: int, warp_splits: int, block_splits: int
 ) -> GemmPlan | None:
-    depth = _deepest(work._replace(tokens=0, strips=0, k=0), facts, tiling, consumers, ways, splits)
-    return depth and GemmPlan(work, facts, tiling, consumers, ways, splits, *depth)
+    block = consumers, warp_splits, block_splits
+    depth = _deepest(work._replace(tokens=0, strips=0, k=0), facts, tiling, *block)
+    return depth and GemmPlan(work, facts, tiling, *block, *depth)
 
 
 @cache
 def _deepest(
-    work: Work, facts: Facts, tiling: Tiling, consumers: int, ways: int, splits: int
+    work: Work, facts: Facts, tiling: Tiling, consumers: int, warp_splits: int, block_splits: int
 ) -> tuple[int, int] | None:
-    """The deepest rings that fit, and that the ways share out evenly."""
+    """The deepest pipelines that fit, and that the warps which split K share out evenly."""
     if _uses_wgmma(work, facts):
-        depths = [(w, x) for w, x in _DEPTHS if w % ways == x // 4 % ways == 0]
+        depths = [(w, x) for w, x in _DEPTHS if w % warp_splits == x // 4 % warp_splits == 0]
     else:
-        depths = [(w, x) for w, x in _MMA_DEPTHS if x % ways == 0]
+        depths = [(w, x) for w, x in _MMA_DEPTHS if x % warp_splits == 0]
     for depth in depths:
-        plan = GemmPlan(work, facts, tiling, consumers, ways, splits, *depth)
-        if plan._layout[0] <= facts.shared_bytes:
+        plan = GemmPlan(work, facts, tiling, consumers, warp_splits, block_splits, *depth)
+        if plan.memory.size <= facts.shared_bytes:
             return depth
     return None
 
 
 def _uses_wgmma(work: Work, facts: Facts) -> bool:
-    return facts.wgmma and facts.capability == 90 and terms(work.dtype) == 1
+    return facts.wgmma and facts.capability == 90 and work.terms == 1
 
 
-def _in_pairs(format: Format) -> bool:
-    """See kernels_cu/gemm/weights.cuh."""
-    return isinstance(format.zeros, Fixed | Integers) and format.offsets == NO_OFFSET
+def _x_by_tma(work: Work, facts: Facts) -> bool:
+    return facts.is_hopper_or_later and not work.experts
 
 
-def _instructions(format: Format) -> int:
-    """Of a warp, for one tile."""
-    return (425 if _in_pairs(format) else 565) + 75 * (format.bits > 4) + 7 * format.tile_groups
-
-
-def is_bulky(format: Format) -> bool:
-    """Whether dequantizing takes more registers than usual."""
-    is_rich = shifts(format) or field_bytes(format) >= 512
-    return has_heavy_fields(format) or (format.tile_groups > 8 and is_rich)
+def _in_pairs(work: Work) -> bool:
+    """Whether weights are worked out in 16 bits. See kernels_cu/gemm/weights.cuh."""
+    is_integer = isinstance(work.format.zeros, Fixed | Integers)
+    return is_integer and work.format.offsets == NO_OFFSET and work.terms == 1
 
 
 def _most_warps(work: Work, tiling: Tiling, facts: Facts) -> int:
-    """On an SM. With 20, 16 and 12 warps, a thread starts with 96, 128 and 168 registers."""
-    if not _uses_wgmma(work, facts):
-        return 12
-    rows = tiling.rows + 32 * (is_bulky(work.format) or work.mixed) + 128 * bool(work.experts)
-    return 20 if rows <= 128 else 16 if rows <= 192 else 12
+    return registers.wgmma_warps(work, tiling.rows) if _uses_wgmma(work, facts) else _MMA_WARPS

@@ -1,35 +1,62 @@
 """Plans for kernels_cu/matvec/matvec.cuh."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 from cuqmv._arrays import DType, ceil_div, number
-from cuqmv._formats.format import NO_OFFSET, TILE_K, Fixed, Floats, Format, Stepped
+from cuqmv._formats.format import TILE_K
 from cuqmv._formats.tile_layout import tile_bytes
-from cuqmv._plan import matvec_costs
-from cuqmv._plan.work import (
-    MEMORY_BYTES_PER_NS,
+from cuqmv._plan import matvec_costs, registers
+from cuqmv._plan.costs import COSTS, Costs, reading_time
+from cuqmv._plan.shared_memory import (
+    BARRIER_PAIR_BYTES,
+    Pipeline,
+    PipelineLayout,
     SharedMemory,
-    Work,
-    card,
-    has_heavy_fields,
-    log2,
-    overlaps,
-    pack_integers,
-    product_kernel,
     shared_budget,
-    terms,
 )
-from cuqmv._runtime.device import Facts, Launch
-from cuqmv._runtime.jit import Kernel
+from cuqmv._plan.work import Work, XSource, log2, product_kernel, terms
+from cuqmv._runtime.facts import Facts
+from cuqmv._runtime.jit import Kernel, Launch
+from cuqmv._runtime.structs import Int, Struct, constant, twin
 
 _TOKEN_BUCKETS = (1, 2, 3, 4, 8, 16)
-_PRODUCERS = 2
-_SUMS_BYTES = 20 << 10  # More than this would crowd out the rings.
+_PRODUCERS = constant("kMatvecProducers", 2)
+_SUMS_BYTES = 20 << 10  # More than this would crowd out the pipelines.
 _X_ROUNDS = 3  # x queues behind the weights, so it too must be asked for well ahead.
+_PLENTY_X_STAGES = 32  # Every stage costs time to set up.
+_AMPLE_SHARED_BYTES = 200 << 10  # With less, small blocks are worth weighing.
+_ODD_ONE_FACTOR = 2  # Enough that such a plan wins only where no other is near.
+
+
+@twin()
+class MatvecSchedule(Struct):
+    weights: PipelineLayout
+    x: PipelineLayout
+    reduction: PipelineLayout
+    scattered: PipelineLayout
+    zeros_at: Int
+    sums_at: Int
+    sums_end: Int
+    cleared_at: Int
+    blocks: Int
+    clusters: Int
+    share: Int
+    clusters_with_one_more: Int
+    split_bits: Int
+
+
+class _Memory(NamedTuple):
+    weights: Pipeline
+    reduction: Pipeline
+    x: Pipeline
+    scattered: Pipeline
+    zeros_at: int
+    sums_at: int
+    size: int
 
 
 @dataclass(frozen=True)
@@ -37,15 +64,15 @@ class MatvecPlan:
     work: Work = field(repr=False)
     facts: Facts = field(repr=False)
     clusters: int  # For each batch.
-    splits: int  # The blocks of a cluster.
+    block_splits: int  # Split-K: the blocks of a cluster.
     consumers: int
     resident: int  # Blocks to an SM. With two, the next kernel's fits beside this one's.
-    weight_slots: int
-    x_slots: int
+    weight_stages: int
+    x_stages: int
 
     @property
     def blocks(self) -> int:
-        return _batches(self.work) * self.clusters * self.splits
+        return _batches(self.work) * self.clusters * self.block_splits
 
     @property
     def takes_turns(self) -> bool:
@@ -54,22 +81,52 @@ class MatvecPlan:
     @cached_property
     def launch(self) -> Launch:
         # Two blocks of unequal sizes could leave a hole in shared memory that fits neither.
-        shared = shared_budget(self.facts, self.resident) if self.takes_turns else self._layout[0]
+        shared = shared_budget(self.facts, self.resident) if self.takes_turns else self.memory.size
         return Launch(
             self.kernel([self.work]),
             blocks=self.blocks + self._spare_blocks,
             threads=32 * (self.consumers + _PRODUCERS),
             shared_bytes=shared,
-            overlap=overlaps(self.facts),
-            cluster=self.splits,
+            pdl=self.facts.uses_pdl,
+            cluster=self.block_splits,
+        )
+
+    @property
+    def schedule(self) -> MatvecSchedule:
+        memory = self.memory
+        share, with_one_more = divmod(self.work.strips // self.work.joined, self.clusters)
+        return MatvecSchedule(
+            weights=memory.weights.layout,
+            x=memory.x.layout,
+            reduction=memory.reduction.layout,
+            scattered=memory.scattered.layout,
+            zeros_at=memory.zeros_at,
+            sums_at=memory.sums_at,
+            sums_end=memory.size,
+            cleared_at=memory.x.start if _scatters(self.work) else memory.zeros_at,
+            blocks=self.blocks,
+            clusters=self.clusters,
+            share=share,
+            clusters_with_one_more=with_one_more,
+            split_bits=log2(self.block_splits),
         )
 
     @cached_property
-    def schedule(self) -> bytes:
-        """The fields of MatvecArguments that follow the problem."""
-        shares = divmod(self.work.strips // self.work.joined, self.clusters)
-        return pack_integers(
-            *self._layout[1], self.blocks, self.clusters, *shares, log2(self.splits)
+    def memory(self) -> _Memory:
+        work, shares = self.work, _shares(self.work, self.clusters)
+        scattered_stages = 1 if _scatters(work) else 0
+        memory = SharedMemory(self.weight_stages + self.x_stages + 1 + scattered_stages)
+        # A block finishes half of the results, from its own sums and those of its neighbour.
+        results = ceil_div(shares[1] // work.joined, 2) * (self.block_splits - 1)
+        sum_copies = max(ceil_div(self.consumers, strips) * strips for strips in shares)
+        return _Memory(
+            weights=memory.pipeline(self.weight_stages, self.consumers * tile_bytes(work.format)),
+            reduction=memory.pipeline(1, 2 * results * work.joined * _strip_sums_bytes(work)),
+            x=memory.pipeline(self.x_stages, _x_stage_bytes(work)),
+            scattered=memory.pipeline(scattered_stages, 0),
+            zeros_at=memory.take(_x_stage_bytes(work) if _folds(work) > 1 else 0),
+            sums_at=memory.take(sum_copies * _strip_sums_bytes(work)),
+            size=memory.size,
         )
 
     def kernel(self, works: Sequence[Work]) -> Kernel:
@@ -86,72 +143,48 @@ class MatvecPlan:
         for _ in range(self.clusters - len(works)):
             clusters[max(range(len(works)), key=load)] += 1
         return [
-            _fit(work, self.facts, count, self.splits, self.consumers, self.resident)
+            _fit(work, self.facts, count, self.block_splits, self.consumers, self.resident)
             for work, count in zip(works, clusters, strict=True)
         ]
 
-    def cost_of(self, segments: Sequence[Any]) -> float:
-        """Of the plans that divided() gave, which run side by side."""
-        return float(max(segment.cost() for segment in segments))
-
-    def cost(self) -> float:
-        work, rows = self.work, _rows(self.work)
+    def cost(self, costs: Costs = COSTS) -> float:
+        work, facts, rows = self.work, self.facts, _rows(self.work)
         block = matvec_costs.Block(
             work.format,
             rows,
             strips=_shares(work, self.clusters)[1],
-            columns=ceil_div(work.columns, self.splits),
+            k_tiles=ceil_div(work.k_tiles, self.block_splits),
             consumers=self.consumers,
-            weight_slots=self.weight_slots,
-            x_slots=self.x_slots,
-            x_slot_bytes=_x_slot_bytes(work),
-            is_split=self.splits > 1,
+            weight_stages=self.weight_stages,
+            x_stages=self.x_stages,
+            x_stage_bytes=_x_stage_bytes(work),
+            is_split=self.block_splits > 1,
             is_routed=work.experts > 0,
-            scatters=work.scatters,
-            overlaps=overlaps(self.facts),
+            scatters=_scatters(work),
+            uses_pdl=facts.uses_pdl,
             takes_turns=self.takes_turns,
         )
-        waves = ceil_div(self.blocks, self.facts.processors)
-        read = _batches(work) * work.strips * work.columns * tile_bytes(work.format)
-        waiting, working = matvec_costs.times(block, read / waves / MEMORY_BYTES_PER_NS)
+        waves = ceil_div(self.blocks, facts.processors)
+        reading = reading_time(_batches(work) * work.matrix_bytes / waves, facts)
+        waiting, working = matvec_costs.times(block, reading, costs)
         if work.experts and self.resident > 1:  # With no turns to take, two waves run at once.
-            return ceil_div(waves, self.resident) * waiting + 0.97 * waves * working
-        cost = waves * (waiting + working)
-        # One that takes no turns frees SMs one by one, and a neighbour that does piles up on them.
-        is_odd_one = _may_take_turns(work, self.facts) and not self.takes_turns and rows <= 8
-        return 2 * cost if is_odd_one else cost
+            paired = costs.few_rows.paired_share * waves * working
+            return ceil_div(waves, self.resident) * waiting + paired
+        return waves * (waiting + working)
+
+    @property
+    def handicap(self) -> float:
+        """For harm to the next kernel. One that takes no turns frees its SMs one by one, and the
+        blocks of a neighbour that does take turns pile up on those."""
+        could = _may_take_turns(self.work, self.facts) and _rows(self.work) <= 8
+        return _ODD_ONE_FACTOR if could and not self.takes_turns else 1
 
     @property
     def _spare_blocks(self) -> int:
         """For the SMs that equal batches leave over. See hold_room in the kernels."""
-        if not (self.work.experts and overlaps(self.facts)):
+        if not (self.work.experts and self.facts.uses_pdl):
             return 0
-        return max(self.facts.room(self.splits) * self.splits - self.blocks, 0)
-
-    @cached_property
-    def _layout(self) -> tuple[int, tuple[int, ...]]:
-        work = self.work
-        memory = SharedMemory(self.weight_slots + self.x_slots + 1 + work.scatters)
-        shares = _shares(work, self.clusters)
-        weights = memory.ring(self.weight_slots, self.consumers * tile_bytes(work.format))
-        # A block finishes half of the results, from its own sums and those of its neighbour.
-        results = ceil_div(shares[1] // work.joined, 2) * (self.splits - 1)
-        inbox = memory.ring(1, 2 * results * work.joined * _sum_slot_bytes(work))
-        x = memory.ring(self.x_slots, _x_slot_bytes(work))
-        scattered = memory.ring(int(work.scatters), 0)
-        zeros_at = memory.take(_x_slot_bytes(work) if _folds(work.format, _rows(work)) > 1 else 0)
-        sum_slots = max(ceil_div(self.consumers, strips) * strips for strips in shares)
-        sums_at = memory.take(sum_slots * _sum_slot_bytes(work))
-        return memory.size, (
-            *weights,
-            *x,
-            *inbox,
-            *scattered,
-            zeros_at,
-            sums_at,
-            memory.size,
-            x[0] if work.scatters else zeros_at,
-        )
+        return max(self.facts.room(self.block_splits) * self.block_splits - self.blocks, 0)
 
 
 def most_tokens(dtype: DType) -> int:
@@ -159,85 +192,82 @@ def most_tokens(dtype: DType) -> int:
 
 
 def kernel(works: Sequence[Work], facts: Facts) -> Kernel:
-    jobs = [
-        f"Matvec<{w.format.cuda}, {number(w.dtype)}, {_bucket(w)}, {_folds(w.format, _rows(w))}, "
-        f"{card(facts)}, {w.cuda_epilogue}>"
-        for w in works
-    ]
-    warps = min(_most_warps(work, facts) for work in works)
-    return product_kernel("matvec/matvec.cuh", warps, jobs)
+    def job(work: Work) -> str:
+        is_heavy = str(registers.has_heavy_fields(work.format)).lower()
+        tile = f"{work.format.cuda}, {number(work.dtype)}, {_bucket(work)}, {_folds(work)}"
+        source = "XScattered" if _scatters(work) else "XCopied"
+        choices = f"{source}, {work.cuda_routing_and_store}, {facts.card}"
+        return f"Matvec<MatvecTile<{tile}, {is_heavy}>, {choices}>"
+
+    warps = min(registers.matvec_warps(work, _rows(work), facts) for work in works)
+    return product_kernel("matvec/matvec.cuh", warps, map(job, works))
 
 
-def plans(work: Work, facts: Facts) -> Iterator[MatvecPlan]:
-    # Larger clusters leave too many SMs idle.
-    sizes = (1, 2) if work.columns > 1 and facts.room(2) else (1,)
+def plans(work: Work, facts: Facts) -> list[MatvecPlan]:
     # Consumers, and blocks to an SM.
-    most_warps = _most_warps(work, facts)
-    blocks = [(8, 1), (12, 1), (16, 1)]
+    blocks, small = [(8, 1), (12, 1), (16, 1)], [(4, 1), (2, 1)]
     if _may_take_turns(work, facts) or work.experts:
-        blocks.insert(0, (8 if most_warps >= 20 else 4, 2))
-    if facts.shared_bytes < 200 << 10:
-        blocks += [(4, 1), (2, 1)]
+        blocks.insert(0, (8 if registers.matvec_warps(work, _rows(work), facts) >= 20 else 4, 2))
+    if facts.shared_bytes < _AMPLE_SHARED_BYTES:
+        blocks += small
+    found = list(_plans(work, facts, blocks))
+    # The largest tiles leave no room for many rows in a large block. Scattering is only an option.
+    return found if found or _scatters(work) else list(_plans(work, facts, [*small, (1, 1)]))
+
+
+def _plans(work: Work, facts: Facts, blocks: Iterable[tuple[int, int]]) -> Iterator[MatvecPlan]:
+    # Larger clusters leave too many SMs idle.
+    sizes = (1, 2) if work.k_tiles > 1 and facts.room(2) else (1,)
     for splits, (consumers, resident) in itertools.product(sizes, blocks):
-        if (consumers + _PRODUCERS) * resident > most_warps:
+        if (consumers + _PRODUCERS) * resident > registers.matvec_warps(work, _rows(work), facts):
             continue
         # Whole waves of blocks, as few as leave room for each block's sums.
         wave, batches = facts.room(splits), _batches(work)
-        fewest = ceil_div(work.strips * _sum_slot_bytes(work), _SUMS_BYTES)
+        fewest = ceil_div(work.strips * _strip_sums_bytes(work), _SUMS_BYTES)
         clusters = ceil_div(fewest * batches, wave) * wave // batches
-        if not _takes_turns(
-            work, facts, resident
-        ):  # See hold_room in kernels_cu/pipeline/turns.cuh.
+        if not _takes_turns(work, facts, resident):  # Those that do fill every SM: see hold_room.
             clusters = min(clusters, work.strips // work.joined)
         if plan := _fit(work, facts, clusters, splits, consumers, resident):
             yield plan
 
 
-def _most_warps(work: Work, facts: Facts) -> int:
-    """On an SM. With 20, 16 and 12 warps, a thread has 96, 128 and 168 registers."""
-    if facts.capability != 90 or has_heavy_fields(work.format):
-        return 12
-    if _rows(work) <= 8:
-        return 20
-    return 12 if work.joined > 1 and _has_float_zero(work.format) else 16
-
-
-def _has_float_zero(format: Format) -> bool:
-    """Whether the zero is a float, or has to be joined with an offset in one."""
-    if format.offsets == NO_OFFSET:
-        return isinstance(format.zeros, Floats | Stepped)
-    return format.zeros != Fixed(0)
-
-
 def _fit(
     work: Work, facts: Facts, clusters: int, splits: int, consumers: int, resident: int
 ) -> MatvecPlan | None:
-    """The deepest rings that fit."""
-    budget, columns = shared_budget(facts, resident), ceil_div(work.columns, splits)
+    """The deepest pipelines that fit."""
+    budget, k_tiles = shared_budget(facts, resident), ceil_div(work.k_tiles, splits)
     fewest_strips, strips = _shares(work, clusters)
-    rounds = ceil_div(strips * columns, consumers)
-    # The kernel needs a slot of x for each column of a round.
-    fewest_x = columns if work.scatters else ceil_div(consumers, fewest_strips)
+    rounds = ceil_div(strips * k_tiles, consumers)
+    # The kernel needs a stage of x for each k tile of a round.
+    fewest_x = k_tiles if _scatters(work) else ceil_div(consumers, fewest_strips)
 
     most = min(rounds, budget // (consumers * tile_bytes(work.format)))
-    for slots in range(most, min(rounds, 2) - 1, -1):
-        x_slots = max(ceil_div(min(slots, _X_ROUNDS) * consumers, strips) + 1, fewest_x)
+    for stages in range(most, min(rounds, 2) - 1, -1):
+        x_stages = max(ceil_div(min(stages, _X_ROUNDS) * consumers, strips) + 1, fewest_x)
         plan = MatvecPlan(
-            work, facts, clusters, splits, consumers, resident, slots, min(x_slots, columns)
+            work, facts, clusters, splits, consumers, resident, stages, min(x_stages, k_tiles)
         )
-        spare = budget - plan._layout[0]
-        if spare >= 0:
-            # Every slot costs time to set up, and 32 are plenty.
-            more = min(max(spare - 128, 0) // (_x_slot_bytes(work) + 16), max(32 - x_slots, 0))
-            return replace(plan, x_slots=min(x_slots + more, columns))
+        if (spare := budget - plan.memory.size) >= 0:
+            # More barriers can push all that follows on by one alignment.
+            more = max(spare - 128, 0) // (_x_stage_bytes(work) + BARRIER_PAIR_BYTES)
+            more = min(more, max(_PLENTY_X_STAGES - x_stages, 0))
+            return replace(plan, x_stages=min(x_stages + more, k_tiles))
     return None
 
 
+def _scatters(work: Work) -> bool:
+    return work.x_source is XSource.SCATTERED
+
+
 def _may_take_turns(work: Work, facts: Facts) -> bool:
-    """A routed kernel cannot fetch ahead. With act-order, a kernel in
-    between breaks the chain, and many tokens of x leave too little of half an SM for the ring."""
-    hindered = work.experts or work.reordered or (work.scatters and work.tokens > 4)
-    return overlaps(facts) and not hindered
+    """See kernels_cu/pipeline/turns.cuh."""
+    if work.experts:  # It cannot fetch ahead.
+        return False
+    if work.x_source is XSource.REORDERED:  # The kernel in between breaks the chain.
+        return False
+    if _scatters(work) and work.tokens > 4:  # All of x would leave too little of half an SM.
+        return False
+    return facts.uses_pdl
 
 
 def _takes_turns(work: Work, facts: Facts, resident: int) -> bool:
@@ -260,17 +290,17 @@ def _bucket(work: Work) -> int:
 
 
 def _rows(work: Work) -> int:
-    return _bucket(work) * terms(work.dtype)
+    return _bucket(work) * work.terms
 
 
-def _folds(format: Format, rows: int) -> int:
+def _folds(work: Work) -> int:
     """See kernels_cu/matvec/tile.cuh. With few groups there is too little to save."""
-    return max(8 // rows, 1) if format.tile_groups >= 8 else 1
+    return max(8 // _rows(work), 1) if work.format.tile_groups >= 8 else 1
 
 
-def _x_slot_bytes(work: Work) -> int:
+def _x_stage_bytes(work: Work) -> int:
     return _rows(work) * 2 * TILE_K
 
 
-def _sum_slot_bytes(work: Work) -> int:
+def _strip_sums_bytes(work: Work) -> int:
     return 512 * ceil_div(_rows(work), 8)

@@ -1,11 +1,11 @@
-"""A matvec block's time. docs/architecture.md says how the constants are fitted."""
+"""A matvec block's time."""
 
 from typing import NamedTuple
 
 from cuqmv._arrays import ceil_div
 from cuqmv._formats.format import Format
 from cuqmv._formats.tile_layout import tile_bytes
-from cuqmv._plan.work import overlapped, shifts
+from cuqmv._plan.costs import Costs, FewRowsCosts, ManyRowsCosts, at_once
 
 
 class Block(NamedTuple):
@@ -14,29 +14,29 @@ class Block(NamedTuple):
     format: Format
     rows: int
     strips: int
-    columns: int
+    k_tiles: int
     consumers: int
-    weight_slots: int
-    x_slots: int
-    x_slot_bytes: int
+    weight_stages: int
+    x_stages: int
+    x_stage_bytes: int
     is_split: bool
     is_routed: bool
     scatters: bool  # If so, all of x is there before the first round.
-    overlaps: bool
+    uses_pdl: bool
     takes_turns: bool  # If so, it sets itself up while the kernel before it runs.
 
     @property
     def rounds(self) -> int:
-        return ceil_div(self.strips * self.columns, self.consumers)
+        return ceil_div(self.strips * self.k_tiles, self.consumers)
 
     @property
     def fetched_bytes(self) -> int:
-        return self.columns * (self.strips * tile_bytes(self.format) + self.x_slot_bytes)
+        return self.k_tiles * (self.strips * tile_bytes(self.format) + self.x_stage_bytes)
 
     @property
-    def x_laps(self) -> float:
-        """Of x's ring, or 0 if no slot is used twice."""
-        return self.columns / self.x_slots if self.x_slots < self.columns else 0
+    def x_phases(self) -> float:
+        """Of the pipeline of x, or 0 if no stage is used twice."""
+        return self.k_tiles / self.x_stages if self.x_stages < self.k_tiles else 0
 
 
 class Times(NamedTuple):
@@ -44,35 +44,48 @@ class Times(NamedTuple):
     working: float  # Blocks that share an SM can wait together, but not work.
 
 
-def times(block: Block, reading: float) -> Times:
+def times(block: Block, reading: float, costs: Costs) -> Times:
     """`reading` is the time in which the memory could bring the weights of one wave."""
-    return _one_octet(block, reading) if block.rows <= 8 else _two_octets(block, reading)
+    if block.rows <= 8:
+        return _few_rows(block, reading, costs.few_rows)
+    return _many_rows(block, reading, costs.many_rows)
 
 
-def _one_octet(b: Block, reading: float) -> Times:
+def _few_rows(b: Block, reading: float, c: FewRowsCosts) -> Times:
     # A round takes one tile's latency, and each tile its share of the SM's instruction slots.
-    share = 40 + 0.34 * b.rows * b.format.tile_groups * shifts(b.format)
-    multiplying = b.rounds * (290 + 4 * share) + b.strips * b.columns * share
-    if b.weight_slots < b.rounds:  # Too few bytes in flight leave the memory idle.
-        reading *= 1 + 2750 / (tile_bytes(b.format) * b.consumers * (b.weight_slots - 1))
-    busy = overlapped(multiplying, reading, max(b.fetched_bytes / 38, 2200 * b.x_laps))
+    tile = c.tile_ns + (c.shift_ns * b.rows * b.format.tile_groups if b.format.has_shift else 0)
+    multiplying = b.rounds * (c.round_ns + c.round_tiles * tile) + b.strips * b.k_tiles * tile
+    if b.weight_stages < b.rounds:  # Too few bytes in flight leave the memory idle.
+        in_flight = tile_bytes(b.format) * b.consumers * (b.weight_stages - 1)
+        reading *= 1 + c.in_flight_bytes / in_flight
+    fetching = max(b.fetched_bytes / c.sm_bytes_per_ns, c.x_phase_ns * b.x_phases)
+    finishing = b.strips * (c.split_strip_ns if b.is_split else c.strip_ns)
 
-    splitting = 90 if b.takes_turns else 250 if b.overlaps else 1000
-    setting_up = 60 + (110 if b.is_routed else 290) * b.consumers
-    start = (0 if b.takes_turns else setting_up) + splitting * b.is_split
-    # The fewer strips share a column of x, the more often a warp has to wait for one.
-    stalls = (22 + 1.3 * b.rows) * b.columns / b.strips
-    return Times(start + stalls, busy + b.strips * (51 if b.is_split else 27))
+    setting_up = c.start_ns + (c.routed_consumer_ns if b.is_routed else c.consumer_ns) * b.consumers
+    # The fewer strips share a k tile of x, the more often a warp has to wait for one.
+    stalls = (c.x_stall_ns + c.x_stall_row_ns * b.rows) * b.k_tiles / b.strips
+    waiting = (0 if b.takes_turns else setting_up) + _splitting(b, c) + stalls
+    return Times(waiting, at_once(multiplying, reading, fetching) + finishing)
 
 
-def _two_octets(b: Block, reading: float) -> Times:
-    """Rounds are long and x takes much of the room, so that either ring can be the limit."""
-    multiplying = b.rounds * (150 + 220 * shifts(b.format)) + 82 * b.strips * b.columns
-    # A slot of weights is filled, and then held for a round.
-    cycling = (1350 * b.rounds + multiplying) / b.weight_slots if b.weight_slots < b.rounds else 0
-    busy = overlapped(multiplying, reading, cycling, b.fetched_bytes / 51, 2000 * b.x_laps)
+def _many_rows(b: Block, reading: float, c: ManyRowsCosts) -> Times:
+    """Rounds are long and x takes much of the room, so that either pipeline can be the limit."""
+    round_ns = c.round_ns + (c.shift_round_ns if b.format.has_shift else 0)
+    multiplying = b.rounds * round_ns + c.tile_ns * b.strips * b.k_tiles
+    # A stage of weights is filled, and then held for a round.
+    refills = b.weight_stages < b.rounds
+    cycling = (c.refill_ns * b.rounds + multiplying) / b.weight_stages if refills else 0
+    fetching = b.fetched_bytes / c.sm_bytes_per_ns
+    busy = at_once(multiplying, reading, cycling, fetching, c.x_phase_ns * b.x_phases)
 
-    splitting = 75 if b.takes_turns else 575 if b.overlaps else 915
-    start = (0 if b.takes_turns else 170 * b.consumers) + splitting * b.is_split
-    stalls = 0 if b.scatters else 40 * b.columns / b.strips
-    return Times(start + stalls, busy + 120 * b.strips)
+    stalls = 0 if b.scatters else c.x_stall_ns * b.k_tiles / b.strips
+    waiting = (0 if b.takes_turns else c.consumer_ns * b.consumers) + _splitting(b, c) + stalls
+    return Times(waiting, busy + c.strip_ns * b.strips)
+
+
+def _splitting(b: Block, c: FewRowsCosts | ManyRowsCosts) -> float:
+    if not b.is_split:
+        return 0
+    return (
+        c.split_in_turn_ns if b.takes_turns else c.split_with_pdl_ns if b.uses_pdl else c.split_ns
+    )

@@ -13,11 +13,13 @@ from cuqmv._formats.format import (
     Stepped,
 )
 from cuqmv._interop.caller import Caller
+from cuqmv._interop.memory import making_room
 from cuqmv._quantize.pack import build_weight, check_array, find_group_size, finite_float32, pack
 from cuqmv._runtime.device import Device
 from cuqmv._weights.weight import QuantizedWeight
 
 
+@making_room
 def from_executorch(
     ql: Array,
     scale: Array,

@@ -23,12 +23,14 @@ from cuqmv._formats.format import (
 )
 from cuqmv._formats.plain import Plain
 from cuqmv._interop.caller import Caller, on_host
+from cuqmv._interop.memory import making_room
 from cuqmv._runtime.device import Device
 from cuqmv._weights.weight import QuantizedWeight, check_shape, from_plain
 
 Codes: TypeAlias = Callable[[slice], Array]  # Gives some rows, in uint8.
 
 
+@making_room
 def pack(
     codes: Array,
     scales: Array,
@@ -101,7 +103,7 @@ def pack_groups(
     order: Order | None = None,
 ) -> QuantizedWeight:
     """For arrays of the right shapes, with a row for each channel, on the current device."""
-    zeros = 1 << bits - 1 if zeros is None else zeros
+    zeros = 1 << (bits - 1) if zeros is None else zeros
     if isinstance(zeros, int | float | np.generic):
         zeros = device.xp.full(scales.shape, float(zeros), np.float64)
     fields = {

@@ -1,11 +1,11 @@
-"""Dense weights to quantized ones, with scales from the search in _search.py."""
+"""Dense weights to quantized ones, with scales from the search in search.py."""
 
 import numpy as np
 
 from cuqmv._arrays import FLOAT16, FLOAT32, Array, is_float, namespace, row_slices
 from cuqmv._formats.bitstream import in_blocks
 from cuqmv._formats.format import (
-    FORMAT_NAMES,
+    FORMATS,
     GGML_FORMATS,
     INT_FORMATS,
     NO_OFFSET,
@@ -21,6 +21,7 @@ from cuqmv._formats.format import (
 )
 from cuqmv._formats.plain import Plain
 from cuqmv._interop.caller import Caller
+from cuqmv._interop.memory import making_room
 from cuqmv._quantize.search import Grid, Groups, reciprocal
 from cuqmv._runtime.device import Device
 from cuqmv._weights.weight import QuantizedWeight, check_shape, from_plain
@@ -29,6 +30,7 @@ _FLOAT16_MAX = 65504.0
 _FLOAT16_SMALLEST_NORMAL = 2.0**-14
 
 
+@making_room
 def quantize(
     dense: Array, format: str, *, group_size: int | None = None, symmetric: bool | None = None
 ) -> QuantizedWeight:
@@ -46,8 +48,8 @@ def check_format(format: object) -> str:
     """Its name in lower case."""
     if not isinstance(format, str):
         raise TypeError(f"format is {format!r}; it must be a name such as 'q4_k'")
-    if format.lower() not in FORMAT_NAMES:
-        raise ValueError(f"format is {format!r}; it must be one of {', '.join(FORMAT_NAMES)}")
+    if format.lower() not in FORMATS:
+        raise ValueError(f"format is {format!r}; it must be one of {', '.join(FORMATS)}")
     return format.lower()
 
 
@@ -117,7 +119,7 @@ def _int_format(name: str, group_size: int, symmetric: bool, peak: float) -> For
     fits = peak == 0 or _FLOAT16_SMALLEST_NORMAL * 2 ** (bits - 4) <= peak <= _FLOAT16_MAX
     floats = Floats(FLOAT16 if fits else FLOAT32)
     if symmetric:
-        return Format(name, bits, group_size, floats, Fixed(1 << bits - 1))
+        return Format(name, bits, group_size, floats, Fixed(1 << (bits - 1)))
     return Format(name, bits, group_size, floats, Fixed(0), floats)
 
 
@@ -190,7 +192,7 @@ class _Levels:
     def __init__(self, wanted: Array, field: Field, group_size: int) -> None:
         assert isinstance(field, Stepped)
         xp, signed = namespace(wanted), field.integers.signed
-        self._top = (1 << field.integers.bits - signed) - 1
+        self._top = (1 << (field.integers.bits - signed)) - 1
         self._bottom, self._dtype = -self._top * signed, np.int8 if signed else np.uint8
         blocks = xp.ascontiguousarray(wanted.reshape(-1, TILE_K // group_size).T)
         least, most = blocks.min(axis=0), blocks.max(axis=0)

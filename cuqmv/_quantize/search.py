@@ -6,7 +6,6 @@ error, and also the scale and offset that fit those very codes best.
 
 import itertools
 import math
-import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -14,10 +13,25 @@ import numpy as np
 
 from cuqmv._arrays import Array, namespace
 from cuqmv._runtime.device import Device, Gpu
-from cuqmv._runtime.jit import Kernel
+from cuqmv._runtime.jit import Kernel, Launch
+from cuqmv._runtime.structs import Address, Float, Int, Long, Struct, twin
 
 MOMENTS = Kernel("utility/moments.cuh", "moments")
-_MOMENTS_ARGUMENTS = struct.Struct("4Qqi2f")
+
+_TRIAL_SCALES = 14  # Of a symmetric grid. One with an offset tries _TRIAL_ENDS for each end.
+_TRIAL_ENDS = 4
+
+
+@twin()
+class MomentsArguments(Struct):
+    weights: Address
+    offsets: Address
+    factors: Address
+    moments: Address
+    groups: Long
+    size: Int
+    low: Float
+    high: Float
 
 
 class Grid(NamedTuple):
@@ -57,12 +71,14 @@ class Groups:
 
     def search(self) -> Grid:
         size, levels = len(self._weights), self._high - self._low + 1
-        # A long group with few codes gains by clipping its extremes further.
+        # A long group with few codes gains by clipping its extremes further. This is in steps.
         reach = max(math.log2(size / 32), 0) * min(levels, 32) ** 0.5 / 9
         if self._low < 0:
-            trials = [(below, 0.0) for below in np.linspace(-1, 1 + 1.5 * reach, 14).tolist()]
+            trials = [
+                (below, 0.0) for below in np.linspace(-1, 1 + 1.5 * reach, _TRIAL_SCALES).tolist()
+            ]
         else:
-            insets = np.linspace(-0.3, 0.45 + reach, 4).tolist()
+            insets = np.linspace(-0.3, 0.45 + reach, _TRIAL_ENDS).tolist()
             trials = list(itertools.product(insets, insets))
         grid = self._least_error(self._refit(self.spanning(*t)) for t in [(0, 0), *trials])
         for _ in range(2):
@@ -108,9 +124,17 @@ class Groups:
         (size, count), factors = self._weights.shape, reciprocal(self._step(grid))
         if isinstance(gpu := self._device, Gpu):
             moments = gpu.empty((5, count), np.float32)
-            addresses = map(gpu.address, (self._weights, grid.offset, factors, moments))
-            arguments = _MOMENTS_ARGUMENTS.pack(*addresses, count, size, self._low, self._high)
-            gpu.launch_threads(MOMENTS, count, arguments)
+            arguments = MomentsArguments(
+                weights=gpu.address(self._weights),
+                offsets=gpu.address(grid.offset),
+                factors=gpu.address(factors),
+                moments=gpu.address(moments),
+                groups=count,
+                size=size,
+                low=self._low,
+                high=self._high,
+            )
+            gpu.launch(Launch.of_threads(MOMENTS, count), arguments)
             return moments
         miss = self._weights - grid.offset
         miss *= factors

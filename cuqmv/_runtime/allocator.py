@@ -1,8 +1,6 @@
-"""The GPU memory of weights: closely packed, and never given away while any stream may read it.
+"""The GPU memory that no array library owns: that of weights, and of a graph's scratch.
 
-CuPy's pool would hand a dropped weight's memory out again at once, whereas cuMemFree first waits
-for the GPU. But cuMemAlloc rounds up to whole pages, which nearly doubles some weights. Those come
-from a pool of the driver's, and each has one byte from cuMemAlloc, whose freeing does the waiting.
+The GPU's context must be current in every call.
 """
 
 from typing import Any
@@ -16,24 +14,72 @@ _SMALL_BYTES = 32 << 10  # Up to here cuMemAlloc itself fills a page well.
 
 
 class WeightMemory:
-    """For one GPU, whose context must be current in every call."""
+    """Closely packed, and never given away while any stream may read it.
 
-    def __init__(self, index: int) -> None:
-        self._pool = create_pool(index, kept_bytes=0)
+    cuMemAlloc rounds up to whole pages, which nearly doubles some weights. Those come from a pool
+    of the driver's, if the device has one with room.
+
+    A weight can be dropped at any moment, while another thread captures a graph too, and
+    cuCtxSynchronize would spoil that capture. cuMemFree of an ordinary block waits for the GPU and
+    spoils nothing, so each pooled weight has one byte from cuMemAlloc to do its waiting. CUDA does
+    not promise that wait. Unless the driver was seen to make it (`free_waits`), dropped memory is
+    kept until collect().
+    """
+
+    def __init__(self, index: int, free_waits: bool) -> None:
+        self._pool, self._free_waits = create_pool(index), free_waits
+        self._dropped: list[list[Any]] = []
 
     def allocate(self, size: int, stream: int) -> list[Any]:
-        """The blocks for free(), of which the last is the memory, in the order of `stream`."""
-        if size <= _SMALL_BYTES or -size % _PAGE_BYTES <= size // 64:
-            return [call(driver.cuMemAlloc, size)]
-        guard = call(driver.cuMemAlloc, 1)
-        try:
-            return [guard, call(driver.cuMemAllocFromPoolAsync, size, self._pool, stream)]
-        except MemoryError:
-            self.free([guard])
-            raise
+        """The blocks for drop(), of which the last is the memory, in the order of `stream`."""
+        self.collect()
+        fills_pages = size <= _SMALL_BYTES or -size % _PAGE_BYTES <= size // 64
+        if self._pool is not None and not fills_pages:
+            guard = call(driver.cuMemAlloc, 1)
+            error, memory = driver.cuMemAllocFromPoolAsync(size, self._pool, stream)
+            if not error:
+                return [guard, memory]
+            self._free([guard])
+        return [call(driver.cuMemAlloc, size)]
 
-    def free(self, blocks: list[Any]) -> None:
+    def drop(self, blocks: list[Any]) -> None:
+        if self._free_waits:
+            self._free(blocks)
+        else:
+            self._dropped.append(blocks)
+
+    def collect(self) -> None:
+        while self._dropped:
+            blocks = self._dropped.pop()
+            call(driver.cuCtxSynchronize)
+            self._free(blocks)
+
+    def _free(self, blocks: list[Any]) -> None:
         with despite_capture():
             for block in blocks:
                 call(driver.cuMemFree, block)
-            call(driver.cuMemPoolTrimTo, self._pool, 0)
+            if self._pool is not None:
+                call(driver.cuMemPoolTrimTo, self._pool, 0)
+
+
+class GraphScratch:
+    """Memory that a graph allocates and frees by itself, at each launch.
+
+    CuPy's pool would hand a freed block out again while a captured graph still uses it.
+    """
+
+    def __init__(self, index: int) -> None:
+        self._index, self._pool = index, create_pool(index)
+
+    def allocate(self, size: int, stream: int) -> int:
+        if self._pool is None:
+            raise RuntimeError(
+                f"this call needs {size} bytes of scratch memory, which a CUDA graph can have only "
+                f"on a device with memory pools, and cuda:{self._index} has none; make the call "
+                "outside the graph, or give it arrays that need no scratch, such as a contiguous "
+                "16-bit x"
+            )
+        return int(call(driver.cuMemAllocFromPoolAsync, size, self._pool, stream))
+
+    def free(self, address: int, stream: int) -> None:
+        call(driver.cuMemFreeAsync, address, stream)

@@ -1,45 +1,30 @@
 """Devices: the CPU, and what the rest of the library asks of a GPU."""
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from cuqmv._arrays import Array, DType, Shape, ceil_div, to_numpy
-from cuqmv._runtime.jit import Kernel
+from cuqmv._arrays import Array, DType, Shape, to_numpy
+from cuqmv._runtime.facts import Facts
+from cuqmv._runtime.jit import Kernel, Launch
+from cuqmv._runtime.structs import Int, Struct, constant, twin
+
+TURNSTILES_SHAPE = constant("kTurnstiles", 256), constant("sizeof(Turnstile)", 128)
+SPIN = Kernel("utility/spin.cuh", "spin")
+
+Scratch: TypeAlias = tuple[Any, int]  # What keeps the memory, and its address.
+
+
+@twin()
+class SpinArguments(Struct):
+    cycles: Int
 
 
 class NoGpuError(RuntimeError):
     """A GPU was asked for, and none can be used."""
-
-
-class Facts(NamedTuple):
-    """What the planner knows of a GPU."""
-
-    capability: int  # 90 for sm_90.
-    processors: int
-    clusters: tuple[int, ...]  # How many of 2, 3 and more SMs. It differs from chip to chip.
-    shared_bytes: int  # The most that one block may have.
-    overlap: bool  # Whether a kernel may start before the one ahead of it ends.
-    wgmma: bool  # Whether the card has it, and NVRTC can compile it.
-
-    def room(self, cluster: int) -> int:
-        """How many clusters of this size fit at once, with one block to an SM."""
-        if cluster == 1:
-            return self.processors
-        return self.clusters[cluster - 2] if self.capability >= 90 else 0
-
-
-class Launch(NamedTuple):
-    kernel: Kernel
-    blocks: int
-    threads: int
-    shared_bytes: int = 0
-    overlap: bool = False
-    cluster: int = 1
 
 
 class Device:
@@ -69,103 +54,88 @@ class Device:
         return data
 
     def upload(self, array: Array) -> Array:
-        """An array of any device, on this one."""
+        """An array of this device or of the host, on this device."""
         if self.holds(array):
             return array
-        host = to_numpy(array)
         with self.current():
-            return self.xp.asarray(host)
+            return self.xp.asarray(array)
 
-
-TURNSTILES_SHAPE = 256, 128  # Their count, and the bytes of each.
+    def download(self, array: Array) -> Array:
+        """An array of this device, on the host."""
+        with self.current():
+            return to_numpy(array)
 
 
 class Gpu(Device, ABC):
-    """All work goes to the current stream."""
+    """A stream is its raw handle. Where a method takes one, the GPU must be current."""
 
     index: int
     facts: Facts
     turnstiles: int  # The address of those in kernels_cu/pipeline/turns.cuh.
 
     @abstractmethod
-    def stream(self) -> int: ...
+    def is_current(self) -> bool: ...
+
+    @abstractmethod
+    def stream(self) -> int:
+        """CuPy's current one."""
 
     @abstractmethod
     def on_stream(self, stream: int) -> AbstractContextManager[Any]:
         """A context in which this GPU and this stream are the current ones."""
 
     @abstractmethod
-    def wait_for(self, stream: int) -> None:
-        """Later work starts after all that another stream has now."""
+    def borrowing(
+        self, stream: int, homes: Collection[int], arrays: Sequence[Any]
+    ) -> AbstractContextManager[Any]:
+        """A context for work on `stream` with arrays that belong to the streams `homes`.
+
+        The work comes after what those have now, and before what they get later. The arrays stay
+        alive until it is done.
+        """
 
     @abstractmethod
-    def hold(self, arrays: Sequence[Array]) -> None:
-        """Keep these alive until the work so far is done."""
+    def synchronize(self) -> None:
+        """Waits for CuPy's current stream."""
 
     @abstractmethod
     def wrap(self, address: int, shape: Shape, dtype: DType, strides: Shape, owner: Any) -> Array:
         """An array of memory that `owner` keeps."""
 
     @abstractmethod
-    def lasting(self, shape: Shape) -> Array:
+    def allocate_weight(self, shape: Shape) -> Array:
         """Bytes that nothing else gets while work on any stream still reads them."""
+
+    @abstractmethod
+    def take_scratch(self, size: int, stream: int, allocate: Callable[[], Scratch]) -> Scratch:
+        """Memory for launches on the stream. `allocate` gives some from the caller's library."""
+
+    @abstractmethod
+    def return_scratch(self, scratch: Scratch, stream: int) -> None: ...
+
+    @abstractmethod
+    def free_idle_memory(self) -> None: ...
 
     @abstractmethod
     def compile(self, kernel: Kernel) -> object:
         """Compile and load a kernel, unless that has been done."""
 
     @abstractmethod
-    def launch(self, launch: Launch, arguments: bytes) -> None:
-        """Every kernel takes a single struct, and `arguments` is its bytes."""
+    def bind(self, launch: Launch, arguments: Struct) -> Callable[[int], None]:
+        """A function that launches on a stream, with what `arguments` holds at that time.
 
-    @abstractmethod
-    def bind(self, launch: Launch, arguments: Any) -> Callable[[int], None]:
-        """A function that launches on a stream, with what a ctypes buffer holds at that time."""
-
-    @abstractmethod
-    def scratch(self, size: int) -> AbstractContextManager[int]:
-        """The address of memory for the kernels launched inside the context."""
+        Every kernel takes a single struct. The driver reads it with the GIL released, so only one
+        thread may use the function.
+        """
 
     @abstractmethod
     def tensor_map(self, address: int, stride: int, shape: Shape, box_rows: int) -> bytes:
-        """Describes a 16-bit matrix, for copies of `box_rows` by 64 in the 128-byte swizzle."""
+        """A 16-bit matrix for TMA, with boxes of `box_rows` by 64 in the 128-byte swizzle."""
 
-    @abstractmethod
-    def synchronize(self) -> None: ...
-
-    def launch_threads(self, kernel: Kernel, threads: int, arguments: bytes) -> None:
-        """Launch at least this many threads, which do not work together."""
-        self.launch(Launch(kernel, ceil_div(threads, 128), 128), arguments)
+    def launch(self, launch: Launch, arguments: Struct) -> None:
+        """Once, on CuPy's current stream."""
+        with self.current():
+            self.bind(launch, arguments)(self.stream())
 
 
 CPU = Device()
-
-
-def find_gpu(index: int | None = None) -> Gpu:
-    """The GPU of this number, or the current one."""
-    try:
-        from cuqmv._runtime import cuda as _cuda
-    except ImportError as error:
-        raise NoGpuError(
-            f"GPU work needs CuPy and cuda-bindings, but importing them failed ({error}); "
-            "install cuqmv with the extra that fits the driver, cuqmv[cuda12] or cuqmv[cuda13]"
-        ) from error
-    return _cuda.find(index)
-
-
-def resolve(device: str | Device | None) -> Device:
-    if isinstance(device, Device):
-        return device
-    if device is None:
-        try:
-            return find_gpu()
-        except NoGpuError:
-            return CPU
-    rule = "it must be 'cpu', 'cuda' or a numbered GPU such as 'cuda:1'"
-    if not isinstance(device, str):
-        raise TypeError(f"device is {device!r}; {rule}")
-    if device == "cpu":
-        return CPU
-    if not re.fullmatch(r"cuda(:[0-9]+)?", device):
-        raise ValueError(f"device is {device!r}; {rule}")
-    return find_gpu(int(device[5:]) if ":" in device else None)

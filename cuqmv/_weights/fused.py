@@ -3,8 +3,8 @@
 from typing import Any
 
 from cuqmv._backends.gpu.replay import Replays
-from cuqmv._weights.checks import check_matrix
-from cuqmv._weights.weight import QuantizedWeight
+from cuqmv._runtime.lookup import DeviceLike
+from cuqmv._weights.weight import QuantizedWeight, check_matrix
 
 
 class FusedWeight:
@@ -28,7 +28,7 @@ class FusedWeight:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self._parts)
 
-    def to(self, device: str | None) -> "FusedWeight":
+    def to(self, device: DeviceLike) -> "FusedWeight":
         return fuse(*(part.to(device) for part in self._parts))
 
     def shard(self, axis: int, rank: int, world_size: int) -> "FusedWeight":

@@ -56,7 +56,7 @@ def cut(plain: Plain, axis: int, piece: slice, device: Device) -> Plain:
         }
         return replace(plain, shape=(*shape[:axis], size, *shape[axis + 1 :]), streams=streams)
     if plain.order:
-        return _regroup(plain, plain.order.places[piece].astype(np.int64), device)
+        return _regroup(plain, plain.order.positions[piece].astype(np.int64), device)
     chosen = {
         p.name: slice(1)
         if p.covers == WHOLE_ROW
@@ -78,9 +78,9 @@ def _regroup(plain: Plain, columns: Array, device: Device) -> Plain:
     )
     pieces: Any = ceil_div(counts, size)
     padding_before = np.cumsum(size * pieces - counts) - (size * pieces - counts)
-    places = np.argsort(np.argsort(columns)) + padding_before[groups]
+    positions = np.argsort(np.argsort(columns)) + padding_before[groups]
     sources = np.zeros(size * pieces.sum(), np.int64)
-    sources[places] = columns
+    sources[positions] = columns
 
     old_groups = device.upload(np.arange(len(counts)).repeat(pieces))
     chosen = {plane.name: old_groups for plane in format.planes} | {"codes": device.upload(sources)}
@@ -88,7 +88,7 @@ def _regroup(plain: Plain, columns: Array, device: Device) -> Plain:
     regrouped = _select(
         plain, replace(format, name=name, group_size=size), len(sources), chosen, device
     )
-    return replace(regrouped, order=Order.of(places))
+    return replace(regrouped, order=Order.of(positions))
 
 
 def _select(

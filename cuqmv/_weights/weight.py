@@ -4,11 +4,13 @@ import math
 import operator
 from typing import Any
 
-from cuqmv._arrays import Array, Shape
+from cuqmv._arrays import AnyArray, Array, Shape
 from cuqmv._backends.gpu.replay import Replays
 from cuqmv._backends.gpu.tiled import Tiled
 from cuqmv._formats.plain import Plain
-from cuqmv._runtime.device import CPU, Device, Gpu, resolve
+from cuqmv._interop.memory import making_room
+from cuqmv._runtime.device import CPU, Device, Gpu
+from cuqmv._runtime.lookup import DeviceLike, resolve
 from cuqmv._weights.shard import cut, find_piece
 
 
@@ -58,13 +60,15 @@ class QuantizedWeight:
         """For writing `x @ w.T`."""
         return _Transposed(self)
 
-    def to(self, device: str | None) -> "QuantizedWeight":
+    @making_room
+    def to(self, device: DeviceLike) -> "QuantizedWeight":
         """The same weight on 'cpu', 'cuda' or 'cuda:1'; itself if it is there already."""
         target = resolve(device)
         if target is self._device:
             return self
-        return from_plain(self._plain().converted(target.upload), target)
+        return from_plain(self._on_host().converted(target.upload), target)
 
+    @making_room
     def shard(self, axis: int, rank: int, world_size: int) -> "QuantizedWeight":
         """Piece `rank` of `world_size` equal ones along an axis, exactly, on the same device.
 
@@ -79,6 +83,9 @@ class QuantizedWeight:
         """On the weight's device."""
         return self._stored.to_plain() if isinstance(self._stored, Tiled) else self._stored
 
+    def _on_host(self) -> Plain:
+        return self._plain().converted(self._device.download)
+
     def __getitem__(self, expert: int) -> "QuantizedWeight":
         """One expert of an (E, N, K) weight. It shares the memory."""
         if len(self.shape) != 3:
@@ -89,21 +96,22 @@ class QuantizedWeight:
             raise TypeError(f"the expert is {expert!r}; it must be an integer") from None
         if not -self.shape[0] <= index < self.shape[0]:
             raise IndexError(f"expert {index} is out of range for {self.shape[0]} experts")
-        return _wrap(self._stored.expert(index % self.shape[0]), self._device)
+        return wrap(self._stored.expert(index % self.shape[0]), self._device)
 
-    def __matmul__(self, v: Array) -> Array:
+    def __matmul__(self, v: AnyArray) -> AnyArray:
         """(K,) gives (N,), and (..., K, M) gives (..., N, M)."""
-        from cuqmv._ops.products import (
-            matmul,  # The operators are the only imports against the grain.
+        from cuqmv._ops.linear import (
+            matmul,  # `@` is the only import upwards.
         )
 
-        return matmul(self, v)
+        y: AnyArray = matmul(self, v)
+        return y
 
     def __rmatmul__(self, x: Array) -> Array:
         raise TypeError(f"a weight of shape {self.shape} multiplies as x @ w.T, not as x @ w")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._plain().converted(CPU.upload), self.device)
+        return _unpickle, (self._on_host(), self.device)
 
     def __copy__(self) -> "QuantizedWeight":
         return self
@@ -123,8 +131,8 @@ class _Transposed:
     def __init__(self, weight: QuantizedWeight) -> None:
         self.T = weight
 
-    def __rmatmul__(self, x: Array) -> Array:
-        from cuqmv._ops.products import linear
+    def __rmatmul__(self, x: AnyArray) -> AnyArray:
+        from cuqmv._ops.linear import linear
 
         return linear(x, self.T)
 
@@ -135,8 +143,24 @@ class _Transposed:
 def from_plain(plain: Plain, device: Device) -> QuantizedWeight:
     """`plain` must be on `device`."""
     if isinstance(device, Gpu):
-        return _wrap(Tiled.from_plain(plain, device), device)
-    return _wrap(plain, CPU)
+        return wrap(Tiled.from_plain(plain, device), device)
+    return wrap(plain, CPU)
+
+
+def check_weight(w: object, name: str = "the weight") -> QuantizedWeight:
+    if not isinstance(w, QuantizedWeight):
+        raise TypeError(
+            f"{name} is a {type(w).__name__}; it must be a QuantizedWeight, "
+            "from load, quantize, pack or from_executorch"
+        )
+    return w
+
+
+def check_matrix(w: object, name: str = "the weight") -> QuantizedWeight:
+    w = check_weight(w, name)
+    if len(w.shape) != 2:
+        raise ValueError(f"{name} has shape {w.shape}; it must be one (N, K) matrix, such as w[0]")
+    return w
 
 
 def check_shape(shape: Shape, name: str) -> None:
@@ -147,10 +171,10 @@ def check_shape(shape: Shape, name: str) -> None:
 
 
 def _unpickle(plain: Plain, device: str) -> QuantizedWeight:
-    return _wrap(plain, CPU).to(device)
+    return wrap(plain, CPU).to(device)
 
 
-def _wrap(stored: Plain | Tiled, device: Device) -> QuantizedWeight:
+def wrap(stored: Plain | Tiled, device: Device) -> QuantizedWeight:
     weight = object.__new__(QuantizedWeight)
     weight._stored, weight._device, weight._replays = stored, device, {}
     return weight

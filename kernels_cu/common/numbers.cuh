@@ -17,6 +17,11 @@ DEVICE void add_to(SumFragment& sum, SumFragment part) {
   for (int i = 0; i < 4; ++i) sum.value[i] = ptx::add(sum.value[i], part.value[i]);
 }
 
+DEVICE void scale(SumFragment& sum, float factor) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum.value[i] = ptx::mul(sum.value[i], factor);
+}
+
 // A 16-bit type is also an operand of the tensor cores. There a code q is not converted but
 // dropped into the mantissa of kMagic, where it stands for (kBias + q) * kUnit.
 

@@ -139,7 +139,10 @@ DEVICE void load_matrices(TokenFragment& first, TokenFragment& second, Shared ro
 // Describes B: rows of 128 bytes in the 128-byte swizzle, from an address aligned to 1024. The
 // product starts `bytes` further on.
 DEVICE u64 describe(Shared rows, int bytes) {
-  return 0x40000040ull << 32 | (rows & 0x3ffff) / 16 + (0x10000 + bytes / 16);
+  // The descriptor's fields count 16 bytes. With a swizzle, the leading offset is not used.
+  constexpr u32 kAddressMask = 0x3ffff, kLeadingOffset = 1 << 16;
+  constexpr u64 kEightRows = (1024ull / 16) << 32, kSwizzle128 = 1ull << 62;
+  return kSwizzle128 | kEightRows | ((rows & kAddressMask) / 16 + (kLeadingOffset + bytes / 16));
 }
 
 #define CUQMV_LIST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
@@ -157,9 +160,9 @@ DEVICE u64 describe(Shared rows, int bytes) {
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
 #define CUQMV_LIST_256 CUQMV_LIST_224 \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define CUQMV_OCTET(i) \
+#define CUQMV_N8(i) \
   "+f"(d[i].value[0]), "+f"(d[i].value[1]), "+f"(d[i].value[2]), "+f"(d[i].value[3])
-#define CUQMV_FOUR(i) CUQMV_OCTET(i), CUQMV_OCTET(i + 1), CUQMV_OCTET(i + 2), CUQMV_OCTET(i + 3)
+#define CUQMV_FOUR(i) CUQMV_N8(i), CUQMV_N8(i + 1), CUQMV_N8(i + 2), CUQMV_N8(i + 3)
 #define CUQMV_SUMS_32 CUQMV_FOUR(0)
 #define CUQMV_SUMS_64 CUQMV_SUMS_32, CUQMV_FOUR(4)
 #define CUQMV_SUMS_96 CUQMV_SUMS_64, CUQMV_FOUR(8)
@@ -281,8 +284,8 @@ DEVICE void arrive_expecting(Shared barrier, int bytes) {
 #define CUQMV_TO_OWN_BLOCK ".shared::cluster.global.mbarrier::complete_tx::bytes"
 #endif
 
-// sm_90. Data that is read only once is marked to leave L2 first.
-DEVICE void copy_bulk(Shared to, const u8* from, int bytes, Shared barrier, bool once) {
+// sm_90. A run of bytes, by TMA. Data that is read only once is marked to leave L2 first.
+DEVICE void tma_load_bulk(Shared to, const u8* from, int bytes, Shared barrier, bool once) {
   constexpr u64 kEvictFirst = 0x12F0000000000000, kEvictNormal = 0x1000000000000000;
   asm volatile("cp.async.bulk" CUQMV_TO_OWN_BLOCK ".L2::cache_hint"
                " [%0], [%1], %2, [%3], %4;"
@@ -290,8 +293,8 @@ DEVICE void copy_bulk(Shared to, const u8* from, int bytes, Shared barrier, bool
                  "l"(once ? kEvictFirst : kEvictNormal) : "memory");
 }
 
-// sm_90. Copies the map's box, from element `k` of `row` on. Outside the matrix it writes zeros.
-DEVICE void copy_box(Shared to, const TensorMap& map, int k, int row, Shared barrier) {
+// sm_90. The map's box by TMA, from element `k` of `row` on. Outside the matrix it writes zeros.
+DEVICE void tma_load_2d(Shared to, const TensorMap& map, int k, int row, Shared barrier) {
   asm volatile("cp.async.bulk.tensor.2d" CUQMV_TO_OWN_BLOCK " [%0], [%1, {%2, %3}], [%4];"
                ::"r"(to), "l"(&map), "r"(k), "r"(row), "r"(barrier) : "memory");
 }
@@ -300,7 +303,7 @@ DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// sm_90. Orders this thread's view of shared memory before the copy engine's and wgmma's.
+// sm_90. Orders this thread's view of shared memory before TMA's and wgmma's.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // ---- Clusters
@@ -315,7 +318,7 @@ DEVICE void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// sm_90. The same place in another block of the cluster.
+// sm_90. The same address in another block of the cluster.
 DEVICE Shared in_block(u32 rank, Shared at) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(at) : "r"(rank));
   return at;
@@ -329,7 +332,7 @@ DEVICE void store_async(Shared to, SumFragment d, Shared barrier) {
                  "r"(barrier) : "memory");
 }
 
-// ---- Overlap of consecutive kernels
+// ---- Programmatic dependent launch (PDL), and waiting
 
 DEVICE u32 processor() {
   u32 index;
@@ -340,10 +343,11 @@ DEVICE u32 processor() {
 DEVICE u32 cycles() { return clock(); }
 DEVICE void pause() { asm volatile("nanosleep.u32 100;"); }
 
-// sm_90. One thread speaks for its block.
-DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+// sm_90. The next kernel may start once every block has said this. One thread speaks for its block.
+DEVICE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 
-// sm_90. The compiler moves ld.global.nc across this, so nothing here is `const __restrict__`.
-DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// sm_90. Waits until the previous kernel has ended and its writes can be seen. The compiler moves
+// ld.global.nc across this, so nothing here is `const __restrict__`.
+DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 }  // namespace ptx

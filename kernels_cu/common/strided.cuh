@@ -2,15 +2,17 @@
 #pragma once
 #include "common/types.cuh"
 
+struct Axis {
+  i64 size, stride;  // The stride is in bytes.
+};
+
 struct Strided {
   // Axes of length 1 are dropped, so more than this would make over 2^31 steps.
   static constexpr int kMaxAxes = 31;
 
   u8* start;
   i64 count;
-  struct {
-    i64 size, stride;
-  } axes[kMaxAxes];  // Innermost first, with strides in bytes.
+  Axis axes[kMaxAxes];  // Innermost first.
 
   DEVICE u8* operator[](i64 index) const {
     u8* at = start;
@@ -22,3 +24,7 @@ struct Strided {
     return at;
   }
 };
+
+DEVICE i64 read_id(const u8* at, int bytes) {
+  return bytes == 8 ? *(const i64*)at : *(const int*)at;
+}

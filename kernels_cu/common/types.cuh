@@ -18,6 +18,8 @@ constexpr int kStepK = 16;          // A step is one mma.
 constexpr int kTileUnits = kTileK / kUnitK;
 constexpr int kUnitSteps = kUnitK / kStepK;
 
+// An n8 is the 8 rows of x that one mma multiplies.
+//
 // Operands of mma.m16n8k16, as held by lane 4 * pair + quad. A word is two neighbouring k.
 // Rows r and r + 8 of the mma stand for neighbouring channels, which a lane can store as one word.
 struct WeightFragment {
@@ -32,7 +34,7 @@ struct alignas(16) SumFragment {
 
 using Shared = u32;  // An address in shared memory.
 
-// The driver's description of a matrix, for the copy engine.
+// The driver's description of a matrix, for TMA.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
@@ -42,28 +44,23 @@ constexpr bool kSame = false;
 template <class T>
 constexpr bool kSame<T, T> = true;
 
-template <bool kFirst, class First, class Second>
-struct Either {
-  using Type = First;
-};
-template <class First, class Second>
-struct Either<false, First, Second> {
-  using Type = Second;
-};
-
+// CUDA's own min and max are not constexpr.
+namespace math {
 template <class T>
-DEVICE constexpr T lesser(T a, T b) {
+DEVICE constexpr T min(T a, T b) {
   return a < b ? a : b;
 }
 template <class T>
-DEVICE constexpr T greater(T a, T b) {
+DEVICE constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
+}  // namespace math
+
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 // A run of bytes that moves in the widest loads its size allows, and must be aligned to match.
 template <int kBytes>
-struct alignas(lesser(greater(kBytes, 4), 16)) Words {
+struct alignas(math::min(math::max(kBytes, 4), 16)) Words {
   u32 word[ceil_div(kBytes, 4)];
 
   DEVICE void read(const u8* from) {

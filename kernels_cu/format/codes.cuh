@@ -78,7 +78,8 @@ struct Codes {
       return Operand::kMagic ? and_or(pair, kMask, Operand::kMagic) : pair & kMask;
     } else {
       // Eight bits overflow bfloat16's mantissa: 128 + the low seven, less 128 or 256.
-      static_assert(kBits == 8 && Operand::kMagic == BF16::kMagic);
+      static_assert(kBits == 8 && Operand::kMagic == BF16::kMagic,
+                    "only 8-bit codes in bfloat16 may be wider than the mantissa");
       const u32 low = and_or(pair, 0x007f007f, BF16::kMagic);
       const u32 top = and_xor(pair, 0x00800080, BF16::kMagic | 0x00800080);
       return BF16::fma(top, BF16::round(-1, -1), low);

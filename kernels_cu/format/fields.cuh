@@ -56,15 +56,15 @@ struct U4 {
 };
 
 // For 8 groups to a tile: 64 bytes of low nibbles, then 32 bytes of top bits. Four neighbouring
-// values have the same place in the four bytes of a word of each.
+// values lie at the same bits of the four bytes of a word of each.
 struct U6 {
   static constexpr int kBits = 6;
   static constexpr float kBias = 32768;
 
   template <int kValues>
   struct Run {
-    static_assert(kValues % 4 == 0);
-    Words<greater(kValues / 2, 4)> low;
+    static_assert(kValues % 4 == 0, "6-bit values are read four at a time");
+    Words<math::max(kValues / 2, 4)> low;
     u32 top, first_four;
 
     DEVICE void read(const u8* plane, u32 index) {
@@ -132,6 +132,7 @@ struct Integers : Stored {
 
   template <int kGroups, int kCount>
   struct Run {
+    static_assert(Integer::kBits != 6 || kGroups == 8, "U6 is laid out for 8 groups to a tile");
     typename Integer::template Run<2 * kCount> integers;
 
     DEVICE void read(const u8* field, u32 pair, u32 first) {
@@ -153,6 +154,7 @@ struct Stepped : Stored {
 
   template <int kGroups, int kCount>
   struct Run {
+    static_assert(Integer::kBits != 6 || kGroups == 8, "U6 is laid out for 8 groups to a tile");
     typename Integer::template Run<2 * kCount> integers;
     Floats<F16>::Run<1, 1> steps;
 

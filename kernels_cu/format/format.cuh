@@ -1,10 +1,10 @@
 // A weight format: weight = scale * (code - zero) + offset, with three fields for each group.
 //
 //   tile    | codes | scales | zeros | offsets |      16 channels x 256 k
-//   column  | tile | tile | tile | ...                one tile of every strip
-//   matrix  | column | column | ...
+//   k tile  | tile | tile | tile | ...                the tile of every strip for the same 256 k
+//   matrix  | k tile | k tile | ...
 //
-// All blocks go through the columns together, so the GPU reads a matrix from start to end, which
+// All blocks go through the k tiles together, so the GPU reads a matrix from start to end, which
 // the memory serves faster than many separate runs.
 //
 // Where one group spans the whole row, the matrix starts with the fields of every strip, and its
@@ -26,7 +26,7 @@ struct TileSource {
   const u8 *codes, *fields;
 };
 
-template <int kBits, int kGroupSize, class Scale, class Zero, class Offset>
+template <int kBits, int kGroupSize, class Scale, class Zero, class Offset, bool kHasShift>
 struct Format {
   using LaneCodes = Codes<kBits>;
 
@@ -41,9 +41,10 @@ struct Format {
   static constexpr int kTileBytes = kCodeBytes + kFieldBytes;
 
   // The same weight as scale * (code - kPivot) + shift, where a symmetric format has no shift.
-  static constexpr bool kShifted = !Zero::kFixed || !Offset::kFixed;
+  static constexpr bool kShifted = kHasShift;
   static constexpr int kPivot = kShifted ? 0 : Zero::kValue;
-  static_assert(Offset::kValue == 0);
+  static_assert(kShifted || (Zero::kFixed && Offset::kFixed), "a stored zero or offset is a shift");
+  static_assert(Offset::kValue == 0, "an offset is stored, or else it is 0");
 
   static constexpr bool kZeroIsNought = Zero::kFixed && Zero::kValue == 0;
   // Every weight is a scale times an integer. Integer zeros are at most 2^bits, and below 256.
@@ -51,12 +52,12 @@ struct Format {
   template <class Number>
   static constexpr bool kScalesAre = kSame<Scale, Floats<Number>>;
 
-  static DEVICE TileSource find_tile(Strip strip, u32 column, u32 columns) {
+  static DEVICE TileSource find_tile(Strip strip, u32 k_tile, u32 k_tiles) {
     constexpr int kFirst = kSharedFields ? kFieldBytes : 0, kEach = kTileBytes - kFirst;
     const u8* matrix =
-        strip.tiles + (u64)strip.matrix * strip.count * (kFirst + (u64)columns * kEach);
+        strip.tiles + (u64)strip.matrix * strip.count * (kFirst + (u64)k_tiles * kEach);
     const u8* codes =
-        matrix + (u64)strip.count * kFirst + ((u64)column * strip.count + strip.index) * kEach;
+        matrix + (u64)strip.count * kFirst + ((u64)k_tile * strip.count + strip.index) * kEach;
     return {codes, kSharedFields ? matrix + (u64)strip.index * kFirst : codes + kCodeBytes};
   }
 

@@ -1,116 +1,120 @@
 // y = x @ w.T for many rows of x, on the tiles that the matvec reads.
 //
-// A block multiplies a few strips by kRows rows of x, a "place". Each consumer warp owns one or two
-// strips: it dequantizes them into registers, and uses each weight for all the rows.
+// A block works out an output tile: a few strips by kRows rows of x. Each consumer warp owns one or
+// two strips. It dequantizes them into registers, and uses each weight for all the rows.
 //
-//     weight ring    one tile of every strip to a slot
-//     x ring         64 k of every row to a slot
+//     pipeline of weights    one tile of every strip to a stage
+//     pipeline of x          64 k of every row to a stage
 //
 // A warp that has whole sums stores them from its registers, while the producers already fill the
-// rings for the block's next place.
+// pipelines for the block's next output tile.
 //
-// With few places, K is split: among the blocks of a cluster, and among the warps of a block. A
-// block then has one place. The sums meet in an inbox, over the drained rings, and are added in a
-// fixed order. Gate and up meet there too. The warps that share a strip are its "ways".
+// With few output tiles there is split-K: among the blocks of a cluster, and among the warps of a
+// block. A block then has one output tile. The sums meet in a reduction, which overlies the drained
+// pipelines, and are added in a fixed order. Gate and up meet there too.
 #pragma once
-#include "pipeline/cards.cuh"
-#include "product/epilogues.cuh"
 #include "gemm/loops.cuh"
+#include "pipeline/cards.cuh"
 #include "pipeline/reduction.cuh"
 #include "product/entry.cuh"
+#include "product/routing.cuh"
+#include "product/stores.cuh"
+
+constexpr int kGemmProducers = 4;  // A whole warpgroup, which can then give its registers away.
+constexpr int kPieceN8s = 4;       // Results are finished in pieces of one strip by this many n8s.
+
+// What the planner has decided.
+struct GemmSchedule {
+  PipelineLayout weights, x, reduction;
+  int blocks, clusters, strips, strip_tiles, token_tiles;
+  // The output tiles of a last, short wave are cut into slices, between warpgroups. `tiles` counts
+  // the whole ones and then the slices.
+  int whole_tiles, tiles;
+  int slices, slice_strips;
+  int tile_tokens;      // Tokens are shared out evenly, so this may be less than the kernel holds.
+  int block_splits;     // The blocks of a cluster.
+  int warp_split_bits;  // Its power of two is the warps that share a strip.
+  int share;            // The pieces that each block of a cluster finishes, or 0 with no reduction.
+  int consumers;
+};
 
 struct GemmArguments {
   XArguments x_source;
   Problem problem;
-  RingLayout weights, x, inbox;
-  int blocks, clusters, strips, strip_tiles, token_tiles;
-  int whole_places, places;
-  int parts, part_strips;  // The places of a last, short wave are cut up, between warpgroups.
-  int tile_tokens;  // Tokens are shared out evenly, so this may be less than the kernel holds.
-  int splits;       // The blocks of a cluster.
-  int way_bits;     // A strip has 2^way_bits warps.
-  int share;        // The pieces that each block of a cluster finishes, or 0 with no inbox.
-  int consumers;
+  GemmSchedule schedule;
 };
 
-constexpr int kProducers = 4;  // A whole warpgroup, which can then give its registers away.
-
-template <class Loop, class Card, class Epilogue>
+template <class Loop, class XSource, class Routing, class Store, class Card>
 struct Gemm {
+  using Arguments = GemmArguments;
   using Format = typename Loop::Format;
   using Number = typename Loop::Number;
   using Sums = typename Loop::Sums;
-  static constexpr int kOctets = Loop::kRows / 8, kWarpStrips = Loop::kStrips;
-  static constexpr int kJoined = Epilogue::kStrips;
-  using X = typename Either<Card::kBoxes && !Epilogue::kRouted, XByBoxes<Number>,
-                            XByThreads<Number, Epilogue, kOctets>>::Type;
-
-  // Results are finished in pieces of one strip by 32 rows.
-  static constexpr int kPieceOctets = 4, kStripPieces = kOctets / kPieceOctets;
-  using Piece = SumFragment[kPieceOctets];
-  using Results = Patch<kJoined, kPieceOctets, Number::kTerms>;
-
-  using Arguments = GemmArguments;
+  static constexpr int kN8s = Loop::kRows / 8, kWarpStrips = Loop::kStrips;
+  static constexpr int kJoined = Store::kStrips, kStripPieces = kN8s / kPieceN8s;
+  using Piece = SumFragment[kPieceN8s];
+  using Results = LaneResults<kJoined, kPieceN8s, Number::kTerms>;
 
   const Arguments& arguments;
   const u32 block;
   const Problem& problem = arguments.problem;
+  const GemmSchedule& schedule = arguments.schedule;
   const int lane = ptx::keep(threadIdx.x % kLanes);
   const int warp = ptx::keep_uniform(threadIdx.x / kLanes);
-  // The two are equal. Each kind of kernel takes the one with which it does not spill.
-  const int consumers = kJoined > 1 ? arguments.consumers : blockDim.x / kLanes - kProducers;
+  // The two are equal. Each kind of kernel takes the one with which NVRTC 13 does not spill.
+  const int consumers = kJoined > 1 ? schedule.consumers : blockDim.x / kLanes - kGemmProducers;
 
-  const u32 splits = Card::kClusters ? arguments.splits : 1;
-  const u32 cluster = block / splits, rank = block % splits;
-  const int first_column = rank * problem.columns() / splits;
-  const int columns = (rank + 1) * problem.columns() / splits - first_column;
-  const int way_bits = arguments.way_bits, way_warps = consumers >> way_bits;
-  const int strips = way_warps * kWarpStrips;
-  // Neighbouring warps take the same way, since a warpgroup shares its x.
-  const int way = ptx::keep_uniform(warp / way_warps);
-  const int warp_strip = (warp - way * way_warps) * kWarpStrips;
+  const u32 block_splits = Card::kClusters ? schedule.block_splits : 1;
+  const u32 cluster = block / block_splits, rank = block % block_splits;
+  const int first_k_tile = rank * problem.k_tiles() / block_splits;
+  const int k_tiles = (rank + 1) * problem.k_tiles() / block_splits - first_k_tile;
+  const int warp_split_bits = schedule.warp_split_bits, split_warps = consumers >> warp_split_bits;
+  const int strips = split_warps * kWarpStrips;
+  // Neighbouring warps take the same k, since a warpgroup shares its x.
+  const int warp_rank = ptx::keep_uniform(warp / split_warps);
+  const int warp_strip = (warp - warp_rank * split_warps) * kWarpStrips;
 
-  struct Place {
+  struct OutputTile {
     int first_strip, strips;
     Batch batch;
   };
 
-  // Places run along the strips in bands of 8 token tiles, so that blocks which run together share
-  // both their weights and their x in L2.
-  DEVICE Place find_place(u32 index) const {
+  // Output tiles run along the strips in bands of 8 token tiles, so that blocks which run together
+  // share both their weights and their x in L2.
+  DEVICE OutputTile find_tile(u32 index) const {
     constexpr u32 kBand = 8;
     int count = strips, skipped = 0;
-    if (index >= arguments.whole_places) {
-      const u32 part = index - arguments.whole_places;
-      index = arguments.whole_places + part / arguments.parts;
-      skipped = part % arguments.parts * arguments.part_strips;
-      count = lesser(arguments.part_strips, strips - skipped);
+    if (index >= schedule.whole_tiles) {
+      const u32 slice = index - schedule.whole_tiles;
+      index = schedule.whole_tiles + slice / schedule.slices;
+      skipped = slice % schedule.slices * schedule.slice_strips;
+      count = math::min(schedule.slice_strips, strips - skipped);
     }
-    const u32 band = index / (kBand * arguments.strip_tiles);
-    const u32 height = lesser(kBand, arguments.token_tiles - band * kBand);
-    const u32 within = index - band * kBand * arguments.strip_tiles;
+    const u32 band = index / (kBand * schedule.strip_tiles);
+    const u32 height = math::min(kBand, schedule.token_tiles - band * kBand);
+    const u32 within = index - band * kBand * schedule.strip_tiles;
     const int first_strip = within / height * strips + skipped;
-    return {first_strip, lesser(count, greater(arguments.strips - first_strip, 0)),
-            Epilogue::batch(problem, band * kBand + within % height, arguments.tile_tokens)};
+    return {first_strip, math::min(count, math::max(schedule.strips - first_strip, 0)),
+            Routing::batch(problem, band * kBand + within % height, schedule.tile_tokens)};
   }
 
   template <class Body>
-  DEVICE void for_each_place(Body body) const {
+  DEVICE void for_each_tile(Body body) const {
 #pragma unroll 1
-    for (u32 index = cluster; index < arguments.places; index += arguments.clusters) {
-      const Place place = find_place(index);
+    for (u32 index = cluster; index < schedule.tiles; index += schedule.clusters) {
+      const OutputTile tile = find_tile(index);
       // There is room for the worst routing, so many batches are empty.
-      if (!Epilogue::kRouted || place.batch.tokens) body(place);
-      if (kJoined > 1) break;  // It has an inbox, and so one place.
+      if (!Routing::kRouted || tile.batch.tokens) body(tile);
+      if (kJoined > 1) break;  // It has a reduction, and so one output tile.
     }
   }
 
   DEVICE void run() const {
-    Card::let_next_kernel_start();
-    if (threadIdx.x == 0) X::prepare(arguments.x_source);
-    if constexpr (Epilogue::kRouted) Card::wait_for_previous_kernel();
+    Card::pdl_launch_dependents();  // At once, so that the next kernel can fetch its weights.
+    if (threadIdx.x == 0) XSource::prepare(arguments.x_source);
+    if constexpr (Routing::kRouted) Card::pdl_wait();  // The previous kernel writes the batches.
     set_up();
-    __syncthreads();
+    __syncthreads();  // Every barrier is ready.
     // Each role works out its own numbers. Any that both kept would have to fit into the few
     // registers that the producers are left with.
     if (warp >= consumers) {
@@ -125,118 +129,139 @@ struct Gemm {
   DEVICE void produce() const {
     if (warp == consumers) fetch_weights();
     else if (warp >= consumers + 2) fetch_x();
-    ptx::wait_for_copies();
-    __syncwarp();
+    ptx::wait_for_copies();  // A thread must not end while its cp.async are in flight.
+    __syncwarp();            // Some lanes had nothing to fetch.
     if constexpr (Card::kClusters)
-      if (splits > 1)
-        for_each_place([](Place) { Inbox::allow_sending(), Inbox::wait_until_allowed(); });
+      if (block_splits > 1)
+        for_each_tile([](OutputTile) {
+          // The cluster's barrier in gather() counts the producers too.
+          Reduction::allow_sending();
+          Reduction::wait_until_allowed();
+        });
   }
 
   DEVICE void set_up() const {
-    Ring(arguments.weights)
-        .init(Card::kFetchArrivals, Loop::kWaysShareTiles ? consumers : way_warps);
-    Ring(arguments.x).init(X::kThreads, way_warps);
-    Card::publish_barriers();
+    Pipeline(schedule.weights)
+        .init(Card::kFetchArrivals, Loop::kSplitsShareTiles ? consumers : split_warps);
+    Pipeline(schedule.x).init(XSource::kThreads, split_warps);
+    Card::publish_barriers();  // TMA arrives at them too.
     if constexpr (Card::kClusters)
-      if (splits > 1)
-        Inbox(arguments.inbox)
-            .open((splits - 1 << way_bits) * kJoined * own_pieces() * sizeof(Piece) * kLanes);
+      if (block_splits > 1) {
+        const u32 senders = (block_splits - 1) << warp_split_bits;
+        Reduction(schedule.reduction)
+            .open(senders * kJoined * own_pieces() * sizeof(Piece) * kLanes);
+      }
   }
 
   DEVICE void fetch_weights() const {
-    Ring ring(arguments.weights);
+    Pipeline pipeline(schedule.weights);
     bool is_first = true;
-    for_each_place([&](Place place) {
-      const Strip strip = Epilogue::find_strip(problem, place.batch, place.first_strip + lane);
+    for_each_tile([&](OutputTile tile) {
+      const Strip strip = find_strip<Routing, Store>(problem, tile.batch, tile.first_strip + lane);
 #pragma unroll 1
-      for (int column = first_column; column < first_column + columns; ++column, ring.advance()) {
-        ring.wait_until_free();
-        Card::template fetch_tiles<Format>(ring, lane, place.strips,
-                                           Format::find_tile(strip, column, problem.columns()),
-                                           arguments.token_tiles == 1);
-        // The first x must not queue behind a whole ring of weights.
-        if (is_first) ring.wait_until_full(), is_first = false;
+      for (int k_tile = first_k_tile; k_tile < first_k_tile + k_tiles;
+           ++k_tile, pipeline.advance()) {
+        pipeline.wait_until_free();  // The consumers are done with what the stage held.
+        Card::template fetch_tiles<Format>(pipeline, lane, tile.strips,
+                                           Format::find_tile(strip, k_tile, problem.k_tiles()),
+                                           schedule.token_tiles == 1);
+        if (is_first) {
+          pipeline.wait_until_full();  // The first x must not queue behind a whole pipeline.
+          is_first = false;
+        }
       }
     });
   }
 
   DEVICE void fetch_x() const {
-    Ring ring(arguments.x);
-    if (threadIdx.x % (2 * kLanes) >= X::kThreads) return;
-    for_each_place([&](Place place) {
-      Card::wait_for_previous_kernel();
-      X::fetch(ring, arguments.x_source, problem, place.batch, first_column, columns,
-               Loop::kWaysShareTiles ? 1 : 1 << way_bits);
+    Pipeline pipeline(schedule.x);
+    if (threadIdx.x % (2 * kLanes) >= XSource::kThreads) return;
+    for_each_tile([&](OutputTile tile) {
+      Card::pdl_wait();  // The previous kernel may still be writing x.
+      XSource::template fetch<Number, Routing, kN8s>(
+          pipeline, arguments.x_source, problem, tile.batch, first_k_tile, k_tiles,
+          Loop::kSplitsShareTiles ? 1 : 1 << warp_split_bits);
     });
   }
 
   DEVICE void consume() const {
-    GemmStream<kWarpStrips> stream{Ring(arguments.weights), Ring(arguments.x)};
+    GemmStream<kWarpStrips> stream{Pipeline(schedule.weights), Pipeline(schedule.x)};
     stream.tiles_at = warp_strip * Format::kTileBytes;
-    stream.columns = columns, stream.way = way, stream.ways = 1 << way_bits;
-    for_each_place([&](Place place) {
-      // Past the last strip nothing is fetched. A warp that others count on multiplies whatever is
-      // there, for nobody.
-      if (!meet() && warp / 4 * 4 * kWarpStrips >= place.strips) return stream.skip();
+    stream.k_tiles = k_tiles, stream.warp_rank = warp_rank,
+    stream.warp_splits = 1 << warp_split_bits;
+    for_each_tile([&](OutputTile tile) {
+      // Past the last strip nothing is fetched, and a warpgroup with no strip skips the work. One
+      // that has a strip, or a share in a reduction, multiplies whatever the stages hold, and
+      // those sums are never stored.
+      if (!reduces() && warp / 4 * 4 * kWarpStrips >= tile.strips) return stream.skip();
 #pragma unroll
       for (int i = 0; i < kWarpStrips; ++i)
-        stream.gain[i] = Epilogue::part_of(problem, place.first_strip + warp_strip + i).gain;
+        stream.gain[i] = *Store::part_of(problem, tile.first_strip + warp_strip + i).gain;
       // In uniform registers, these cost the main loop nothing.
-      place.first_strip = ptx::keep_uniform(place.first_strip);
-      place.batch.first = ptx::keep_uniform(place.batch.first);
-      place.batch.tokens = ptx::keep_uniform(place.batch.tokens);
+      tile.first_strip = ptx::keep_uniform(tile.first_strip);
+      tile.batch.first = ptx::keep_uniform(tile.batch.first);
+      tile.batch.tokens = ptx::keep_uniform(tile.batch.tokens);
       Sums sums = {};
       Loop::run(sums, stream, lane);
-      Card::wait_for_previous_kernel();
-      finish((Piece*)sums, place);
+      Card::pdl_wait();  // The previous kernel may still write the residual, or read y.
+      finish(sums, tile, stream.gain);
     });
   }
 
-  DEVICE bool meet() const { return kJoined > 1 || arguments.share; }
+  DEVICE bool reduces() const { return kJoined > 1 || schedule.share; }
 
-  DEVICE void finish(Piece* pieces, Place place) const {
-    if (meet()) gather(pieces);
-    if constexpr (Epilogue::kHasShortcut)
-      if (Epilogue::allows_shortcut(problem)) return finish_by_shortcut(pieces, place);
-    const int first = meet() ? rank * arguments.share : warp_strip * kStripPieces;
-    const int count = meet() ? own_pieces() : kWarpStrips * kStripPieces;
-#pragma unroll 1
-    for (int i = meet() ? warp : 0; i < count; i += meet() ? consumers : 1) {
-      Results results{find_spot(place, first + i)};
-      Epilogue::start(problem, results);
+  DEVICE void finish(Sums& sums, OutputTile tile, const float (&gain)[kWarpStrips]) const {
+    constexpr bool kHasShortcut = Store::kHasShortcut && !Routing::kRouted;
+    if constexpr (kHasShortcut)
+      if (!reduces() && Store::allows_shortcut(problem)) {
 #pragma unroll
-      for (int member = 0; member < kJoined; ++member) {
-        if (meet()) add_up(pieces[0], i, member);
-        else bring_to_front(pieces, i);
-        const float gain = Epilogue::part_of(problem, results.strip + member).gain;
-#pragma unroll
-        for (int octet = 0; octet < kPieceOctets; ++octet)
-          results.add(member, octet, pieces[0][octet], reciprocal_of_power(gain));
+        for (int i = 0; i < kWarpStrips; ++i)
+          Store::template store_by_shortcut<kN8s>(
+              problem, find_origin(tile, (warp_strip + i) * kStripPieces), sums[i],
+              reciprocal_of_power(gain[i]));
+        return;
       }
-      Epilogue::store(problem, place.batch, results);
+#pragma unroll
+    for (int i = 0; i < kWarpStrips * kN8s; ++i)
+      scale(sums[i / kN8s][i % kN8s], reciprocal_of_power(gain[i / kN8s]));
+    Piece* pieces = (Piece*)sums;
+    if (reduces()) gather(pieces);
+    if constexpr (kHasShortcut)
+      if (Store::allows_shortcut(problem)) return reduce_by_shortcut(pieces[0], tile);
+    store_pieces(pieces, tile);
+  }
+
+  DEVICE void reduce_by_shortcut(Piece& sums, OutputTile tile) const {
+#pragma unroll 1
+    for (int i = warp; i < own_pieces(); i += consumers) {
+      add_up(sums, i, 0);
+      Store::template store_by_shortcut<kPieceN8s>(
+          problem, find_origin(tile, rank * schedule.share + i), sums, 1);
     }
   }
 
-  DEVICE void finish_by_shortcut(Piece* pieces, Place place) const {
-    if (meet())
+  DEVICE void store_pieces(Piece* pieces, OutputTile tile) const {
+    const int first = reduces() ? rank * schedule.share : warp_strip * kStripPieces;
+    const int count = reduces() ? own_pieces() : kWarpStrips * kStripPieces;
 #pragma unroll 1
-      for (int i = warp; i < own_pieces(); i += consumers) {
-        add_up(pieces[0], i, 0);
-        const Spot spot = find_spot(place, rank * arguments.share + i);
-        Epilogue::template store_by_shortcut<kPieceOctets>(problem, spot, pieces[0]);
-      }
-    else
+    for (int i = reduces() ? warp : 0; i < count; i += reduces() ? consumers : 1) {
+      Results results{find_origin(tile, first + i)};
+      Store::template start<Routing>(problem, results);
 #pragma unroll
-      for (int i = 0; i < kWarpStrips; ++i) {
-        const Spot spot = find_spot(place, (warp_strip + i) * kStripPieces);
-        Epilogue::template store_by_shortcut<kOctets>(problem, spot, pieces[i * kStripPieces]);
+      for (int member = 0; member < kJoined; ++member) {
+        if (reduces()) add_up(pieces[0], i, member);
+        else bring_to_front(pieces, i);
+#pragma unroll
+        for (int n8 = 0; n8 < kPieceN8s; ++n8) results.add(member, n8, pieces[0][n8], 1);
       }
+      Store::template finish<Routing>(problem, tile.batch, results);
+    }
   }
 
-  DEVICE Spot find_spot(Place place, u32 piece) const {
-    const int token = (piece % kStripPieces * 8 * kPieceOctets + lane % 4u * 2) / Number::kTerms;
-    return {int(place.first_strip + piece / kStripPieces * kJoined), int(lane / 4u * 2),
-            place.batch.first + token, place.batch.tokens - token};
+  DEVICE Origin find_origin(OutputTile tile, u32 piece) const {
+    const int token = (piece % kStripPieces * 8 * kPieceN8s + lane % 4u * 2) / Number::kTerms;
+    return {int(tile.first_strip + piece / kStripPieces * kJoined), int(lane / 4u * 2),
+            tile.batch.first + token, tile.batch.tokens - token};
   }
 
   // A loop cannot index registers.
@@ -245,62 +270,64 @@ struct Gemm {
     for (int later = 1; later < kWarpStrips * kStripPieces; ++later)
       if (later == index)
 #pragma unroll
-        for (int octet = 0; octet < kPieceOctets; ++octet) pieces[0][octet] = pieces[later][octet];
+        for (int n8 = 0; n8 < kPieceN8s; ++n8) pieces[0][n8] = pieces[later][n8];
   }
 
-  // ---- The inbox holds fragments as [piece][member][source][octet][lane].
+  // ---- The reduction holds fragments as [piece][member][source][n8][lane].
 
   DEVICE int own_pieces() const {
-    const int left = strips / kJoined * kStripPieces - rank * arguments.share;
-    return lesser(greater(left, 0), arguments.share);
+    const int left = strips / kJoined * kStripPieces - rank * schedule.share;
+    return math::min(math::max(left, 0), schedule.share);
   }
+
+  DEVICE u32 sources() const { return block_splits << warp_split_bits; }
 
   DEVICE u32 fragments_at(u32 piece, u32 member, u32 source) const {
-    return ((piece * kJoined + member) * (splits << way_bits) + source) * kPieceOctets * kLanes +
-           lane;
+    return ((piece * kJoined + member) * sources() + source) * kPieceN8s * kLanes + lane;
   }
 
-  // Nothing may go into an inbox before its block has drained the rings.
   DEVICE void gather(const Piece* pieces) const {
-    ptx::sync_warps(consumers);
+    ptx::sync_warps(consumers);  // The reduction overlies the pipelines, so all must be drained.
     if constexpr (Card::kClusters)
-      if (splits > 1) Inbox::allow_sending(), Inbox::wait_until_allowed();
+      if (block_splits > 1) {
+        // So must those of the blocks that this one sends to.
+        Reduction::allow_sending();
+        Reduction::wait_until_allowed();
+      }
     put(pieces);
-    ptx::sync_warps(consumers);
-    if (splits > 1) Inbox(arguments.inbox).wait();
+    ptx::sync_warps(consumers);                                  // This block's own sums are in,
+    if (block_splits > 1) Reduction(schedule.reduction).wait();  // and so are the others'.
   }
 
   DEVICE void put(const Piece* pieces) const {
-    const Inbox inbox(arguments.inbox);
+    const Reduction reduction(schedule.reduction);
 #pragma unroll
     for (int i = 0; i < kWarpStrips; ++i) {
       const u32 strip = warp_strip + i, first = strip / kJoined * kStripPieces;
-      u32 owner = first / arguments.share, piece = first % arguments.share;
+      u32 owner = first / schedule.share, piece = first % schedule.share;
 #pragma unroll
       for (int j = 0; j < kStripPieces; ++j) {
-        const u32 at = fragments_at(piece, strip % kJoined, (rank << way_bits) + way);
+        const u32 at = fragments_at(piece, strip % kJoined, (rank << warp_split_bits) + warp_rank);
         const Piece& sums = pieces[i * kStripPieces + j];
         if (owner == rank)
 #pragma unroll
-          for (int octet = 0; octet < kPieceOctets; ++octet)
-            inbox.data()[at + octet * kLanes] = sums[octet];
+          for (int n8 = 0; n8 < kPieceN8s; ++n8) reduction.data()[at + n8 * kLanes] = sums[n8];
         else if constexpr (Card::kClusters)
 #pragma unroll
-          for (int octet = 0; octet < kPieceOctets; ++octet)
-            inbox.send(owner, at + octet * kLanes, sums[octet]);
-        if (++piece == arguments.share) piece = 0, ++owner;
+          for (int n8 = 0; n8 < kPieceN8s; ++n8) reduction.send(owner, at + n8 * kLanes, sums[n8]);
+        if (++piece == schedule.share) piece = 0, ++owner;
       }
     }
   }
 
   DEVICE void add_up(Piece& sums, u32 piece, u32 member) const {
-    const SumFragment* from = Inbox(arguments.inbox).data() + fragments_at(piece, member, 0);
+    const SumFragment* from = Reduction(schedule.reduction).data() + fragments_at(piece, member, 0);
 #pragma unroll
-    for (int octet = 0; octet < kPieceOctets; ++octet) sums[octet] = from[octet * kLanes];
+    for (int n8 = 0; n8 < kPieceN8s; ++n8) sums[n8] = from[n8 * kLanes];
 #pragma unroll 1
-    for (u32 source = 1; source < splits << way_bits; ++source)
+    for (u32 source = 1; source < sources(); ++source)
 #pragma unroll
-      for (int octet = 0; octet < kPieceOctets; ++octet)
-        add_to(sums[octet], from[(source * kPieceOctets + octet) * kLanes]);
+      for (int n8 = 0; n8 < kPieceN8s; ++n8)
+        add_to(sums[n8], from[(source * kPieceN8s + n8) * kLanes]);
   }
 };

@@ -1,134 +1,141 @@
-// The GEMM's main loops: one consumer warp's way from the two rings to its sums.
+// The GEMM's main loops: one consumer warp's warp_rank from the two pipelines to its sums.
 #pragma once
 #include "gemm/weights.cuh"
 #include "gemm/x.cuh"
 
+constexpr int kProducerRegisters = 32;  // What is left to a thread that gives its own away.
+
 template <int kStrips>
 struct GemmStream {
-  Ring weights, x;
-  u32 tiles_at;  // Of this warp, in a slot.
-  int columns;
-  int way, ways;  // This many warps share the strips, and take turns along K.
+  Pipeline weights, x;
+  u32 tiles_at;  // Of this warp, in a stage.
+  int k_tiles;
+  int warp_rank, warp_splits;  // Split-K among the warps that share these strips.
   float gain[kStrips];
 
-  // For a warp with nothing to multiply, and no other ways.
+  // For a warp with nothing to multiply, which no other warp counts on.
   DEVICE void skip() {
 #pragma unroll 1
-    for (int unit = 1; unit <= columns * kTileUnits; ++unit) {
-      x.wait_until_full(), x.release(), x.advance();
-      if (unit % kTileUnits == 0) weights.wait_until_full(), weights.release(), weights.advance();
+    for (int unit = 1; unit <= k_tiles * kTileUnits; ++unit) {
+      pass(x);
+      if (unit % kTileUnits == 0) pass(weights);
     }
+  }
+
+  static DEVICE void pass(Pipeline& pipeline) {
+    pipeline.wait_until_full();  // Or the release could count towards the phase before.
+    pipeline.release();          // The producer waits for every consumer.
+    pipeline.advance();
   }
 };
 
 // Tensor cores cut their sums short where they should round, and over a long K that adds up. For
-// float32, the sums move on to a properly rounded total after every column.
-template <int kStrips, int kOctets>
-DEVICE void move_sums(SumFragment (&from)[kStrips][kOctets], SumFragment (&to)[kStrips][kOctets]) {
+// float32, the sums move on to a properly rounded total after every k tile.
+template <int kStrips, int kN8s>
+DEVICE void move_sums(SumFragment (&from)[kStrips][kN8s], SumFragment (&to)[kStrips][kN8s]) {
 #pragma unroll
-  for (int i = 0; i < kStrips * kOctets * 4; ++i) {
-    float& part = from[i / 4 / kOctets][i / 4 % kOctets].value[i % 4];
-    float& total = to[i / 4 / kOctets][i / 4 % kOctets].value[i % 4];
+  for (int i = 0; i < kStrips * kN8s * 4; ++i) {
+    float& part = from[i / 4 / kN8s][i / 4 % kN8s].value[i % 4];
+    float& total = to[i / 4 / kN8s][i / 4 % kN8s].value[i % 4];
     total = ptx::add(total, part), part = 0;
   }
 }
 
-// mma.sync, for every card and every type. Its ways take turns by units, which needs less memory.
-template <class WeightFormat, class XNumber, int kXRows, int kWarpStrips>
+// mma.sync, for every card and every type. Warps split K by units, which needs less memory.
+template <class Weights, int kXRows, int kWarpStrips>
 struct MmaLoop {
-  using Format = WeightFormat;
-  using Number = XNumber;
+  using Format = typename Weights::Format;
+  using Number = typename Weights::Number;
   static constexpr int kRows = kXRows, kStrips = kWarpStrips;
-  static constexpr bool kWaysShareTiles = true;
+  static constexpr bool kSplitsShareTiles = true;
   using Sums = SumFragment[kStrips][kRows / 8];
 
   static DEVICE void give_registers() {}
   static DEVICE void take_registers() {}
 
-  // The planner gives x a multiple of `ways` slots, so a warp sees every lap of the slots it uses.
+  // The planner gives x a multiple of `warp_splits` stages, so a warp sees every phase of the
+  // stages it uses.
   static DEVICE void run(Sums& totals, GemmStream<kStrips>& stream, u32 lane) {
     Sums recent = {};
     Sums& sums = Number::kTerms > 1 ? recent : totals;
-    const u32 line = ptx::keep(place_in_x_slot(lane % 8, lane / 8 * 8));
-    stream.x.advance(stream.way);
+    const u32 line = ptx::keep(offset_in_x_stage(lane % 8, lane / 8 * 8));
+    stream.x.advance(stream.warp_rank);
 #pragma unroll 1
-    for (int column = 0; column < stream.columns; ++column, stream.weights.advance()) {
+    for (int k_tile = 0; k_tile < stream.k_tiles; ++k_tile, stream.weights.advance()) {
       const u8* tiles = ptx::pointer(stream.weights.data() + stream.tiles_at);
-      Dequantizer<Format, Number> weights[kStrips];
-      stream.weights.wait_until_full();
+      Weights weights[kStrips];
+      stream.weights.wait_until_full();  // The tiles have landed.
 #pragma unroll
       for (int i = 0; i < kStrips; ++i)
         weights[i].read_groups(tiles + i * Format::kTileBytes, lane, stream.gain[i]);
 #pragma unroll 1
-      for (int unit = stream.way; unit < kTileUnits; unit += stream.ways) {
+      for (int unit = stream.warp_rank; unit < kTileUnits; unit += stream.warp_splits) {
 #pragma unroll
         for (int i = 0; i < kStrips; ++i)
           weights[i].read_codes(tiles + i * Format::kTileBytes, lane, unit);
-        stream.x.wait_until_full();
+        stream.x.wait_until_full();  // As late as can be, since the codes need no x.
 #pragma unroll
         for (int step = 0; step < kUnitSteps; step += 2) {
           if (kRows * kStrips > 96 && step > 0) ptx::hold_loads(lane / kLanes);
           multiply_two_steps(sums, weights, unit, step,
                              stream.x.data() + (line ^ 2 * step * kStepK));
         }
-        stream.x.release();
-        stream.x.advance(stream.ways);
+        stream.x.release();  // mma.sync has read it by now.
+        stream.x.advance(stream.warp_splits);
       }
-      stream.weights.release();
+      stream.weights.release();  // The producer may fill the stage again.
       if constexpr (Number::kTerms > 1) move_sums(sums, totals);
     }
   }
 
-  static DEVICE void multiply_two_steps(Sums& sums, Dequantizer<Format, Number>* weights, int unit,
-                                        int step, Shared line) {
+  static DEVICE void multiply_two_steps(Sums& sums, Weights* weights, int unit, int step,
+                                        Shared line) {
     WeightFragment w[2][kStrips][Number::kTerms];
 #pragma unroll
     for (int i = 0; i < 2 * kStrips; ++i)
       weights[i / 2].convert(w[i % 2][i / 2], unit, step + i % 2);
 #pragma unroll
-    for (int octet = 0; octet < kRows / 8; ++octet) {
+    for (int n8 = 0; n8 < kRows / 8; ++n8) {
       TokenFragment x[2];
-      ptx::load_matrices(x[0], x[1], line + octet * 8 * kXRowBytes);
+      ptx::load_matrices(x[0], x[1], line + n8 * 8 * kXRowBytes);
 #pragma unroll
       for (int i = 0; i < 2 * kStrips; ++i)
 #pragma unroll
         for (const WeightFragment& term : w[i % 2][i / 2])
-          sums[i / 2][octet] = Number::Operand::mma(term, x[i % 2], sums[i / 2][octet]);
+          sums[i / 2][n8] = Number::Operand::mma(term, x[i % 2], sums[i / 2][n8]);
     }
   }
 };
 
 // wgmma, for sm_90a. Four warps multiply their strips together, while each of them dequantizes the
-// next steps. Its ways take turns by columns. With kRegisters, consumers take that many each.
-template <class WeightFormat, class XNumber, int kXRows, int kRegisters>
+// next steps. Warps split K by k tiles. With kRegisters, consumers take that many each.
+// kSteps products are started together.
+template <class Weights, int kXRows, int kRegisters, int kSteps>
 struct WgmmaLoop {
-  using Format = WeightFormat;
-  using Number = XNumber;
+  using Format = typename Weights::Format;
+  using Number = typename Weights::Number;
   static constexpr int kRows = kXRows, kStrips = 1;
-  static constexpr bool kWaysShareTiles = false;
-  static_assert(Number::kTerms == 1);
+  static constexpr bool kSplitsShareTiles = false;
+  static_assert(Number::kTerms == 1, "float32 needs the totals of MmaLoop");
   using Sums = SumFragment[1][kRows / 8];
 
-  // Started together. Where sums and scales leave no room for two, the compiler would make every
-  // wgmma wait for the one before.
-  static constexpr int kSteps = Format::kGroups > 8 && kRegisters == kRows / 2 + 48 ? 1 : 2;
-
   static DEVICE void give_registers() {
-    if constexpr (kRegisters) ptx::shrink_registers<32>();
+    if constexpr (kRegisters) ptx::shrink_registers<kProducerRegisters>();
   }
   static DEVICE void take_registers() {
     if constexpr (kRegisters) ptx::grow_registers<kRegisters>();
   }
 
-  // The planner gives both rings room for a multiple of `ways` whole columns.
+  // The planner gives both pipelines room for a multiple of `warp_splits` whole k tiles.
   static DEVICE void run(Sums& sums, GemmStream<1>& stream, u32 lane) {
-    stream.weights.advance(stream.way), stream.x.advance(stream.way * kTileUnits);
-    Ring x_before = stream.x;
+    stream.weights.advance(stream.warp_rank);
+    stream.x.advance(stream.warp_rank * kTileUnits);
+    Pipeline x_before = stream.x;
 #pragma unroll 1
-    for (int column = stream.way; column < stream.columns; column += stream.ways) {
+    for (int k_tile = stream.warp_rank; k_tile < stream.k_tiles; k_tile += stream.warp_splits) {
       const u8* tile = ptx::pointer(stream.weights.data() + stream.tiles_at);
-      Dequantizer<Format, Number> weights;
-      stream.weights.wait_until_full();
+      Weights weights;
+      stream.weights.wait_until_full();  // The tile has landed.
       weights.read_groups(tile, lane, stream.gain[0]);
 #pragma unroll
       for (int step = 0; step < kTileK / kStepK; step += kSteps) {
@@ -139,20 +146,22 @@ struct WgmmaLoop {
 #pragma unroll
         for (int i = 0; i < kSteps; ++i) weights.convert(w[i], unit, step + i);
 
+        // As late as can be, since dequantizing needs no x.
         if (new_unit) stream.x.ahead(unit).wait_until_full();
         start_steps(sums[0], w, stream.x.data(), step);
-        ptx::wgmma_wait<1>();
+        ptx::wgmma_wait<1>();  // The batch before this one is done, and its registers are free.
         // Only now has the last product of the unit before finished reading its x.
         if (new_unit) {
-          if (unit > 0 || column > stream.way) x_before.release();
+          if (unit > 0 || k_tile > stream.warp_rank) x_before.release();
           x_before = stream.x.ahead(unit);
         }
       }
-      stream.weights.release();
-      stream.weights.advance(stream.ways), stream.x.advance(stream.ways * kTileUnits);
+      stream.weights.release();  // wgmma takes the weights from registers.
+      stream.weights.advance(stream.warp_splits);
+      stream.x.advance(stream.warp_splits * kTileUnits);
     }
-    ptx::wgmma_wait<0>();
-    if (stream.columns > stream.way) x_before.release();
+    ptx::wgmma_wait<0>();  // The sums are complete, and the last x has been read.
+    if (stream.k_tiles > stream.warp_rank) x_before.release();
 #pragma unroll
     for (SumFragment& sum : sums[0]) ptx::pin(sum);
   }
@@ -162,7 +171,7 @@ struct WgmmaLoop {
     const int at = step / kUnitSteps * kRows * kXRowBytes + step % kUnitSteps * 2 * kStepK;
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) ptx::pin(w[i][0]);
-    ptx::wgmma_fence();
+    ptx::wgmma_fence();  // wgmma must see the registers that were just written.
 #pragma unroll
     for (int i = 0; i < kSteps; ++i)
       Number::wgmma(sums, w[i][0], ptx::describe(x, at + i * 2 * kStepK));

@@ -6,9 +6,15 @@
 #pragma once
 #include "format/format.cuh"
 
-template <class Format, class Number>
+// With kInPairs it works on two 16-bit values at once, and otherwise in float32.
+template <class WeightFormat, class XNumber, bool kInPairs>
 class Dequantizer {
  public:
+  using Format = WeightFormat;
+  using Number = XNumber;
+  static_assert(!kInPairs || (Format::kScaledIntegers && Number::kTerms == 1),
+                "in 16 bits, only a scale times an integer is rounded just once");
+
   DEVICE void read_groups(const u8* tile, u32 lane, float gain) {
     Groups groups;
     groups.read(tile + Format::kCodeBytes, lane / 4, lane % 4 * kUnitK / Format::kGroupK);
@@ -41,7 +47,6 @@ class Dequantizer {
   static constexpr int kUnitGroups = ceil_div(kUnitK, Format::kGroupK);
   using Groups = typename Format::template Groups<kUnitGroups>;
 
-  static constexpr bool kInPairs = Format::kScaledIntegers && Number::kTerms == 1;
   static constexpr bool kSharesShift = !kInPairs || Format::kShifted;
 
   // Two floats, or two pairs.

@@ -5,23 +5,29 @@
 //
 //   sum(weight * x) = scale * sum((code - pivot) * x) + shift * sum(x)
 //
-// An mma has 8 token columns. With fewer rows than that, the tile's k is folded: fold f of row r
-// takes column f * kWidth + r, and that column is fed zeros outside its fold. One accumulator then
-// keeps several groups apart, and a lane decodes only the scales of its own columns. For two rows:
+// An mma multiplies 8 rows of x, n = 0 to 7. With fewer rows than that, the tile's k is folded:
+// fold f of row r takes n = f * kWidth + r, and is fed zeros outside its fold. One accumulator then
+// keeps several groups apart, and a lane decodes only the scales of its own folds. For two rows:
 //
-//   column    0     1     2       3       4        5        6        7
+//   n         0     1     2       3       4        5        6        7
 //   row       0     1     0       1       0        1        0        1
 //   k         0..63       64..127         128..191          192..255
 #pragma once
 #include "format/format.cuh"
 #include "matvec/shifts.cuh"
 
-template <class Format, class Operand, int kRows, int kFolds>
+// kHeavyFields says that a tile's scales would crowd the registers if they were read at once.
+template <class WeightFormat, class XNumber, int kMostTokens, int kFolds, bool kHeavyFields>
 struct MatvecTile {
-  static constexpr int kOctets = ceil_div(kRows, 8);
+  using Format = WeightFormat;
+  using Number = XNumber;
+  using Operand = typename Number::Operand;
+  static constexpr int kTokens = kMostTokens, kRows = kTokens * Number::kTerms;
+  static constexpr int kN8s = ceil_div(kRows, 8);
   static constexpr int kWidth = 8 / kFolds;
   static constexpr int kFoldK = kTileK / kFolds;
-  static_assert(kFolds == 1 || (kRows <= kWidth && kFolds <= Format::kGroups));
+  static_assert(kFolds == 1 || (kRows <= kWidth && kFolds <= Format::kGroups),
+                "each fold needs room for all rows, and whole groups");
 
   // A code reaches the mma either as 128 + code, which costs one instruction less, or centred, as
   // code - pivot. Without folds, centring is cheaper than a product that cancels the 128. float16
@@ -29,39 +35,39 @@ struct MatvecTile {
   static constexpr bool kCentred = kSame<Operand, F16> || (!Format::kShifted && kFolds == 1);
   static constexpr float kUnit = kCentred ? Operand::Bytes::kUnit : 1;  // Of the sums.
 
-  // A slot of x holds 256 k of each row. The 16-byte pieces of each 128 bytes are shuffled, so that
-  // the 8 columns of an mma lie in different banks. Padding instead would split up the copies.
+  // A stage of x holds 256 k of each row. The 16-byte pieces of each 128 bytes are shuffled, so
+  // that the 8 rows of an n8 lie in different banks. Padding instead would split up the copies.
   static constexpr int kRowBytes = 2 * kTileK;
 
-  // Slots lie end to end, and a k past the first one's is in a later one.
-  static DEVICE u32 place_in_slot(u32 row, u32 k) {
-    const u32 fold = k / kFoldK % kFolds, first_column = kFolds == 8 ? fold / 2 : fold * kWidth;
-    const u32 in_first_row = (2 * k + k / kTileK * (kRows - 1) * kRowBytes) ^ 16 * first_column;
+  // Stages lie end to end, and a k past the first one's is in a later one.
+  static DEVICE u32 offset_in_stage(u32 row, u32 k) {
+    const u32 fold = k / kFoldK % kFolds, first_n = kFolds == 8 ? fold / 2 : fold * kWidth;
+    const u32 in_first_row = (2 * k + k / kTileK * (kRows - 1) * kRowBytes) ^ 16 * first_n;
     return (in_first_row ^ 16 * (row % 8)) + row * kRowBytes;
   }
 
-  // Sums are stored as they lie in registers: [octet][lane].
-  static constexpr int kSumFragments = kOctets * kLanes;
+  // Sums are stored as they lie in registers: [n8][lane].
+  static constexpr int kSumFragments = kN8s * kLanes;
 
-  // Warp. The first fold's columns get the sums of all folds.
+  // Warp. The first fold gets the sums of all folds.
   static DEVICE SumFragment add_folds(SumFragment sum) {
 #pragma unroll
     for (int i = 0; i < 4; i += kWidth == 1 ? 2 : 1) {
       float& value = sum.value[i];
       if constexpr (kWidth == 1) value = ptx::add(value, sum.value[i + 1]);
 #pragma unroll
-      for (int distance = greater(kWidth / 2, 1); distance < 4; distance *= 2)
+      for (int distance = math::max(kWidth / 2, 1); distance < 4; distance *= 2)
         value = ptx::add(value, __shfl_xor_sync(~0u, value, distance));
     }
     return sum;
   }
 
-  // Warp. `zeros` is a slot of x that holds only zeros.
+  // Warp. `zeros` is a stage of x that holds only zeros.
   DEVICE MatvecTile(u32 lane, Shared zeros) : lane(lane), zeros(zeros) {
-    const u32 fold = lane % 8 / kWidth, row = lesser<u32>(lane % kWidth, kRows - 1);
+    const u32 fold = lane % 8 / kWidth, row = math::min<u32>(lane % kWidth, kRows - 1);
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      line[i] = ptx::keep(place_in_slot(row, fold * kFoldK + i * 2 * kStepK + lane / 8 * 8));
+      line[i] = ptx::keep(offset_in_stage(row, fold * kFoldK + i * 2 * kStepK + lane / 8 * 8));
     pair = ptx::keep(lane / 4);
     first_fold = kFolds > 1 ? ptx::keep(lane % 4 * 2 / kWidth) : 0;
 #pragma unroll
@@ -74,14 +80,14 @@ struct MatvecTile {
   }
 
   // Warp.
-  DEVICE void multiply(SumFragment (&sums)[kOctets], const u8* tile, Shared x) const {
+  DEVICE void multiply(SumFragment (&sums)[kN8s], const u8* tile, Shared x) const {
     typename Format::LaneCodes codes[kTileUnits];
     const u8* fields = tile + Format::kCodeBytes;
     typename Format::template Groups<kGroupsPerRead> groups;
 
-    TokenFragment whole[kOctets][kFoldSteps], masked[kFolds][kFoldSteps];
-    SumFragment shifted[kOctets] = {};
-    ShiftProduct<Format, Operand, kOctets> shifts;
+    TokenFragment whole[kN8s][kFoldSteps], masked[kFolds][kFoldSteps];
+    SumFragment shifted[kN8s] = {};
+    ShiftProduct<Format, Operand, kN8s> shifts;
     if constexpr (kShiftsByMma) shifts.read(fields, pair, lane % 4);
 #pragma unroll
     for (SumFragment& sum : sums) sum = {};
@@ -100,15 +106,15 @@ struct MatvecTile {
         groups.read(fields, pair, first_fold * kFoldGroups + group);
 
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
+      for (int n8 = 0; n8 < kN8s; ++n8) {
         // kLevel * sum(x): one product both cancels the codes' bias and serves the shift.
         SumFragment x_sum = {};
 #pragma unroll
         for (int step = start; step < start + kRunSteps; ++step) {
-          if (kFolds == 1 || kNeedsXSum) load(whole[octet], step, x + octet * 8 * kRowBytes);
-          if (kNeedsXSum) x_sum = Operand::mma(levels, whole[octet][step], x_sum);
+          if (kFolds == 1 || kNeedsXSum) load(whole[n8], step, x + n8 * 8 * kRowBytes);
+          if (kNeedsXSum) x_sum = Operand::mma(levels, whole[n8][step], x_sum);
         }
-        if constexpr (kShiftsByMma) shifts.add_x(octet, whole[octet] + start, group, pair);
+        if constexpr (kShiftsByMma) shifts.add_x(n8, whole[n8] + start, group, pair);
 
         SumFragment dot[kChains] = {kExcess ? x_sum : SumFragment{}};
 #pragma unroll
@@ -118,7 +124,7 @@ struct MatvecTile {
             if (kFolds > 1) load(masked[fold], step, zeros + in_fold[fold] * (x - zeros));
             const int at = fold * kFoldSteps + step;
             dot[fold % kChains] = Operand::mma(fragment(codes[at / kUnitSteps], at % kUnitSteps),
-                                               kFolds > 1 ? masked[fold][step] : whole[octet][step],
+                                               kFolds > 1 ? masked[fold][step] : whole[n8][step],
                                                dot[fold % kChains]);
           }
 
@@ -128,21 +134,20 @@ struct MatvecTile {
           const float scale = kShiftsByMma ? lent[i / 2] : groups.scale[2 * own + i / 2];
 #pragma unroll
           for (const SumFragment& chain : dot)
-            multiply_add(sums[octet].value[i], scale, chain.value[i]);
+            multiply_add(sums[n8].value[i], scale, chain.value[i]);
           if (Format::kShifted && !kShiftsByMma)
-            multiply_add(shifted[octet].value[i], groups.shift(2 * own + i / 2), x_sum.value[i]);
+            multiply_add(shifted[n8].value[i], groups.shift(2 * own + i / 2), x_sum.value[i]);
         }
       }
     }
 
 #pragma unroll
-    for (int octet = 0; octet < kOctets; ++octet) {
-      if constexpr (kShiftsByMma) shifted[octet] = shifts.multiply(octet);
+    for (int n8 = 0; n8 < kN8s; ++n8) {
+      if constexpr (kShiftsByMma) shifted[n8] = shifts.multiply(n8);
       if constexpr (Format::kShifted)
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          multiply_add(sums[octet].value[i], shifted[octet].value[i],
-                       kShiftsByMma ? 1 : 1.f / kLevel);
+          multiply_add(sums[n8].value[i], shifted[n8].value[i], kShiftsByMma ? 1 : 1.f / kLevel);
     }
   }
 
@@ -151,15 +156,15 @@ struct MatvecTile {
   static constexpr int kGroupSteps = Format::kGroupK / kStepK;
   static constexpr int kFoldGroups = Format::kGroups / kFolds;
 
-  // A lane has two columns, which for a single row are two folds. It reads all their groups at
+  // A lane has two values of n, which for a single row are two folds. It reads all their groups at
   // once, unless they would crowd the registers.
   static constexpr int kLaneGroups = kWidth == 1 ? 2 * kFoldGroups : kFoldGroups;
-  static constexpr int kGroupsPerRead = lesser(kLaneGroups, Format::kFieldBytes <= 512 ? 16 : 4);
-  static_assert(kWidth > 1 || kGroupsPerRead == kLaneGroups);
+  static constexpr int kGroupsPerRead = math::min(kLaneGroups, kHeavyFields ? 4 : 16);
+  static_assert(kWidth > 1 || kGroupsPerRead == kLaneGroups, "two folds share one read");
 
   // Each mma in a chain waits for the one before it, so long groups are cut into runs, and many
   // folds share two chains.
-  static constexpr int kRunSteps = lesser(kGroupSteps, 4);
+  static constexpr int kRunSteps = math::min(kGroupSteps, 4);
   static constexpr int kChains = kFolds * kRunSteps > 8 ? 2 : 1;
 
   // What a fragment holds beyond code - pivot. With a shift it is a power of two, or 0.
@@ -169,13 +174,13 @@ struct MatvecTile {
   static constexpr bool kShiftsByMma = Format::kShifted && Format::kGroups == 8 && kFolds == 1;
   static constexpr bool kNeedsXSum = (kExcess || Format::kShifted) && !kShiftsByMma;
 
-  // With much to load, a tile goes in pieces.
+  // With much to load, a tile goes in pieces, or NVRTC 12.9 to 13 would spill.
   static constexpr bool kCrowded =
-      Format::kShifted && (kShiftsByMma ? kOctets > 1 || Format::kCodeBytes > 3072 : kRows >= 8);
-  static constexpr int kPieceSteps = Format::kFieldBytes > 512 ? 4 : kCrowded ? 8 : 16;
+      Format::kShifted && (kShiftsByMma ? kN8s > 1 || Format::kCodeBytes > 3072 : kRows >= 8);
+  static constexpr int kPieceSteps = kHeavyFields ? 4 : kCrowded ? 8 : 16;
 
   u32 lane, pair, first_fold, in_fold[kFolds];
-  u32 line[2];  // Where in a slot this lane points for the first two loads.
+  u32 line[2];  // Where in a stage this lane points for the first two loads.
   Shared zeros;
   WeightFragment levels;
 
@@ -190,9 +195,9 @@ struct MatvecTile {
   }
 
   // One load brings two steps.
-  DEVICE void load(TokenFragment (&x)[kFoldSteps], int step, Shared slot) const {
+  DEVICE void load(TokenFragment (&x)[kFoldSteps], int step, Shared stage) const {
     if (step % 2 == 0)
-      ptx::load_matrices(x[step], x[step + 1], slot + line[step / 2 % 2] + step / 4 * 128);
+      ptx::load_matrices(x[step], x[step + 1], stage + line[step / 2 % 2] + step / 4 * 128);
   }
 
   static DEVICE void multiply_add(float& sum, float a, float b) { sum = ptx::fma(a, b, sum); }

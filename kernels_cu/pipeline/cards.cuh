@@ -1,27 +1,26 @@
 // What differs between generations of cards: how tiles reach shared memory, and whether
-// consecutive kernels overlap.
+// there is PDL.
 //
-// fetch_tiles() is called by a whole warp. It fills the ring's slot with `count` tiles, one after
-// another, where lane i names tile i. `once` says that no other block
-// will read them.
+// fetch_tiles() is called by a whole warp. It fills the pipeline's stage with `count` tiles, one
+// after another, where lane i names tile i. `once` says that no other block will read them.
 #pragma once
 #include "format/format.cuh"
 #include "pipeline/pipeline.cuh"
 
 // sm_80 and later.
 struct Ampere {
-  static constexpr bool kClusters = false, kBoxes = false;
+  static constexpr bool kClusters = false;
   static constexpr int kFetchArrivals = kLanes;
 
   static DEVICE void publish_barriers() {}
-  static DEVICE void let_next_kernel_start() {}
-  static DEVICE void wait_for_previous_kernel() {}
+  static DEVICE void pdl_launch_dependents() {}
+  static DEVICE void pdl_wait() {}
 
   template <class Format>
-  static DEVICE void fetch_tiles(const Ring& ring, int lane, int count, TileSource tile,
+  static DEVICE void fetch_tiles(const Pipeline& pipeline, int lane, int count, TileSource tile,
                                  bool once) {
     for (int i = 0; i < count; ++i) {
-      const Shared to = ring.data() + i * Format::kTileBytes;
+      const Shared to = pipeline.data() + i * Format::kTileBytes;
       const u8* codes = (const u8*)__shfl_sync(~0u, (u64)tile.codes, i);
       if constexpr (Format::kSharedFields) {
         const u8* fields = (const u8*)__shfl_sync(~0u, (u64)tile.fields, i);
@@ -31,7 +30,7 @@ struct Ampere {
         copy<Format::kTileBytes>(to, codes, lane);
       }
     }
-    ptx::arrive_after_copies(ring.full());
+    ptx::arrive_after_copies(pipeline.full());
   }
 
   template <int kBytes>
@@ -45,25 +44,26 @@ struct Ampere {
 
 // sm_90 and later.
 struct Hopper {
-  static constexpr bool kClusters = true, kBoxes = true;
+  static constexpr bool kClusters = true;
   static constexpr int kFetchArrivals = 1;
 
   static DEVICE void publish_barriers() { ptx::fence_async(); }
-  static DEVICE void let_next_kernel_start() { ptx::let_next_kernel_start(); }
-  static DEVICE void wait_for_previous_kernel() { ptx::wait_for_previous_kernel(); }
+  static DEVICE void pdl_launch_dependents() { ptx::pdl_launch_dependents(); }
+  static DEVICE void pdl_wait() { ptx::pdl_wait(); }
 
   template <class Format>
-  static DEVICE void fetch_tiles(const Ring& ring, int lane, int count, TileSource tile,
+  static DEVICE void fetch_tiles(const Pipeline& pipeline, int lane, int count, TileSource tile,
                                  bool once) {
-    if (lane == 0) ptx::arrive_expecting(ring.full(), count * Format::kTileBytes);
-    __syncwarp();
+    if (lane == 0) ptx::arrive_expecting(pipeline.full(), count * Format::kTileBytes);
+    __syncwarp();  // The barrier must expect the bytes before any lane's copy brings them.
     if (lane >= count) return;
-    const Shared to = ring.data() + lane * Format::kTileBytes;
+    const Shared to = pipeline.data() + lane * Format::kTileBytes;
     if constexpr (Format::kSharedFields) {
-      ptx::copy_bulk(to, tile.codes, Format::kCodeBytes, ring.full(), once);
-      ptx::copy_bulk(to + Format::kCodeBytes, tile.fields, Format::kFieldBytes, ring.full(), once);
+      ptx::tma_load_bulk(to, tile.codes, Format::kCodeBytes, pipeline.full(), once);
+      ptx::tma_load_bulk(to + Format::kCodeBytes, tile.fields, Format::kFieldBytes, pipeline.full(),
+                         once);
     } else {
-      ptx::copy_bulk(to, tile.codes, Format::kTileBytes, ring.full(), once);
+      ptx::tma_load_bulk(to, tile.codes, Format::kTileBytes, pipeline.full(), once);
     }
   }
 };

@@ -1,18 +1,18 @@
-// Where the blocks of a cluster, which split K among them, send each other their partial sums.
-// Sending needs sm_90.
+// Where the partial sums of split-K meet: a buffer in each block's shared memory. The blocks of a
+// cluster write into each other's, which needs sm_90.
 #pragma once
 #include "pipeline/pipeline.cuh"
 
-class Inbox {
+class Reduction {
  public:
-  // Warp. The layout is that of a ring with one slot.
-  DEVICE explicit Inbox(const RingLayout& layout) : ring(layout) {}
+  // Warp. The layout is that of a pipeline with one stage.
+  DEVICE explicit Reduction(const PipelineLayout& layout) : pipeline(layout) {}
 
   // Block, at its start.
   DEVICE void open(int bytes) const {
-    ring.init(1, 1);
-    if (threadIdx.x == 0) ptx::arrive_expecting(ring.full(), bytes);
-    ptx::fence_barrier_init();
+    pipeline.init(1, 1);
+    if (threadIdx.x == 0) ptx::arrive_expecting(pipeline.full(), bytes);
+    ptx::fence_barrier_init();  // Other blocks will count their bytes at it.
   }
 
   // Block. No block sends before every block has said that it may.
@@ -20,15 +20,15 @@ class Inbox {
   static DEVICE void wait_until_allowed() { ptx::wait_for_cluster(); }
 
   DEVICE void send(u32 rank, u32 index, SumFragment sums) const {
-    ptx::store_async(ptx::in_block(rank, ring.data() + index * sizeof(sums)), sums,
-                     ptx::in_block(rank, ring.full()));
+    ptx::store_async(ptx::in_block(rank, pipeline.data() + index * sizeof(sums)), sums,
+                     ptx::in_block(rank, pipeline.full()));
   }
 
   // The block may end after this, since nobody has anything left to send it.
-  DEVICE void wait() const { ring.wait_until_full(); }
+  DEVICE void wait() const { pipeline.wait_until_full(); }
 
-  DEVICE SumFragment* data() const { return ptx::pointer<SumFragment>(ring.data()); }
+  DEVICE SumFragment* data() const { return ptx::pointer<SumFragment>(pipeline.data()); }
 
  private:
-  Ring ring;
+  Pipeline pipeline;
 };

@@ -1,8 +1,8 @@
-// Consecutive kernels take turns at the memory. sm_90.
+// Under PDL, consecutive kernels take turns at the memory. sm_90.
 //
-// A block starts long before the kernel ahead of it ends. If it filled its ring at once, it would
-// slow that kernel down, and then leave the memory idle between the two. So it waits until the
-// block ahead of it on the same SM has asked for its last tiles.
+// A block starts long before the kernel ahead of it ends. If it filled its pipeline at once, it
+// would slow that kernel down, and then leave the memory idle between the two. So it waits until
+// the block ahead of it on the same SM has asked for its last tiles.
 //
 // Turns only affect speed. Nobody depends on getting one: see wait().
 #pragma once
@@ -22,11 +22,11 @@ class Turn {
       : turnstile(all ? all + ptx::processor() % kTurnstiles : nullptr),
         number(all ? atomicAdd(&turnstile->entered, 1u) : 0) {}
 
-  // Gives up once the consumers have used `first_slot`: the block ahead is then no predecessor,
+  // Gives up once the consumers have used `first_stage`: the block ahead is then no predecessor,
   // but belongs to another stream.
-  DEVICE void wait(const Ring& first_slot) const {
+  DEVICE void wait(const Pipeline& first_stage) const {
     while (turnstile && int(*(volatile u32*)&turnstile->left - number) < 0 &&
-           !first_slot.is_released())
+           !first_stage.is_released())
       ptx::pause();
   }
 
@@ -43,6 +43,7 @@ class Turn {
 // that kernel's speed and leaves another SM empty. So the block stays until the next is placed.
 template <class Card>
 DEVICE void hold_room() {
-  Card::wait_for_previous_kernel();
-  for (const u32 start = ptx::cycles(); ptx::cycles() - start < 1500;) ptx::pause();
+  Card::pdl_wait();  // The next kernel's block can come only once the previous one's has gone.
+  constexpr u32 kPlacingCycles = 1500;  // What the GPU takes to place the next kernel's blocks.
+  for (const u32 start = ptx::cycles(); ptx::cycles() - start < kPlacingCycles;) ptx::pause();
 }

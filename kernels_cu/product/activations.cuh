@@ -2,7 +2,6 @@
 #pragma once
 #include "common/numbers.cuh"
 
-// In the order of cuqmv/_backends/activations.py.
 enum class Activation : int { kSilu, kGelu, kGeluTanh, kRelu };
 
 // gate = activation(gate) * up, for kCount values.
@@ -22,24 +21,4 @@ DEVICE void apply_gate(Activation activation, float* gate, const float* up) {
     const float smooth = x * __fdividef(1, 1 + __expf(-u));
     gate[i] = (activation != Activation::kRelu ? smooth : x < 0 ? 0 : x) * up[i];
   }
-}
-
-struct GateArguments {
-  const float *gate, *up;  // Both (tokens, channels), contiguous.
-  u8* y;
-  i64 token_stride, channel_stride, tokens;
-  int channels;
-  Activation activation;
-};
-
-// For a gate and an up of different formats, whose sums no one block has. One thread for each
-// result.
-template <class Result>
-__global__ void gate(const GateArguments a) {
-  const i64 i = (i64)blockIdx.x * blockDim.x + threadIdx.x, token = i / a.channels;
-  if (token >= a.tokens) return;
-  u8* y = a.y + token * a.token_stride + i % a.channels * a.channel_stride;
-  float value = a.gate[i];
-  apply_gate<1>(a.activation, &value, a.up + i);
-  *(typename Result::Storage*)y = Result::round(value);
 }

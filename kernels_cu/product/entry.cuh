@@ -1,5 +1,5 @@
 // The kernel of every product. A launch is one or more segments of blocks, each with a job of its
-// own, so that parts of different formats share one launch.
+// own (a Matvec or a Gemm), so that parts of different formats share one launch.
 #pragma once
 #include "common/types.cuh"
 
@@ -9,8 +9,8 @@ struct Segments {
   Segments<Others...> rest;
 
   DEVICE void run(u32 block) const {
-    if (block < first.blocks) Job{first, block}.run();
-    else rest.run(block - first.blocks);
+    if (block < first.schedule.blocks) Job{first, block}.run();
+    else rest.run(block - first.schedule.blocks);
   }
 };
 

@@ -1,13 +1,12 @@
 // Rows of a tiled weight to a dense array: all of them, or those that ids name.
 #pragma once
-#include "format/format.cuh"
-#include "product/routes.cuh"
 #include "common/strided.cuh"
+#include "format/format.cuh"
 
 struct DequantizeArguments {
   Strided ids;
   const u8* tiles;
-  const u16* sources;  // If not null: where each stored column goes, or a place past the row.
+  const u16* sources;  // If not null: where each stored column goes, or past the row.
   u8* dense;           // (rows, dense_k), contiguous.
   i64 rows;
   int channels, k, dense_k;
@@ -17,17 +16,17 @@ struct DequantizeArguments {
 // Four threads write 256 k of a row. Each plays the lane that holds those codes in an mma.
 template <class Format, class Number>
 __global__ void dequantize(const __grid_constant__ DequantizeArguments a) {
-  const int columns = ceil_div(a.k, kTileK), quad = threadIdx.x % 4;
-  const i64 piece = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / 4, row = piece / columns;
+  const int k_tiles = ceil_div(a.k, kTileK), quad = threadIdx.x % 4;
+  const i64 piece = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / 4, row = piece / k_tiles;
   if (row >= a.rows) return;
 
   const i64 id = a.id_bytes ? read_id(a.ids[row], a.id_bytes) : row % a.channels;
   const bool valid = id >= 0 && id < a.channels;
-  const int channel = valid ? id : 0, pair = channel % kStripChannels / 2, column = piece % columns;
+  const int channel = valid ? id : 0, pair = channel % kStripChannels / 2, k_tile = piece % k_tiles;
   const Strip strip{a.tiles, u32(channel / kStripChannels),
                     u32(ceil_div(a.channels, kStripChannels)),
                     u32(a.id_bytes ? 0 : row / a.channels)};
-  const TileSource tile = Format::find_tile(strip, column, columns);
+  const TileSource tile = Format::find_tile(strip, k_tile, k_tiles);
   auto* dense = (typename Number::Storage*)a.dense + row * a.dense_k;
 
 #pragma unroll 1
@@ -45,7 +44,7 @@ __global__ void dequantize(const __grid_constant__ DequantizeArguments a) {
         const u16 code = codes.template biased<F16>(step, word + half) >> 16 * (i % 2);
         weights[half] = groups.weight(2 * group + half, code);
       }
-      const int k = column * kTileK + unit * kUnitK + i / 2 * 8 + 2 * quad + i % 2;
+      const int k = k_tile * kTileK + unit * kUnitK + i / 2 * 8 + 2 * quad + i % 2;
       const int to = a.sources && k < a.k ? a.sources[k] : k;
       if (k < a.k && to < a.dense_k)
         dense[to] = Number::round(!valid ? not_a_number() : channel % 2 ? weights[1] : weights[0]);

@@ -1,9 +1,10 @@
-// The inner loop of the quantizer's search: see cuqmv/_quantize/search.py. One thread for each group.
+// The inner loop of the quantizer's search: see cuqmv/_quantize/search.py. One thread for each
+// group.
 #pragma once
 #include "common/ptx.cuh"
 
 struct MomentsArguments {
-  const float *weights, *offsets, *factors;  // The weights are [place in the group][group].
+  const float *weights, *offsets, *factors;  // The weights are [index in the group][group].
   float* moments;                            // [5][group]
   i64 groups;
   int size;
@@ -18,7 +19,7 @@ __global__ void moments(const MomentsArguments a) {
 #pragma unroll 8
   for (int i = 0; i < a.size; ++i) {
     const float exact = (a.weights[i * a.groups + group] - offset) * factor;
-    const float code = lesser(greater(rintf(exact), a.low), a.high), miss = exact - code;
+    const float code = math::min(math::max(rintf(exact), a.low), a.high), miss = exact - code;
     sums[0] += code, sums[1] += code * code;
     sums[2] += miss, sums[3] += miss * code, sums[4] += miss * miss;
   }

@@ -3,12 +3,12 @@
 #pragma once
 #include "common/types.cuh"
 
-struct TilingArguments {
+struct RepackArguments {
   u8* plain;  // (matrices * channels, row_bytes)
-  u8* tiled;  // The plane's place in the first tile.
+  u8* tiled;  // The plane's start in the first tile.
   const u16* table;
   i64 strips, matrix_bytes, row_bytes;
-  int channels, columns;
+  int channels, k_tiles;
   int tile_stride;  // Bytes from one tile's share of the plane to the next.
   int tile_words;   // The size of that share.
   int span;         // Bits of a plain row that go into it.
@@ -16,36 +16,36 @@ struct TilingArguments {
   DEVICE int matrix_strips() const { return ceil_div(channels, kStripChannels); }
 
   // `strip` counts through all matrices.
-  DEVICE u8* share(i64 strip, i64 column) const {
+  DEVICE u8* share(i64 strip, i64 k_tile) const {
     return tiled + strip / matrix_strips() * matrix_bytes +
-           (column * matrix_strips() + strip % matrix_strips()) * tile_stride;
+           (k_tile * matrix_strips() + strip % matrix_strips()) * tile_stride;
   }
 };
 
-// One thread for each tiled word. table[bit][word] is row * span + the bit's place in the span;
+// One thread for each tiled word. table[bit][word] is row * span + the bit's position in the span;
 // padding has a row past the strip.
-__global__ void tile(const TilingArguments a) {
+__global__ void tile(const RepackArguments a) {
   const i64 index = (i64)blockIdx.x * blockDim.x + threadIdx.x;
-  const i64 strip = index / a.tile_words / a.columns;
+  const i64 strip = index / a.tile_words / a.k_tiles;
   if (strip >= a.strips) return;
-  const int word = index % a.tile_words, column = index / a.tile_words % a.columns;
+  const int word = index % a.tile_words, k_tile = index / a.tile_words % a.k_tiles;
   const int first_channel = strip % a.matrix_strips() * kStripChannels;
-  const int rows = lesser(a.channels - first_channel, kStripChannels);
+  const int rows = math::min(a.channels - first_channel, kStripChannels);
   const u8* plain =
       a.plain + (strip / a.matrix_strips() * a.channels + first_channel) * a.row_bytes;
 
   u32 bits = 0;
   for (int bit = 0; bit < 32; ++bit) {
     const int entry = a.table[bit * a.tile_words + word], row = entry / a.span;
-    const i64 at = (i64)column * a.span + entry % a.span;
+    const i64 at = (i64)k_tile * a.span + entry % a.span;
     if (row < rows && at / 8 < a.row_bytes)
       bits |= (plain[row * a.row_bytes + at / 8] >> at % 8 & 1u) << bit;
   }
-  ((u32*)a.share(strip, column))[word] = bits;
+  ((u32*)a.share(strip, k_tile))[word] = bits;
 }
 
-// One thread for each plain byte. table[row][place in the span] is a bit of the tile's share.
-__global__ void untile(const TilingArguments a) {
+// One thread for each plain byte. table[row][position in the span] is a bit of the tile's share.
+__global__ void untile(const RepackArguments a) {
   const i64 index = (i64)blockIdx.x * blockDim.x + threadIdx.x;
   const i64 row = index / a.row_bytes;
   const int channel = row % a.channels;
@@ -54,11 +54,11 @@ __global__ void untile(const TilingArguments a) {
 
   u32 bits = 0;
   for (int bit = 0; bit < 8; ++bit) {
-    const i64 at = index % a.row_bytes * 8 + bit, column = at / a.span;
-    if (column >= a.columns) break;
-    const int place = a.table[channel % kStripChannels * a.span + at % a.span];
-    const u8 byte = a.share(strip, column)[place / 8];
-    bits |= (byte >> place % 8 & 1u) << bit;
+    const i64 at = index % a.row_bytes * 8 + bit, k_tile = at / a.span;
+    if (k_tile >= a.k_tiles) break;
+    const int position = a.table[channel % kStripChannels * a.span + at % a.span];
+    const u8 byte = a.share(strip, k_tile)[position / 8];
+    bits |= (byte >> position % 8 & 1u) << bit;
   }
   a.plain[index] = bits;
 }

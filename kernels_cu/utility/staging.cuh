@@ -13,12 +13,13 @@ struct StagingArguments {
 };
 
 // A float32 x to operands: two rows of bfloat16 for each token.
+template <class Number>
 __global__ void split(const __grid_constant__ StagingArguments a) {
   const i64 index = (i64)blockIdx.x * blockDim.x + threadIdx.x;
   const i64 token = index / a.length, i = index % a.length;
   if (token >= a.tokens) return;
   const u32 bits = *(const u32*)(a.array[token] + i * a.element_stride);
-  u8* to = a.rows + token * F32::kTerms * a.row_stride + 2 * i;
+  u8* to = a.rows + token * Number::kTerms * a.row_stride + 2 * i;
   // The first term is cut short, since rounding could carry it to infinity.
   *(u16*)to = bits >> 16;
   *(u16*)(to + a.row_stride) = BF16::round(ptx::add(F32::widen(bits), -BF16::widen(bits >> 16)));

@@ -86,3 +86,17 @@ def test_only_projections_of_one_input_are_fused(module, model_type, is_fused, t
     shapes, config = dict.fromkeys(names, (4, 32)), {"model_type": model_type}
     _, model = load(tmp_path, shapes, config, format="q4_0", fuse=True)
     assert (f"{module}.qkv_proj.weight" in model, names[0] in model) == (is_fused, not is_fused)
+
+
+def test_the_listing_and_the_options_of_a_format(tmp_path):
+    shapes = {"a.weight": (4, 64), "a.bias": (4,)}
+    _, model = load(tmp_path, shapes, {"layers": 1}, format="int5", group_size=16, symmetric=True)
+    assert isinstance(model, cuqmv.Checkpoint)
+    assert model.tensors == {
+        "a.bias": ((4,), "float32", 16, False, None),
+        "a.weight": ((4, 64), "int5", 1024, True, None),
+    }
+    assert model.files == {tmp_path / "model.safetensors", tmp_path / "config.json"}
+    assert model["a.weight"].bits_per_weight == 6
+    with pytest.raises(ValueError, match="without a format"):
+        cuqmv.load(tmp_path, group_size=16)

@@ -11,7 +11,7 @@ import pytest
 
 import cuqmv
 from cuqmv._arrays import FLOAT16, to_numpy
-from cuqmv._formats.format import FORMAT_NAMES
+from cuqmv._formats.format import FORMATS
 from tests.support import BFLOAT16, SCHEMES, gaussian, pack_arguments
 from tests.support.checkpoint_files import gptq, write
 
@@ -21,7 +21,7 @@ VERSION_1_DIGEST = "fa69f1d2c9c87250235ddd566bef58346bf37a8508f5bb891f4e1b27d73d
 
 def everything(folder):
     """A value of each kind that a file can hold."""
-    values = {name: cuqmv.quantize(gaussian((2, 256), scale=0.1), name) for name in FORMAT_NAMES}
+    values = {name: cuqmv.quantize(gaussian((2, 256), scale=0.1), name) for name in FORMATS}
     values |= {name: cuqmv.pack(**pack_arguments(3, 40, 5, 32, name)) for name in SCHEMES}
     values["whole rows"] = cuqmv.pack(**pack_arguments(3, 40, 4, -1, "integer zero"))
     values["experts é"] = cuqmv.quantize(gaussian((2, 3, 32)), "q4_0")
@@ -138,6 +138,14 @@ def test_bad_arguments(tmp_path, name, mapping, error, message):
 def test_a_file_opens_by_its_content(tmp_path, name):
     (tmp_path / name).write_bytes(VERSION_1.read_bytes())
     assert list(cuqmv.load(tmp_path / name, device="cpu")) == list(cuqmv.load(VERSION_1))
+
+
+def test_metadata_of_ones_own(tmp_path):
+    cuqmv.save(tmp_path / "m", {}, metadata={"layers": [1]})
+    for bad, error in ({"a": object()}, TypeError), ([], TypeError), ({1: 1, "1": 2}, ValueError):
+        with pytest.raises(error, match="metadata"):
+            cuqmv.save(tmp_path / "m", {}, metadata=bad)
+    assert cuqmv.load(tmp_path / "m", device="cpu").metadata == {"layers": [1]}
 
 
 def test_a_header_beyond_the_limits_of_other_files(tmp_path):

@@ -7,20 +7,25 @@ import os
 import re
 import struct
 import subprocess
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from cuqmv._runtime import jit as _source
-from cuqmv._runtime.device import TURNSTILES_SHAPE, Facts, Gpu
+from cuqmv._runtime import jit
+from cuqmv._runtime.device import TURNSTILES_SHAPE, Gpu
+from cuqmv._runtime.facts import Facts
+from tests.emulator.twins import assertions
 
 HERE = Path(__file__).parent
 BUILT = HERE.parent.parent / "build" / "emulator"
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-ffp-contract=off"]
 # Misaligned loads are harmless here and fatal on a GPU.
 KERNEL_FLAGS = ["-O0", "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
+# These nearly halve a build. The few library functions that kernels call are loaded already.
+KERNEL_FLAGS += ["-nostdlib", "-pipe", "-fno-exceptions", "-fno-asynchronous-unwind-tables"]
+KERNEL_FLAGS += ["-fvisibility-inlines-hidden"]
 
 ENTRY = """
 extern "C" bool run(const void* bytes, unsigned size, const emulator::Grid& grid) {
@@ -49,11 +54,17 @@ def runtime():
     return library
 
 
+@cache
+def check_twins(text):
+    build(text + assertions(text), ["-O0"])
+
+
+@cache
 def host_source(header):
     """The text that NVRTC gets, with the twin in place of the PTX."""
     namespace = re.compile(r"namespace ptx \{.*\}  // namespace ptx", re.DOTALL)
     twin = namespace.search((HERE / "ptx.cuh").read_text())[0]
-    return '#include "builtins.h"\n' + namespace.sub(lambda _: twin, _source.read(header))
+    return '#include "builtins.h"\n' + namespace.sub(lambda _: twin, jit.read(header))
 
 
 class Emulator(Gpu):
@@ -64,7 +75,7 @@ class Emulator(Gpu):
     def __init__(self, edit=lambda text: text):
         # So few processors that small weights already give each block several strips.
         clusters = 2, 1, 0, 0, 0, 0, 0
-        self.facts = Facts(90, 4, clusters, 227 << 10, overlap=True, wgmma=True)
+        self.facts = Facts(90, 4, clusters, 227 << 10, 3352, pdl=True, wgmma=True)
         # One block too many has entered the first, so that a wait there has to give up.
         self.counts = np.zeros(math.prod(TURNSTILES_SHAPE) + 128, np.uint8)
         self.turnstiles = -(-self.address(self.counts) // 128) * 128
@@ -77,7 +88,7 @@ class Emulator(Gpu):
         array.reshape(-1).view(np.uint8)[:] = 0xFF
         return array
 
-    def lasting(self, shape):
+    def allocate_weight(self, shape):
         return self.empty(shape, np.uint8)
 
     def wrap(self, *description):
@@ -89,24 +100,28 @@ class Emulator(Gpu):
     def on_stream(self, stream):
         return nullcontext()
 
-    def wait_for(self, stream):
-        pass
+    def is_current(self):
+        return True
 
-    def hold(self, arrays):
+    def borrowing(self, stream, homes, arrays):
+        return nullcontext()
+
+    def free_idle_memory(self):
         pass
 
     def bind(self, launch, arguments):
-        return lambda stream: self.launch(launch, arguments.raw)
+        return lambda stream: self.run(launch, bytes(arguments))
 
     def compile(self, kernel):
         if kernel not in self.kernels:
             runtime()
-            text = self.edit(host_source(kernel.header)) + ENTRY % kernel.name
-            self.kernels[kernel] = build(text, KERNEL_FLAGS).run
+            text = self.edit(host_source(kernel.header))
+            check_twins(text)
+            self.kernels[kernel] = build(text + ENTRY % kernel.name, KERNEL_FLAGS).run
             self.kernels[kernel].restype = ctypes.c_bool
         return self.kernels[kernel]
 
-    def launch(self, launch, arguments):
+    def run(self, launch, arguments):
         assert launch.blocks > 0
         assert launch.blocks % launch.cluster == 0
         assert launch.shared_bytes <= self.facts.shared_bytes
@@ -118,11 +133,12 @@ class Emulator(Gpu):
         failure = runtime().take_failure()
         assert not failure, f"{failure.decode()} in {launch}"
 
-    @contextmanager
-    def scratch(self, size):
+    def take_scratch(self, size, stream, allocate):
         memory = self.empty(size + 64, np.uint8)
-        yield self.address(memory)
-        assert (memory[size:] == 0xFF).all(), "write past the end of scratch memory"
+        return memory, self.address(memory)
+
+    def return_scratch(self, scratch, stream):
+        assert (scratch[0][-64:] == 0xFF).all(), "write past the end of scratch memory"
 
     def tensor_map(self, address, stride, shape, box_rows):
         assert address % 16 == stride % 16 == 0

@@ -48,8 +48,7 @@ inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
 template <class Arguments>
 bool launch_kernel(void (*kernel)(Arguments), const void* bytes, unsigned size,
                    const emulator::Grid& grid) {
-  constexpr unsigned kAlignment = alignof(Arguments);
-  if ((size + kAlignment - 1) / kAlignment * kAlignment != sizeof(Arguments)) return false;
+  if (size != sizeof(Arguments)) return false;
   struct Call {
     void (*kernel)(Arguments);
     Arguments arguments;

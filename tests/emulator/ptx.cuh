@@ -81,16 +81,16 @@ inline void load_matrices(TokenFragment& first, TokenFragment& second, Shared ro
 inline u64 describe(Shared rows, int bytes) { return rows + bytes; }
 
 // Each warp's share of a wgmma is a row of mma. It runs as late as it may, at the wait.
-inline void wgmma(emulator::Operand type, SumFragment* d, int octets, WeightFragment a, Shared b) {
-  emulator::start_wgmma(type, a.word, pointer(b), d->value, octets);
+inline void wgmma(emulator::Operand type, SumFragment* d, int n8s, WeightFragment a, Shared b) {
+  emulator::start_wgmma(type, a.word, pointer(b), d->value, n8s);
 }
-template <int kOctets>
-void wgmma_f16(SumFragment (&d)[kOctets], WeightFragment a, Shared b) {
-  wgmma(emulator::kF16, d, kOctets, a, b);
+template <int kN8s>
+void wgmma_f16(SumFragment (&d)[kN8s], WeightFragment a, Shared b) {
+  wgmma(emulator::kF16, d, kN8s, a, b);
 }
-template <int kOctets>
-void wgmma_bf16(SumFragment (&d)[kOctets], WeightFragment a, Shared b) {
-  wgmma(emulator::kBF16, d, kOctets, a, b);
+template <int kN8s>
+void wgmma_bf16(SumFragment (&d)[kN8s], WeightFragment a, Shared b) {
+  wgmma(emulator::kBF16, d, kN8s, a, b);
 }
 inline void wgmma_fence() {}
 using emulator::wgmma_commit;
@@ -119,12 +119,12 @@ inline void wait_for_copies() {}
 inline void copy_async(Shared to, const u8* from, int bytes = 16) {
   emulator::copy_async(pointer(to), from, bytes);
 }
-inline void copy_bulk(Shared to, const u8* from, int bytes, Shared barrier, bool) {
-  emulator::copy_bulk(pointer(to), from, bytes, pointer(barrier));
+inline void tma_load_bulk(Shared to, const u8* from, int bytes, Shared barrier, bool) {
+  emulator::tma_load_bulk(pointer(to), from, bytes, pointer(barrier));
 }
 
-inline void copy_box(Shared to, const TensorMap& map, int k, int row, Shared barrier) {
-  emulator::copy_box(pointer(to), (const emulator::Matrix&)map, k, row, pointer(barrier));
+inline void tma_load_2d(Shared to, const TensorMap& map, int k, int row, Shared barrier) {
+  emulator::tma_load_2d(pointer(to), (const emulator::Matrix&)map, k, row, pointer(barrier));
 }
 inline void prefetch_map(const TensorMap&) {}
 
@@ -144,7 +144,7 @@ inline u32 cycles() {
 }
 inline void pause() {}
 inline void fence_async() {}
-inline void let_next_kernel_start() {}
-inline void wait_for_previous_kernel() {}
+inline void pdl_launch_dependents() {}
+inline void pdl_wait() {}
 
 }  // namespace ptx

@@ -47,7 +47,7 @@ struct Wgmma {
   unsigned a[4];
   const Byte* b;
   float* d;
-  int octets, batch;
+  int n8s, batch;
 };
 
 struct Fiber : Thread {
@@ -314,10 +314,10 @@ void mma(Operand type, const unsigned* a, const unsigned* b, float* c) {
   memcpy(c, w.sums[lane()], 16);
 }
 
-void start_wgmma(Operand type, const unsigned* a, const Byte* b, float* d, int octets) {
-  require_shared(b - (uintptr_t)b % 128, 1024 * octets, 1024);
+void start_wgmma(Operand type, const unsigned* a, const Byte* b, float* d, int n8s) {
+  require_shared(b - (uintptr_t)b % 128, 1024 * n8s, 1024);
   fiber().b_history = fiber().b_history * 31 + (uintptr_t)b;
-  fiber().wgmmas.push_back({type, {a[0], a[1], a[2], a[3]}, b, d, octets, fiber().batches});
+  fiber().wgmmas.push_back({type, {a[0], a[1], a[2], a[3]}, b, d, n8s, fiber().batches});
 }
 
 void wgmma_commit() { ++fiber().batches; }
@@ -326,14 +326,13 @@ void wgmma_wait(int running) {
   auto& waiting = fiber().wgmmas;
   for (; !waiting.empty() && waiting[0].batch < fiber().batches - running; waiting.pop_front()) {
     const Wgmma& next = waiting[0];
-    for (int octet = 0; octet < next.octets; ++octet) {
+    for (int n8 = 0; n8 < next.n8s; ++n8) {
       unsigned b[2];
       for (int i = 0; i < 2; ++i) {
-        const auto at =
-            (uintptr_t)next.b + (8 * octet + lane() / 4) * 128 + 16 * i + lane() % 4 * 4;
+        const auto at = (uintptr_t)next.b + (8 * n8 + lane() / 4) * 128 + 16 * i + lane() % 4 * 4;
         b[i] = *(const unsigned*)(at ^ at / 128 % 8 * 16);
       }
-      mma(next.type, next.a, b, next.d + 4 * octet);
+      mma(next.type, next.a, b, next.d + 4 * n8);
     }
   }
 }
@@ -388,14 +387,14 @@ void arrive_after_copies(void* address) {
   cluster.progressed = true;
 }
 
-void copy_bulk(Byte* to, const Byte* from, int bytes, void* address) {
+void tma_load_bulk(Byte* to, const Byte* from, int bytes, void* address) {
   Barrier& barrier = find_barrier(address);
   barrier.copies.push_back(begin_copy(to, from, bytes, 0));
   barrier.late_bytes += bytes;
   cluster.progressed = true;
 }
 
-void copy_box(Byte* to, const Matrix& matrix, int k, int first_row, void* address) {
+void tma_load_2d(Byte* to, const Matrix& matrix, int k, int first_row, void* address) {
   require_shared(to, 128 * matrix.box_rows, 1024);
   Barrier& barrier = find_barrier(address);
   for (int i = 0; i < 8 * matrix.box_rows; ++i) {

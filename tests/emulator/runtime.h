@@ -26,7 +26,7 @@ void sync_warps(int warps);
 unsigned long long shuffle(unsigned long long value, int lane);
 enum Operand { kF16, kBF16, kTF32 };
 void mma(Operand type, const unsigned* a, const unsigned* b, float* c);
-void start_wgmma(Operand type, const unsigned* a, const unsigned char* b, float* d, int octets);
+void start_wgmma(Operand type, const unsigned* a, const unsigned char* b, float* d, int n8s);
 void wgmma_commit();
 void wgmma_wait(int running);
 void load_matrices(unsigned* words, const unsigned char* row);
@@ -37,12 +37,12 @@ void count_bytes(void* barrier, int bytes);
 bool phase_is_over(void* barrier, unsigned parity);
 void copy_async(unsigned char* to, const unsigned char* from, int bytes);
 void arrive_after_copies(void* barrier);
-void copy_bulk(unsigned char* to, const unsigned char* from, int bytes, void* barrier);
+void tma_load_bulk(unsigned char* to, const unsigned char* from, int bytes, void* barrier);
 struct Matrix {
   const unsigned char* start;
   long long stride, rows, length, box_rows;
 };
-void copy_box(unsigned char* to, const Matrix& matrix, int k, int row, void* barrier);
+void tma_load_2d(unsigned char* to, const Matrix& matrix, int k, int row, void* barrier);
 
 float widen(bool bf16, unsigned bits);
 unsigned round(bool bf16, double value);

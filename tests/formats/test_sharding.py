@@ -5,7 +5,7 @@ import pytest
 
 import cuqmv
 from cuqmv._arrays import FLOAT32, to_numpy
-from cuqmv._formats.format import FORMAT_NAMES
+from cuqmv._formats.format import FORMATS
 from tests.support import SCHEMES, check, gaussian, multiply, pack_arguments, packed, quantized
 from tests.support.checkpoint_files import gptq, write
 
@@ -25,7 +25,7 @@ def check_shards(w, dense, ranks, tokens=2):
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])
-@pytest.mark.parametrize("format", FORMAT_NAMES)
+@pytest.mark.parametrize("format", FORMATS)
 def test_every_format(library, format, ranks):
     check_shards(*quantized(24, 2048, format, library), ranks)
 

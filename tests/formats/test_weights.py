@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
-from cuqmv._formats.format import FORMAT_NAMES, GROUP_SIZES, Fixed, Floats, Integers
+from cuqmv._formats.format import FORMATS, GROUP_SIZES, Fixed, Floats, Integers
 from cuqmv._quantize.quantize import _quantize
 from cuqmv.testing import assert_snr, snr_db
 from tests.support import (
@@ -45,7 +45,7 @@ def upload_all(device, arguments):
     return {n: device.upload(a) if isinstance(a, np.ndarray) else a for n, a in arguments.items()}
 
 
-@pytest.mark.parametrize("format", FORMAT_NAMES)
+@pytest.mark.parametrize("format", FORMATS)
 def test_quantize(library, format):
     dense = gaussian((48, 1024), scale=0.02)
     w = cuqmv.quantize(library.upload(dense), format.upper())
@@ -88,7 +88,7 @@ def test_quantize_any_size_and_range(library, symmetric, group_size, scale):
     assert_snr(cuqmv.dequantize(w), dense.T, 23)
 
 
-@pytest.mark.parametrize("format", FORMAT_NAMES)
+@pytest.mark.parametrize("format", FORMATS)
 def test_quantize_constant_rows(library, format):
     dense = np.repeat(np.float32([[0], [0.5], [-3]]), 256, axis=1)
     w = cuqmv.quantize(library.upload(dense), format)
@@ -101,7 +101,7 @@ def test_a_short_group_ignores_its_padding(library):
     np.testing.assert_allclose(to_numpy(cuqmv.dequantize(w)), dense, atol=0.005)
 
 
-@pytest.mark.parametrize("format", FORMAT_NAMES)
+@pytest.mark.parametrize("format", FORMATS)
 def test_a_weight_survives_the_trip(kernels, format):
     w, dense = quantized(21, 512 if format.endswith("_k") else 352, format, kernels)
     np.testing.assert_array_equal(to_numpy(cuqmv.dequantize(w)), dense)

@@ -1,8 +1,4 @@
-"""PyTorch's gradients, views, streams and graphs, and the modules of cuqmv.torch."""
-
-import copy
-import gc
-import weakref
+"""PyTorch's gradients, views, streams and graphs."""
 
 import numpy as np
 import pytest
@@ -10,14 +6,10 @@ import pytest
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32
 from cuqmv._interop.caller import on_host
-from cuqmv.testing import assert_snr
-from tests.support import BFLOAT16, check, gaussian, quantized
+from tests.support import BFLOAT16, check, gaussian, keep_busy, quantized
 from tests.support.frameworks import to_torch, torch_on
 
 torch = pytest.importorskip("torch")
-nn = torch.nn
-
-from cuqmv.torch import Linear, quantize_  # noqa: E402
 
 
 def check_tensor(y, x, dense):
@@ -117,77 +109,52 @@ def test_a_chain_of_eager_calls_and_torchs_kernels(gpu):
     assert x.equal(start.roll(200, 1) + 100)
 
 
-def small_model(device):
-    torch_on(device).manual_seed(0)
-    shared = nn.Linear(64, 64, bias=False)
-    layers = nn.Linear(32, 64), nn.GELU(), shared, nn.Sequential(shared, nn.Linear(64, 5))
-    return nn.Sequential(*layers).to(device.name)
+def test_cupys_arrays_are_ordered_and_kept_in_a_call_on_torchs_stream(gpu):
+    w = cuqmv.pack(np.full((512, 512), 8), np.ones((512, 4))).to(gpu)  # All zeros: y is the bias.
+    x, cupy = to_torch(gaussian((4, 512), FLOAT16), gpu), gpu.xp
+    out, bias = cupy.zeros((4, 512), FLOAT16), cupy.zeros(512, FLOAT16)
+    cuqmv.linear(x, w, bias=bias), cupy.full(512, 0, FLOAT16), keep_busy(gpu)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        ys = [cuqmv.linear(x, w, bias=cupy.full(512, i, FLOAT16)) for i in (1, 2, 3)]
+        torch.cuda.synchronize()
+        assert [float(y[0, 0]) for y in ys] == [1, 2, 3]
+        for value in 4, 5:  # The second call is replayed.
+            keep_busy(gpu)
+            bias.fill(value)
+            cuqmv.linear(x, w, bias=bias, out=out)
+            assert (out.get() == value).all()
+            torch.cuda._sleep(100_000_000)
+            bias.fill(-value)
+            cuqmv.linear(x, w, bias=bias, out=out)
+            bias.fill(0)
+            assert (out.get() == -value).all()
 
 
-@torch.no_grad()
-def test_quantize_swaps_every_linear_layer(library):
-    model = small_model(library)
-    x, reference = to_torch(gaussian((9, 32)), library), copy.deepcopy(model)
-    assert quantize_(model, "q4_0", skip=["3.1"]) is model
-    assert [type(model[0]), type(model[3][1])] == [Linear, nn.Linear]
-    assert model[2] is model[3][0]
-    for i in 0, 2:
-        reference[i].weight.copy_(torch.from_dlpack(cuqmv.dequantize(model[i].weight)))
-    assert_snr(model(x), reference(x), 80)
+def test_a_call_leaves_cupys_current_stream(gpu):
+    w, x = quantized(16, 64, "int4", gpu)[0], to_torch(gaussian((2, 64)), gpu)
+    stream = gpu.xp.cuda.Stream(non_blocking=True).use()
+    try:
+        for operation in lambda: cuqmv.linear(x, w), lambda: cuqmv.quantize(x, "int4"):
+            operation()
+            assert gpu.xp.cuda.get_current_stream() == stream
+    finally:
+        gpu.xp.cuda.Stream.null.use()
 
 
-def test_a_layer_that_does_not_fit_leaves_the_model_as_it_was():
-    model = nn.Sequential(nn.Linear(256, 40), nn.Linear(40, 8))
-    with pytest.raises(ValueError, match="layer '1': K is 40"):
-        quantize_(model, "q4_k")
-    with pytest.raises(ValueError, match="skip names 'head'"):
-        quantize_(model, "int4", skip=["head"])
-    assert [type(layer) for layer in model] == [nn.Linear] * 2
-
-
-@torch.no_grad()
-def test_torchs_own_encoder():
-    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2).eval()
-    x = torch.tensor(gaussian((2, 5, 32)))
-    expected = model(x)
-    assert_snr(quantize_(model, "int8")(x), expected, 40)
-
-
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 @pytest.mark.filterwarnings("ignore")
-def test_compile(library, mode):
-    model = quantize_(small_model(library), "int4")
-    options = {"backend": "aot_eager"} if library.name == "cpu" else {"mode": mode}
+def test_a_function_inside_a_compiled_one_runs_eagerly(library):
+    w, dense = quantized(16, 64, "int4", library)
     torch.compiler.reset()
-    compiled = torch.compile(model, fullgraph=True, **options)
-    for seed, tokens in enumerate([3, 3, 3, 40]):
-        x = to_torch(gaussian((tokens, 32), seed=seed), library)
-        assert_snr(compiled(x), model(x), 80)
-    with pytest.raises(Exception, match="requires a gradient"):
-        compiled(x.requires_grad_())
-
-
-def test_one_compiled_graph_serves_all_layers_of_a_shape():
-    graphs, x = [], torch.tensor(gaussian((2, 64)))
-    torch.compiler.reset()
-    call = torch.compile(lambda m: m(x), fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    compiled = torch.compile(lambda x: cuqmv.linear(-x, w), backend="aot_eager")
     for seed in range(3):
-        w, dense = quantized(8, 64, "int4", "cpu", seed)
-        check_tensor(call(copy.deepcopy(Linear(w))), x, dense)
-    assert len(graphs) == 1
+        x = to_torch(gaussian((2, 64), FLOAT16, seed), library)
+        check_tensor(compiled(x), -x, dense)
 
 
-def test_modules_move_reload_and_let_go(library):
-    (w, dense), (other, _) = (quantized(8, 64, "int4", "cpu", seed) for seed in (1, 2))
-    bias, x = gaussian(8, BFLOAT16), gaussian((2, 64), FLOAT16)
-    module = Linear(other, np.zeros(8, FLOAT32)).to(library.name).half()
-    module.load_state_dict(Linear(w, bias).state_dict())
-    assert module.weight.device == library.name
-    check(on_host(module(to_torch(x, library)), "y"), x, dense, bias)
-    with pytest.raises(RuntimeError, match="must be a QuantizedWeight of shape"):
-        module.load_state_dict(nn.Linear(64, 8).state_dict())
-
-    watched = weakref.ref(module.weight)
-    del module, w
-    gc.collect()
-    assert watched() is None
+def test_devices_may_be_torchs(library):
+    w = quantized(16, 64, "int4", torch_on(library).device(library.name))[0]
+    assert w.device == library.name
+    with pytest.raises(ValueError, match="meta"):
+        w.to(torch.device("meta"))

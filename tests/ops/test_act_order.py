@@ -45,7 +45,8 @@ def test_products(device, shuffled, k, tokens, dtype):
 def test_every_plan_that_reorders_x_itself(kernels, shuffled, tokens, k):
     w, dense = shuffled(kernels, n=72, k=k, group_size=128)
     x, plans = gaussian((tokens, k), FLOAT16), 0
-    for _ in each_plan(w, x, scatters=True):
+    for plan in each_plan(w, x):
+        assert "XScattered" in plan.launch.kernel.name
         check(multiply(x, w), x, dense)
         plans += 1
     assert plans
@@ -87,9 +88,9 @@ def test_rows_and_moves(device, shuffled):
 @pytest.mark.parametrize(("k", "group_size"), [(4096, 128), (576, 64), (576, 128)])
 def test_a_warp_scatters_into_different_banks(k, group_size):
     groups = np.random.default_rng(0).permutation(k) // group_size
-    places = Order.of_groups(groups, group_size).places
-    np.testing.assert_array_equal(np.sort(places), np.arange(k))
-    np.testing.assert_array_equal(places // group_size, groups)
+    positions = Order.of_groups(groups, group_size).positions
+    np.testing.assert_array_equal(np.sort(positions), np.arange(k))
+    np.testing.assert_array_equal(positions // group_size, groups)
     for start in range(0, k, 256):
-        for together in places[start : start + 256].reshape(-1, 8).T:
+        for together in positions[start : start + 256].reshape(-1, 8).T:
             assert len(set(together // 2 % 32)) == len(together)

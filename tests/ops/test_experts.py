@@ -4,9 +4,14 @@ import numpy as np
 import pytest
 
 import cuqmv
-from cuqmv import _plan
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
-from cuqmv._formats.format import FORMAT_NAMES
+from cuqmv._backends.call import Call
+from cuqmv._formats.format import FORMATS
+from cuqmv._interop.caller import Caller
+from cuqmv._ops.running import run_views
+from cuqmv._runtime.device import CPU
+from cuqmv._runtime.facts import Override
+from cuqmv.testing import assert_snr
 from tests.support import BFLOAT16, DTYPES, check, each_plan, gaussian, quantized
 
 OUT_OF_RANGE = [-1, 37, 2**32, -(2**63)]
@@ -31,11 +36,10 @@ def check_routed(y, x, dense, ids):
 @pytest.fixture(params=["each token alone", "grouped"])
 def grouping(request, monkeypatch):
     """Small experts are otherwise grouped only from a thousand tokens on."""
-    if request.param == "grouped":
-        monkeypatch.setattr(_plan, "_MOST_UNGROUPED", 0)
-    _plan.choose.cache_clear()
-    yield request.param
-    _plan.choose.cache_clear()
+    gpu = request.getfixturevalue("device" if "device" in request.fixturenames else "kernels")
+    if request.param == "grouped" and gpu is not CPU:
+        monkeypatch.setattr(gpu, "facts", gpu.facts._replace(override=Override(gemm=True)))
+    return request.param
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -55,9 +59,30 @@ def test_gather_linear_with_every_plan(kernels, grouping):
     w, dense = make_experts(kernels, 1030, 3)
     ids = np.random.default_rng(0).integers(0, 4, (20 if grouping == "grouped" else 2, 2))
     x = gaussian((len(ids), 1030), BFLOAT16)
-    for plan in each_plan(w[0], x, epilogue="Experts", experts=3, tokens=ids.size):
+    for plan in each_plan(w, x, ids=ids):
         assert ("Gemm" in plan.launch.kernel.name) == (grouping == "grouped")
         check_routed(cuqmv.gather_linear(kernels.upload(x), w, kernels.upload(ids)), x, dense, ids)
+
+
+@pytest.mark.parametrize("store", ["gated", "gated apart", "with addends"])
+def test_routing_and_store_are_independent(device, grouping, store):
+    """No public function makes these calls, but each layer below can."""
+    gate, gate_dense = make_experts(device, count=3)
+    up = cuqmv.quantize(gaussian(gate.shape, seed=5), "int5" if "apart" in store else "int4")
+    ids, x = np.random.default_rng(0).integers(0, 3, (20, 2)), gaussian((20, 264), FLOAT16)
+    bias, residual, y = gaussian(21), gaussian((20, 2, 21)), device.empty((20, 2, 21), FLOAT16)
+    sums, ups = (
+        np.einsum("tk,tjnk->tjn", x.astype(float), d[ids])
+        for d in (gate_dense, cuqmv.dequantize(up))
+    )
+    call = Call((gate._stored,), x, (y,), (bias,), residual, ids)
+    expected = sums + bias + residual
+    if "gated" in store:
+        call = Call((gate._stored, up.to(device)._stored), x, (y,), ids=ids, activation="relu")
+        expected = np.maximum(sums, 0) * ups
+    with Caller(y, "y", device) as caller:
+        run_views(call.with_inputs(lambda array, _: device.upload(array)), caller)
+    assert_snr(y, expected, 60)
 
 
 def test_blocks_beyond_the_last_token_write_nothing(kernels):
@@ -66,12 +91,12 @@ def test_blocks_beyond_the_last_token_write_nothing(kernels):
     ids, x = np.arange(200).reshape(-1, 1) % 37, gaussian((200, 264))
     out = kernels.upload(np.zeros((200, 1, 21), x.dtype))
     spare = 0
-    for plan in each_plan(w[0], x, epilogue="Experts", experts=37, tokens=3):
+    for plan in each_plan(w, x[:3], ids=ids[:3]):
         cuqmv.gather_linear(kernels.upload(x)[:3], w, kernels.upload(ids)[:3], out=out[:3])
         check_routed(out[:3], x[:3], dense, ids[:3])
         assert not to_numpy(out)[3:].any()
         spare += plan.launch.blocks - plan.blocks
-    assert (spare > 0) == _plan.overlaps(kernels.facts)
+    assert (spare > 0) == kernels.facts.uses_pdl
 
 
 def test_many_tokens_are_grouped_and_give_the_same_bits(kernels):
@@ -110,7 +135,7 @@ def test_ids_out_of_range_raise_on_the_cpu(id):
         cuqmv.take(w[0], np.array([id]))
 
 
-@pytest.mark.parametrize("format", FORMAT_NAMES)
+@pytest.mark.parametrize("format", FORMATS)
 def test_take(device, format):
     w, dense = quantized(43, 512 if format.endswith("_k") else 288, format, device)
     ids = np.random.default_rng(0).integers(0, 43, (4, 5, 3), np.int32)

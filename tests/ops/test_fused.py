@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
-from cuqmv._formats.format import FORMAT_NAMES
+from cuqmv._formats.format import FORMATS
 from cuqmv.testing import assert_snr
 from tests.support import (
     BFLOAT16,
@@ -42,7 +42,7 @@ def make_parts(device, sizes_and_formats, k):
 @settings(max_examples=25)
 @given(
     parts=st.lists(
-        st.tuples(st.integers(1, 150), st.sampled_from(FORMAT_NAMES)), min_size=1, max_size=5
+        st.tuples(st.integers(1, 150), st.sampled_from(FORMATS)), min_size=1, max_size=5
     ),
     k=st.sampled_from([256, 1280]),
     tokens=st.sampled_from([1, 3, 8, 13, 20, 70]),
@@ -69,8 +69,8 @@ def test_any_mix_of_parts(device, parts, k, tokens, dtype):
 def test_one_launch_and_no_copy(kernels, monkeypatch, formats, tokens):
     w, denses = make_parts(kernels, [(20 + 30 * i, f) for i, f in enumerate(formats)], 512)
     assert all(a is b for a, b in zip(cuqmv.fuse(*w.parts).parts, w.parts, strict=True))
-    launches, launch = [], kernels.launch
-    monkeypatch.setattr(kernels, "launch", lambda *a: (launches.append(a), launch(*a)))
+    launches, bind = [], kernels.bind
+    monkeypatch.setattr(kernels, "bind", lambda *a: (launches.append(a), bind(*a))[1])
     x = kernels.upload(gaussian((tokens, 512), BFLOAT16))
     ends = np.cumsum([0, *map(len, denses)]).tolist()
     buffer = kernels.empty((tokens, ends[-1]), BFLOAT16)
@@ -106,7 +106,7 @@ def test_glu(device, activation, formats, tokens, dtype):
 def test_glu_with_every_plan(kernels, tokens):
     w, denses = make_parts(kernels, [(75, "int4")] * 2, 1030)
     x = kernels.upload(gaussian((tokens, 1030), FLOAT16))
-    for _ in each_plan(w.parts[0], x, epilogue="Glu", strips=10):
+    for _ in each_plan(w, x, activation="silu"):
         check_glu(kernels, cuqmv.glu(x, w), x, denses)
 
 

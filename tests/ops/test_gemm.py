@@ -5,7 +5,7 @@ import pytest
 
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
-from cuqmv._formats.format import FORMAT_NAMES
+from cuqmv._formats.format import FORMATS
 from cuqmv.testing import assert_snr
 from tests.support import (
     BFLOAT16,
@@ -60,7 +60,7 @@ def test_large_executorch_shapes(gpu, shape):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("format", FORMAT_NAMES)
+@pytest.mark.parametrize("format", FORMATS)
 def test_every_format_keeps_the_promise(device, format, dtype):
     w, dense = quantized(70, 512, format, device)
     x = gaussian((30, 512), dtype)

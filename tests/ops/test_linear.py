@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
-from cuqmv._formats.format import FORMAT_NAMES, GROUP_SIZES
+from cuqmv._formats.format import FORMATS, GROUP_SIZES
 from cuqmv.testing import assert_snr
 from tests.support import (
     BFLOAT16,
@@ -28,7 +28,7 @@ from tests.support import (
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("format", FORMAT_NAMES)
+@pytest.mark.parametrize("format", FORMATS)
 def test_every_format_keeps_the_promise(device, format, dtype):
     w, dense = quantized(1030, 512, format, device)
     for tokens in 1, 11:
@@ -67,7 +67,7 @@ def test_any_packed_weight(device, bits, n, k, tokens, group_size, scheme, dtype
     n=st.integers(1, 200),
     blocks=st.integers(1, 5),
     leading=st.lists(st.integers(1, 3), max_size=3),
-    format=st.sampled_from(FORMAT_NAMES),
+    format=st.sampled_from(FORMATS),
     dtype=st.sampled_from(DTYPES),
     layout=st.sampled_from(LAYOUTS),
 )
@@ -157,6 +157,16 @@ def test_negative_zero_and_subnormal_scales(device, scale, size, dtype, tokens):
     np.testing.assert_array_equal(to_numpy(cuqmv.dequantize(w)), dense)
     x = gaussian((tokens, 128), dtype, scale=size)
     check(multiply(x, w), x, dense)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+@pytest.mark.parametrize("format", ["q4_0", "int4"])
+@pytest.mark.parametrize("tokens", [1, 8, 40])
+def test_subnormal_x(device, dtype, format, tokens):
+    step = 2.0**-24 if dtype == FLOAT16 else 2.0**-133
+    w = cuqmv.quantize(gaussian((130, 512), scale=1e3), format)
+    x = (np.random.default_rng(0).integers(-127, 128, (tokens, 512)) * step).astype(dtype)
+    check(multiply(x, w.to(device)), x, cuqmv.dequantize(w))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -14,8 +14,8 @@ FAULTS = {
     "wrong stride": ("problem.x_stride", "(problem.x_stride - 16)"),
     "group off by one": ("raw.word[i * kSize / 4]", "raw.word[(i * kSize / 4 + 1) % kCount]"),
     "missing code mask": ("pair & kMask * lift(i)", "pair & (kMask * lift(i) | 0x10)"),
-    "missing tail mask": ("greater(left - 8 * lane, 0), 8)", "8, 8)"),
-    "no tail": ("2 * lesser(greater(left - 8 * lane, 0), 8)", "0"),
+    "missing tail mask": ("math::max(left - 8 * lane, 0), 8)", "8, 8)"),
+    "no tail": ("2 * math::min(math::max(left - 8 * lane, 0), 8)", "0"),
     "5% too large": ("1 / Tile::kUnit)", "1.05f / Tile::kUnit)"),
 }
 

@@ -1,29 +1,33 @@
 """The planner, and every plan that it could choose, forced on ragged shapes."""
 
 import itertools
+import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cuqmv
-from cuqmv import _plan
 from cuqmv._arrays import FLOAT16, FLOAT32
-from cuqmv._formats.format import GGML_FORMATS
+from cuqmv._backends.gpu import program
+from cuqmv._formats.format import GGML_FORMATS, Floats, Format
+from cuqmv._plan import choice
+from cuqmv._plan.work import Store, Work, XSource
 from tests.support import (
     BFLOAT16,
     CARDS,
     CLUSTERS,
     DTYPES,
-    all_formats,
     check,
     each_plan,
     gaussian,
     multiply,
+    pack_arguments,
+    packed,
     quantized,
+    steps_of,
 )
-
-FORMATS = all_formats()
+from tests.support.formats import legal_formats
 
 
 @pytest.mark.parametrize(
@@ -77,21 +81,21 @@ def test_the_largest_clusters(kernels, monkeypatch):
     w, dense = quantized(150, 2100, "int4", kernels)
     x = gaussian((17, 2100), BFLOAT16)
     sizes = set()
-    for plan in each_plan(w, x, lambda plan: plan.splits > 3 and plan.consumers < 16):
+    for plan in each_plan(w, x, lambda plan: plan.block_splits > 3 and plan.consumers < 16):
         check(multiply(x, w), x, dense)
-        sizes.add(plan.splits)
+        sizes.add(plan.block_splits)
     assert sizes == ({4, 5, 6, 7, 8} if kernels.facts.capability >= 90 else set())
 
 
 @pytest.mark.parametrize("wgmma", [True, False])
-def test_a_last_wave_cut_into_parts(kernels, monkeypatch, wgmma):
+def test_a_last_wave_cut_into_slices(kernels, monkeypatch, wgmma):
     monkeypatch.setattr(kernels, "facts", kernels.facts._replace(processors=4, wgmma=wgmma))
     w, dense = quantized(1050, 300, "int4", kernels)
     x = gaussian((18, 300), BFLOAT16)
     is_even = set()
-    for plan in each_plan(w, x, lambda plan: plan._places.parts > 1):
+    for plan in each_plan(w, x, lambda plan: plan.output_tiles.slices > 1):
         check(multiply(x, w), x, dense)
-        is_even.add(plan.block_strips % plan._places.part_strips == 0)
+        is_even.add(plan.block_strips % plan.output_tiles.slice_strips == 0)
     has_three_warpgroups = wgmma and kernels.facts.capability == 90
     assert is_even == ({True, False} if has_three_warpgroups else {True})
 
@@ -102,44 +106,93 @@ def test_more_token_tiles_than_a_band(kernels):
     check(multiply(x, w), x, dense)
 
 
-@settings(max_examples=500)
+def assert_fits(chosen, facts):
+    launch = chosen.launch
+    assert launch.shared_bytes <= facts.shared_bytes
+    assert launch.kernel in choice.kernels([plan.work for plan in chosen.plans], facts)
+    assert facts.capability >= 90 or (launch.cluster, launch.pdl) == (1, False)
+    assert 0 < launch.blocks < 2**31
+
+
+# With a slice of an H100, one that refuses clusters, and one without PDL.
+H100 = CARDS[90]
+FACTS = [*CARDS.values(), H100._replace(processors=16, clusters=(8, 4, 4, 2, 2, 2, 2))]
+FACTS += [H100._replace(clusters=(0,) * 7), H100._replace(pdl=False)]
+
+
+@settings(max_examples=1000)
 @given(
-    format=st.sampled_from(FORMATS),
-    other=st.sampled_from(FORMATS),
+    format=legal_formats(),
+    other=legal_formats(),
     dtype=st.sampled_from(DTYPES),
     tokens=st.integers(1, 20) | st.integers(1, 70000),
     strips=st.integers(1, 600) | st.integers(1, 20000),
     k=st.integers(1, 70000),
-    facts=st.sampled_from(list(CARDS.values())),
+    facts=st.sampled_from(FACTS),
 )
 def test_there_is_always_a_plan_that_fits_the_card(format, other, dtype, tokens, strips, k, facts):
-    work = _plan.Work(format, dtype, tokens, strips, k)
-    launch = _plan.choose(work, facts).launch
-    assert launch.shared_bytes <= facts.shared_bytes
-    assert launch.kernel in _plan.kernels([work], facts)
-    assert facts.capability >= 90 or (launch.cluster, launch.overlap) == (1, False)
+    work = Work(format, dtype, tokens, strips, k)
+    for each in (
+        work,
+        work._replace(store=Store.GATED, strips=2 * strips),
+        work._replace(store=Store.BARE, experts=64),
+        work._replace(x_source=choice.act_order_source([work], facts)),
+    ):
+        assert_fits(choice.choose((each,), facts), facts)
+    # Segments that cannot share a launch get one each.
+    if together := choice.choose((work, work._replace(format=other, strips=k // 64 + 1)), facts):
+        assert_fits(together, facts)
 
-    others = [
-        work._replace(epilogue="Glu", strips=2 * strips),
-        work._replace(epilogue="Experts", experts=64),
-    ]
-    launches = [_plan.choose(each, facts).launch for each in others]
-    launches.append(
-        _plan.choose_together((work, work._replace(format=other, strips=k // 64 + 1)), facts).launch
-    )
-    assert all(launch.shared_bytes <= facts.shared_bytes for launch in launches)
+
+@pytest.mark.parametrize("facts", FACTS, ids=lambda facts: f"sm_{facts.capability}")
+def test_the_largest_tiles_have_a_plan_at_every_m(facts):
+    floats = Floats(FLOAT32)
+    format = Format("int8", 8, 16, floats, floats, floats)
+    for tokens, strips, k in itertools.product(range(1, 34), (1, 64, 5000), (256, 8192)):
+        work = Work(format, FLOAT16, tokens, 2 * strips, k, XSource.REORDERED, store=Store.GATED)
+        for each in work, Work(format, FLOAT16, tokens, strips, k):
+            assert_fits(choice.choose((each,), facts), facts)
+
+
+@pytest.mark.parametrize("tokens", [9, 16])
+def test_the_largest_tiles_run(kernels, tokens):
+    large, dense = packed(kernels, **pack_arguments(40, 8192, 8, 16, "catch-all"))
+    small, small_dense = quantized(20, 8192, "q4_0", kernels)
+    x = gaussian((tokens, 8192), FLOAT16)
+    check(multiply(x, large), x, dense)
+    for y, d in zip(
+        cuqmv.linear(kernels.upload(x), cuqmv.fuse(large, small)), (dense, small_dense), strict=True
+    ):
+        check(y, x, d)
 
 
 def test_a_format_and_dtype_need_at_most_16_kernels():
     staging = 2
     for format, dtype, facts in itertools.product(GGML_FORMATS.values(), DTYPES, CARDS.values()):
-        assert len(_plan.kernels([_plan.Work(format, dtype, 4096, 0, 0)], facts)) + staging <= 16
+        assert len(choice.kernels([Work(format, dtype, 4096, 0, 0)], facts)) + staging <= 16
+
+
+def test_the_choice_follows_the_memorys_speed():
+    works = [Work(GGML_FORMATS["q4_k"], FLOAT16, m, n, 4096) for m in (1, 12) for n in (256, 1792)]
+    fast, slow = (CARDS[89]._replace(peak_bytes_per_ns=peak) for peak in (3352, 1008))
+    costs = [[choice.choose((work,), facts).cost for work in works] for facts in (fast, slow)]
+    assert all(b > a for a, b in zip(*costs, strict=True))
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
-def test_scratch_is_only_for_awkward_arrays(kernels, monkeypatch, dtype):
-    sizes, scratch = [], kernels.scratch
-    monkeypatch.setattr(kernels, "scratch", lambda size: (sizes.append(size), scratch(size))[1])
-    x = kernels.upload(gaussian((40, 2048), dtype))
-    cuqmv.linear(x, quantized(32, 2048, "q4_k", kernels)[0])
-    assert sizes == ([x.nbytes] if dtype == FLOAT32 else [])
+def test_scratch_is_only_for_awkward_arrays(kernels, dtype):
+    x = gaussian((40, 2048), dtype)
+    steps = steps_of(quantized(32, 2048, "q4_k", kernels)[0], x)
+    assert steps.scratch_bytes == (x.nbytes if dtype == FLOAT32 else 0)
+
+
+def test_plans_are_printed_once_on_request(kernels, monkeypatch, capsys):
+    monkeypatch.setattr(program, "_printed", set())
+    x = kernels.upload(gaussian((3, 256), FLOAT16))
+    cuqmv.linear(x, quantized(32, 256, "q4_k", kernels)[0])
+    assert not capsys.readouterr().err
+    monkeypatch.setenv("CUQMV_PRINT_PLANS", "1")
+    for _ in range(2):
+        cuqmv.linear(x, quantized(32, 256, "q4_k", kernels)[0])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert re.match(r"cuqmv: q4_k, float16 x, M = 3, .*MatvecPlan\(.*consumers=\d+", line)

@@ -14,11 +14,10 @@ import pytest
 
 import cuqmv
 from cuqmv._cli import main
+from tests.conftest import ROOT
 from tests.support import gaussian
 from tests.support.checkpoint_files import write
 from tests.support.gguf_files import F32, Q3_K, gguf, q8_0
-
-ROOT = Path(__file__).parents[2]
 
 
 def python(folder, path, *arguments):
@@ -72,6 +71,9 @@ def test_the_wheel_is_complete(tmp_path):
         "print(jit.FOLDER, len(jit.read('matvec/matvec.cuh')))"
     )
     folder, size = python(tmp_path, site, "-c", program).rsplit(maxsplit=1)
+    for pattern in "cuqmv/**/*.py", "kernels_cu/**/*.cuh":
+        root = site if pattern.startswith("cuqmv") else site / "cuqmv"
+        assert all((root / path.relative_to(ROOT)).exists() for path in ROOT.glob(pattern))
     assert (Path(folder), int(size) > 10_000) == (site / "cuqmv" / "kernels_cu", True)
 
 

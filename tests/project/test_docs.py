@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.conftest import ROOT
 from tests.support import gaussian
 from tests.support.frameworks import to_jax, torch_on
 from tests.support.gguf_files import gguf, q8_0
 
-ROOT = Path(__file__).parents[2]
 EXAMPLES = {
     f"{page.name} {number}": code
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,8 +16,8 @@ import cuqmv
 from cuqmv._arrays import FLOAT32, to_numpy
 from cuqmv.testing import snr_db
 from examples.llama import Llama
+from tests.conftest import ROOT
 
-ROOT = Path(__file__).parents[2]
 LAYERS, VOCABULARY = 4, 8192
 IDS = [504, 1573, 1420, 1866, 3541, 216, 33, 33, 34, 897, 3163, 28, 284, 3432, 260, 3947, 281, 650]
 IDS += [1539, 30, 378, 1867, 1194, 384, 2094, 260, 3426, 284]

@@ -1,20 +1,23 @@
-"""What only a real GPU can show: streams, graphs, overlap and large sizes."""
+"""What only a real GPU can show: streams, graphs, PDL and large sizes."""
 
 import copy
-import gc
+import os
+import subprocess
+import sys
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32
-from cuqmv._runtime import jit as _source
+from cuqmv._runtime import jit
+from tests.conftest import GPUS, ROOT
 from tests.support import (
     BFLOAT16,
+    DTYPES,
     check,
     gaussian,
     keep_busy,
@@ -24,8 +27,7 @@ from tests.support import (
     quantized,
     strided,
 )
-
-EACH_ALLOCATOR = 48, 512  # Rows of q4_k with K = 1024: see cuqmv/_runtime/allocator.py.
+from tests.support.streams import EACH_ALLOCATOR, new_stream, strictly_captured
 
 SLOW_COPY = """
 extern "C" __global__ void slow_copy(short* to, const short* from, int count) {
@@ -41,32 +43,9 @@ def same_bits(a, b):
 
 def forget_kernels(gpu, monkeypatch):
     """Every kernel is compiled afresh, since no cache knows its text."""
-    read, comment = _source.read, f"// {uuid.uuid4()}"
-    monkeypatch.setattr(_source, "read", lambda header: read(header) + comment)
+    read, comment = jit.read, f"// {uuid.uuid4()}"
+    monkeypatch.setattr(jit, "read", lambda header: read(header) + comment)
     monkeypatch.setattr(gpu, "_kernels", {})
-    monkeypatch.setattr(gpu, "_thread", type(gpu._thread)())
-
-
-def new_stream(gpu):
-    gpu.synchronize()
-    return gpu.xp.cuda.Stream(non_blocking=True)
-
-
-@contextmanager
-def strictly_captured(gpu):
-    """The block's work goes into a graph, which then runs.
-
-    This thread is refused all that the global mode would refuse it. JAX's threads are left alone.
-    """
-    gc.collect()  # Another library's garbage can spoil a capture as it is freed.
-    with new_stream(gpu) as stream:
-        stream.begin_capture(gpu.xp.cuda.runtime.streamCaptureModeThreadLocal)
-        try:
-            yield
-        finally:
-            graph = stream.end_capture()  # One that is left open would fail all later tests.
-        graph.launch(stream)
-        stream.synchronize()
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
@@ -93,12 +72,19 @@ def test_a_call_queues_behind_slow_work_and_does_not_wait(gpu, layout):
         check(y, values, dense)
 
 
-def test_one_weight_on_two_streams(gpu):
-    w, _ = quantized(512, 1024, "q4_k", gpu)
-    inputs = [gpu.upload(gaussian((3, 1024), t, seed)) for seed, t in enumerate((FLOAT16, FLOAT32))]
-    results = [gpu.empty((1000, 3, 512), x.dtype) for x in inputs]
+@pytest.mark.parametrize(("tokens", "calls"), [(3, 1000), (40, 300), (300, 100)])
+def test_one_weight_on_several_streams(gpu, tokens, calls):
+    """The streams are held back until all their work is queued, so that it really runs at once."""
+    w, dense = quantized(512, 1024, "q4_k", gpu)
+    inputs = [gpu.upload(gaussian((tokens, 1024), t, seed)) for seed, t in enumerate(DTYPES)]
+    results = [gpu.empty((calls, tokens, 512), x.dtype) for x in inputs]
+    for x in inputs:
+        check(cuqmv.linear(x, w), x, dense)
     streams = [new_stream(gpu) for _ in inputs]
-    for i in range(1000):
+    for stream in streams:
+        with stream:
+            keep_busy(gpu)
+    for i in range(calls):
         for x, y, stream in zip(inputs, results, streams, strict=True):
             with stream:
                 cuqmv.linear(x, w, out=y[i])
@@ -142,11 +128,11 @@ def test_a_graph_survives_other_work_and_sees_new_x(gpu, dtype, tokens):
         assert all((array.get() == 7).all() for array in bystanders)
 
 
-@pytest.mark.parametrize("overlap", [True, False])
+@pytest.mark.parametrize("pdl", [True, False])
 @pytest.mark.parametrize(("tokens", "dtype"), [(1, FLOAT16), (5, FLOAT32), (40, FLOAT16)], ids=str)
-def test_a_chain_of_dependent_calls(gpu, monkeypatch, overlap, tokens, dtype):
-    """Each call rotates x by one place, so a call that reads or writes early leaves a trace."""
-    monkeypatch.setattr(gpu, "facts", gpu.facts._replace(overlap=overlap))
+def test_a_chain_of_dependent_calls(gpu, monkeypatch, pdl, tokens, dtype):
+    """Each call rotates x by one column, so a call that reads or writes early leaves a trace."""
+    monkeypatch.setattr(gpu, "facts", gpu.facts._replace(pdl=pdl))
     codes = 8 + np.roll(np.eye(1024, dtype=np.uint8), 1, axis=0)
     w = cuqmv.pack(codes, np.ones((1024, 8))).to(gpu)
     values = np.random.default_rng(0).integers(-100, 100, (tokens, 1024)).astype(dtype)
@@ -200,43 +186,25 @@ def test_a_call_on_another_stream_leaves_a_capture_alone(gpu, dtype, tokens):
     check(eager, x, dense)
 
 
-@pytest.mark.parametrize("n", EACH_ALLOCATOR)
-def test_a_weight_may_go_while_its_work_waits(gpu, n):
-    w, dense = quantized(n, 1024, "q4_k", gpu)
-    x, size = gpu.upload(gaussian((2, 1024), FLOAT16)), w.nbytes
-    gpu.xp.full(1, 0xFF, np.uint8), cuqmv.linear(x, w)
-    with new_stream(gpu) as stream:
-        keep_busy(gpu)
-        y = cuqmv.linear(x, w)
-    del w
-    assert stream.done
-    _dirt = [gpu.xp.full(size, 0xFF, np.uint8) for _ in range(4)]
-    quantized(n, 1024, "q4_k", gpu, seed=2)
-    check(y, x, dense)
+SECOND_PROCESS = """
+import sys, cupy, numpy, cuqmv
+if sys.argv[1] == "cached":
+    cupy.cuda.nvrtc.compileProgram = None
+w = cuqmv.pack(numpy.full((32, 256), 9), numpy.ones((32, 2))).to("cuda")
+for tokens in 2, 40:
+    print(cuqmv.linear(cupy.asarray(numpy.ones((tokens, 256), "f2")), w).get().mean())
+"""
 
 
-@pytest.mark.parametrize("size", [30_000, 750_000, 1_100_000, 2_359_296, 9_437_184, 33_030_144])
-def test_weights_fill_their_pages(gpu, size):
-    """Pages are counted by address, since other processes change how much memory is free."""
-    page, kept = 2 << 20, [gpu.lasting((1, size)) for _ in range((500 << 20) // max(size, 1 << 18))]
-    starts = map(gpu.address, kept)
-    pages = {i for start in starts for i in range(start // page, (start + size - 1) // page + 1)}
-    assert (len(pages) - 4) * page <= 1.03 * size * len(kept)
+@pytest.mark.parametrize("gpu", GPUS[:1], indirect=True)
+def test_a_second_process_compiles_nothing(gpu, tmp_path):
+    def run(how, cache):
+        environment = os.environ | {"CUPY_CACHE_DIR": str(tmp_path / cache)}
+        command = [sys.executable, "-c", SECOND_PROCESS, how]
+        return subprocess.run(command, env=environment, cwd=ROOT, text=True, capture_output=True)
 
-
-def test_running_out_of_memory_leaves_the_process_usable(gpu):
-    w, dense = quantized(1 << 16, 32, "int4", gpu)
-    x = gpu.upload(gaussian((1, 32), FLOAT16))
-    wide, _ = quantized(1, 1 << 16, "int4", gpu)
-    repeated = gpu.xp.broadcast_to(x[0, :1], (1 << 24, 1 << 16))
-    for too_large in (
-        lambda: cuqmv.linear(repeated[:, :32], w),  # Its result
-        lambda: cuqmv.linear(repeated, wide),  # Its scratch memory
-        lambda: gpu.lasting((1 << 20, 1 << 21)),
-    ):
-        with pytest.raises(MemoryError):
-            too_large()
-        check(cuqmv.linear(x, w), x, dense)
+    assert run("first", "a").stdout == run("cached", "a").stdout == "256.0\n256.0\n"
+    assert "not callable" in run("cached", "empty").stderr
 
 
 def test_x_on_another_gpu(gpu, monkeypatch):

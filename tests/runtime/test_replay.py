@@ -8,7 +8,8 @@ import pytest
 
 import cuqmv
 from cuqmv._arrays import FLOAT16, to_numpy
-from cuqmv._ops import products as _ops
+from cuqmv._ops import running
+from cuqmv._runtime.facts import Override
 from tests.support import check, gaussian, quantized
 from tests.support.frameworks import to_torch
 
@@ -17,13 +18,25 @@ from tests.support.frameworks import to_torch
 def test_replays_take_every_new_address(kernels, monkeypatch, tokens):
     weights = [quantized(40, 256, f, kernels, i)[0] for i, f in enumerate(["q4_k", "q6_k", "q4_k"])]
     mixed, pair = cuqmv.fuse(*weights), cuqmv.fuse(weights[0], weights[2])
+    unlike, experts = (
+        cuqmv.fuse(*weights[:2]),
+        cuqmv.quantize(gaussian((5, 9, 256)), "q4_k").to(kernels),
+    )
+    monkeypatch.setattr(kernels, "facts", kernels.facts._replace(override=Override(gemm=True)))
 
     def run(seed):
         shapes = [(tokens, 256), (tokens, 40), (tokens, 40), 40, 40]
         x, residual, out, a, b = (
             kernels.upload(gaussian(shape, FLOAT16, seed + i)) for i, shape in enumerate(shapes)
         )
+        wide = kernels.upload(gaussian((tokens, 256), seed=seed))
+        ids = kernels.upload(np.random.default_rng(seed).integers(0, 5, (tokens, 2)))
         return [
+            cuqmv.linear(wide, weights[0]),
+            cuqmv.glu(x, unlike),
+            cuqmv.gather_linear(x, experts, ids),
+            cuqmv.take(weights[0], ids),
+            cuqmv.take(weights[0], ids, dtype=FLOAT16),
             *cuqmv.linear(x, mixed, bias=(None, a, b), out=(None, None, out)),
             cuqmv.glu(x, pair, bias=(a, b)),
             cuqmv.glu(x, pair, bias=(a, b), activation="relu"),
@@ -31,7 +44,7 @@ def test_replays_take_every_new_address(kernels, monkeypatch, tokens):
         ]
 
     expected, _alive = run(1), run(10)
-    monkeypatch.setattr(_ops, "_project", None)
+    monkeypatch.setattr(running, "Caller", None)
     for actual, wanted in zip(run(1), expected, strict=True):
         np.testing.assert_array_equal(to_numpy(actual), to_numpy(wanted))
 

@@ -2,16 +2,19 @@
 
 import itertools
 from typing import NamedTuple
-from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
 import cuqmv
-from cuqmv import _plan
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
+from cuqmv._backends.call import Call
+from cuqmv._backends.gpu.layouts import Placement, describe
+from cuqmv._backends.gpu.prepare import prepare
 from cuqmv._formats.format import GGML_FORMATS, GROUP_SIZES, Format, Integers, Stepped
-from cuqmv._runtime.device import CPU, Facts
+from cuqmv._plan.choice import choices
+from cuqmv._runtime.device import CPU
+from cuqmv._runtime.facts import Facts
 from cuqmv.testing import assert_snr
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -21,12 +24,12 @@ WIDTHS = [4, 5, 6, 8]
 
 CLUSTERS = 66, 39, 30, 22, 17, 15, 15  # Of one H100.
 CARDS = {
-    80: Facts(80, 108, (), 163 << 10, overlap=True, wgmma=False),
-    86: Facts(86, 84, (), 99 << 10, overlap=True, wgmma=False),
-    89: Facts(89, 128, (), 99 << 10, overlap=True, wgmma=False),
-    90: Facts(90, 132, CLUSTERS, 227 << 10, overlap=True, wgmma=True),
-    100: Facts(100, 148, CLUSTERS, 227 << 10, overlap=True, wgmma=False),
-    120: Facts(120, 170, CLUSTERS, 99 << 10, overlap=True, wgmma=False),
+    80: Facts(80, 108, (), 163 << 10, 1555, pdl=True, wgmma=False),
+    86: Facts(86, 84, (), 99 << 10, 936, pdl=True, wgmma=False),
+    89: Facts(89, 128, (), 99 << 10, 1008, pdl=True, wgmma=False),
+    90: Facts(90, 132, CLUSTERS, 227 << 10, 3352.32, pdl=True, wgmma=True),
+    100: Facts(100, 148, CLUSTERS, 227 << 10, 7672, pdl=True, wgmma=False),
+    120: Facts(120, 170, CLUSTERS, 99 << 10, 1792, pdl=True, wgmma=False),
 }
 
 
@@ -113,19 +116,35 @@ def multiply(x, w):
     return to_numpy(out)
 
 
-def each_plan(w, x, wanted=None, **changes):
+def steps_of(w, x, ids=None, activation=None):
+    """Of the call on contiguous arrays like these, with the facts that the GPU has now."""
+    parts = getattr(w, "parts", [w])
+    leading = x.shape[:-1] if ids is None else ids.shape
+    results = [
+        np.empty((*leading, p.shape[-2]), x.dtype) for p in parts[: 1 if activation else None]
+    ]
+    stored = tuple(part._stored for part in parts)
+    call = describe(Call(stored, x, tuple(results), ids=ids, activation=activation))
+    return prepare(call, Placement(), stored[0].gpu.facts)
+
+
+def each_plan(w, x, wanted=lambda plan: True, **call):
     """Forces one plan after another on the body of a loop."""
-    stored = w._stored
-    work = _plan.Work(stored.format, x.dtype, len(x), len(stored.tiles), w.shape[1])
-    work = work._replace(**changes)
-    for plan in filter(wanted, _plan.plans(work, stored.gpu.facts)):
-        # Launches that were kept for other facts are not replayed.
-        with (
-            mock.patch.object(stored.gpu, "facts", stored.gpu.facts._replace()),
-            mock.patch.object(_plan, "choose", return_value=plan) as choose,
-        ):
-            yield plan
-        choose.assert_called_with(work, stored.gpu.facts)
+    gpu = getattr(w, "parts", [w])[0]._device
+    facts = gpu.facts
+
+    def chosen():
+        return next(step.plans for step in steps_of(w, x, **call).steps if step.plans)
+
+    ranked = choices([plan.work for plan in chosen()], facts)
+    try:
+        for rank, choice in enumerate(ranked):
+            gpu.facts = facts._replace(override=facts.override._replace(rank=rank))
+            if wanted(choice.plans[0]):
+                assert repr(chosen()) == repr(choice.plans)
+                yield chosen()[0]
+    finally:
+        gpu.facts = facts
 
 
 def check(y, x, dense, bias=0.0, alike=1):

@@ -6,52 +6,82 @@ from concurrent.futures import ProcessPoolExecutor
 
 from rich.progress import track
 
-from cuqmv import _plan
-from cuqmv._arrays import FLOAT16
-from cuqmv._backends.gpu import launching as _launching
-from cuqmv._backends.gpu import product as _product
-from cuqmv._backends.gpu import staging as _rows
-from cuqmv._backends.gpu import tiled as _tiled
+from cuqmv._arrays import FLOAT16, number
+from cuqmv._backends.gpu import tiled
 from cuqmv._formats.format import GGML_FORMATS, Fixed, Floats, Format
-from cuqmv._quantize import search as _search
-from tests.support import CARDS, DTYPES, all_formats
+from cuqmv._plan import choice, gemm, matvec
+from cuqmv._plan.work import Store, Work, XSource
+from cuqmv._quantize.search import MOMENTS
+from cuqmv._runtime.device import SPIN
+from cuqmv._runtime.jit import Kernel
+from tests.support import BFLOAT16, CARDS, DTYPES, all_formats
 from tests.support.nvrtc import compile_kernel
 
-EPILOGUES = {"Linear": {}, "Glu": {}, "Experts": {"experts": 8}}
+USES = {
+    "linear": {},
+    "glu": {"store": Store.GATED},
+    "experts": {"store": Store.BARE, "experts": 8},
+    "act-order": {"x_source": XSource.SCATTERED},
+}
 
 
-def product_kernels(format, dtype, card, epilogue="Linear", beside=()):
+def product_kernels(format, dtype, card, use="linear", beside=()):
     """`beside` names the formats of further segments."""
-    work = _plan.Work(format, dtype, 1 << 30, 0, 0, epilogue, **EPILOGUES[epilogue])
-    return _plan.kernels([work, *(work._replace(format=other) for other in beside)], CARDS[card])
+    work = Work(format, dtype, 1 << 30, 0, 0, **USES[use])
+    if use == "act-order" and work.terms > 1:
+        work = work._replace(x_source=XSource.REORDERED)
+    return choice.kernels([work, *(work._replace(format=other) for other in beside)], CARDS[card])
+
+
+def dequantize_kernel(format, dtype):
+    return Kernel("utility/dequantize.cuh", f"dequantize<{format.cuda}, {number(dtype)}>")
+
+
+def nearest_to_spilling():
+    """Where the limits in cuqmv/_plan/registers.py are tested."""
+    q6_k, q5_1 = GGML_FORMATS["q6_k"], GGML_FORMATS["q5_1"]
+    float_zero = Format("int4", 4, 64, Floats(FLOAT16), Floats(FLOAT16))
+    small_groups = Format("int4", 4, 16, Floats(FLOAT16), Fixed(8))
+
+    def of_gemm(format, dtype, tiling, card, store=Store.LINEAR):
+        return gemm.kernel(
+            [Work(format, dtype, 4096, 0, 0, store=store)], tiling, CARDS[card]
+        ), card
+
+    for dtype in BFLOAT16, FLOAT16:
+        yield matvec.kernel([Work(float_zero, dtype, 16, 0, 0, store=Store.GATED)], CARDS[90]), 90
+    for format in q6_k, small_groups:
+        yield of_gemm(format, BFLOAT16, gemm.Tiling(128), 90)
+    for rows in 64, 96:
+        yield of_gemm(q6_k, FLOAT16, gemm.Tiling(rows), 90, Store.GATED)
+    for card, dtype in itertools.product((86, 89), (BFLOAT16, FLOAT16)):
+        yield of_gemm(q5_1, dtype, gemm.Tiling(96), card)
+    for tokens in 1, 4, 8, 16:
+        work = Work(GGML_FORMATS["q4_1"], FLOAT16, tokens, 0, 0, XSource.SCATTERED)
+        yield matvec.kernel([work], CARDS[90]), 90
 
 
 def covering_set():
     """Every kernel template, card, dtype and token count, over formats of every kind."""
     every = all_formats()
     formats, chosen = itertools.cycle(every[:10] + every[10::5]), []
-    mixed = "Linear", [GGML_FORMATS["q6_k"]]
-    uses = itertools.cycle([["Linear"], ["Glu"], ["Linear"], ["Experts"], mixed])
+    mixed = "linear", [GGML_FORMATS["q6_k"]]
+    uses = itertools.cycle([["linear"], ["glu"], ["linear"], ["experts"], mixed])
     for turn, (card, dtype) in enumerate(itertools.product(CARDS, DTYPES)):
         for index in range(len(product_kernels(every[0], dtype, card))):
             if card == 90 or (index + turn) % 2:
                 kernels = product_kernels(next(formats), dtype, card, *next(uses))
                 chosen.append((kernels[index % len(kernels)], card))
-    # Those that come nearest to spilling, where the planner's limits on registers are tested.
-    float_zero = Format("int4", 4, 64, Floats(FLOAT16), Floats(FLOAT16))
-    chosen += [(product_kernels(float_zero, dtype, 90, "Glu")[5], 90) for dtype in DTYPES[:2]]
-    chosen.append((product_kernels(GGML_FORMATS["q6_k"], DTYPES[0], 90)[9], 90))
-    small_groups = Format("int4", 4, 16, Floats(FLOAT16), Fixed(8))
-    chosen.append((product_kernels(small_groups, DTYPES[0], 90)[9], 90))
-    chosen += [(k, 90) for k in product_kernels(GGML_FORMATS["q6_k"], FLOAT16, 90, "Glu")[7:9]]
-    for card, dtype in itertools.product((86, 89), DTYPES[:2]):
-        chosen.append((product_kernels(GGML_FORMATS["q5_1"], dtype, card)[-1], card))
-    others = [_tiled.TILE, _tiled.UNTILE, _product.GROUP_BY_EXPERT, _search.MOMENTS]
-    others.append(_launching.reorder_kernel(CARDS[80]))
+    others = [tiled.TILE, tiled.UNTILE, MOMENTS, SPIN]
+    others += [Kernel("utility/staging.cuh", n) for n in ("copy<u16>", "copy<u32>", "split<F32>")]
+    others += [
+        Kernel(f"utility/{n.partition('<')[0]}.cuh", n)
+        for n in ("group_by_expert", "reorder<Ampere>")
+    ]
     for dtype in DTYPES:
-        others += [*_rows.staging_kernels(dtype), _product.gate_kernel(dtype)]
-        others.append(_tiled.dequantize_kernel(next(formats), dtype))
-    return chosen + list(zip(others, itertools.cycle(CARDS)))
+        others.append(Kernel("utility/gate.cuh", f"gate<{number(dtype)}>"))
+        others.append(dequantize_kernel(next(formats), dtype))
+    return [*chosen, *nearest_to_spilling(), *zip(others, itertools.cycle(CARDS))]
 
 
 def local_bytes(job):
@@ -63,8 +93,8 @@ def main():
     cards = [int(argument) for argument in sys.argv[1:]] or CARDS
     jobs = {}
     for card, format, dtype in itertools.product(cards, all_formats(), DTYPES):
-        kernels = [k for name in EPILOGUES for k in product_kernels(format, dtype, card, name)]
-        kernels.append(_tiled.dequantize_kernel(format, dtype))
+        kernels = [k for name in USES for k in product_kernels(format, dtype, card, name)]
+        kernels.append(dequantize_kernel(format, dtype))
         jobs |= {(kernel, card): None for kernel in kernels}
     spilled = 0
     with ProcessPoolExecutor() as pool:

@@ -1,69 +1,198 @@
-"""The structs of kernels_cu/product/problem.cuh and product/routes.cuh, as bytes."""
+"""The twins of the structs that kernels take. Their members are explained on the C++ side."""
 
-import struct
+import ctypes
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import cache
+from typing import Annotated, Any
 
-from cuqmv._arrays import DType, number
-from cuqmv._backends.gpu.staging import Rows
-from cuqmv._backends.gpu.tiled import Tiled, count_strips
+from cuqmv._backends.activations import ACTIVATIONS
+from cuqmv._plan.gemm import GemmSchedule
+from cuqmv._plan.matvec import MatvecSchedule
+from cuqmv._runtime.structs import Address, Int, Long, Struct, constant, make_struct, twin
 
-MAX_PARTS = 4
+MAX_PARTS = constant("kMaxParts", 4)
+MAX_AXES = constant("Strided::kMaxAxes", 31)
+BATCH_BYTES = constant("sizeof(Batch)", 12)
 
-ROUTES = struct.Struct("Q2q2Q4i")
-_SCATTER = struct.Struct("Qi4x")
-_HEAD = struct.Struct("Qq2i")
-_PART = struct.Struct("Q2ifQ2q")
-_ADDEND = struct.Struct("Q3q")
-_ACTIVATION = struct.Struct("i0q")
-_ADDEND_TYPES = None, "F16", "BF16", "F32"
+ADDEND_TYPES = {
+    name: constant(f"Addend::k{name}", value)
+    for value, name in enumerate(["Absent", "F16", "BF16", "F32"])
+}
+ACTIVATION_NUMBERS = {
+    name: constant(f"Activation::k{name.title().replace('_', '')}", value)
+    for value, name in enumerate(ACTIVATIONS)
+}
 
-NO_ADDEND = bytes(_ADDEND.size)
-NO_SCATTER = bytes(_SCATTER.size)
-_NO_ROUTES = bytes(ROUTES.size)
-_UNUSED_PART = _PART.pack(0, 0, 2**31 - 1, 1.0, 0, 0, 2) + NO_ADDEND  # It passes has_words().
-
-
-class Part(NamedTuple):
-    w: Tiled
-    y: Rows
-    bias: bytes = NO_ADDEND
+# ---- kernels_cu/product/
 
 
-# Where addresses lie in a Problem. x's is at its start.
-RESIDUAL_AT = _HEAD.size + MAX_PARTS * len(_UNUSED_PART)
+@twin()
+class Addend(Struct):
+    data: Address
+    token_stride: Long
+    channel_stride: Long
+    type: Long
 
 
-def part_addresses(index: int) -> tuple[int, int]:
-    """Those of the result and of the bias."""
-    bias_at = _HEAD.size + index * len(_UNUSED_PART) + _PART.size
-    return bias_at - struct.calcsize("Q2q"), bias_at
+@twin()
+class Part(Struct):
+    tiles: Address
+    channels: Int
+    first_strip: Int
+    gain: Address
+    y: Address
+    token_stride: Long
+    channel_stride: Long
+    bias: Addend
 
 
-def pack_addend(rows: Rows, dtype: DType) -> bytes:
-    return _ADDEND.pack(*rows, _ADDEND_TYPES.index(number(dtype)))
+@twin()
+class Routes(Struct):
+    ids: Address
+    token_stride: Long
+    choice_stride: Long
+    order: Address
+    batches: Address
+    choices: Int
+    id_bytes: Int
+    experts: Int
+    rows_per_token: Int
 
 
-def pack_scatter(w: Tiled) -> bytes:
-    assert w.order
-    return _SCATTER.pack(w.gpu.address(w.order_tables), w.order.k)
+@twin()
+class Scatter(Struct):
+    positions: Address
+    k: Int
 
 
-def pack_problem(
-    x: Rows,
-    tokens: int,
-    dtype: DType,
-    parts: Sequence[Part],
-    residual: bytes = NO_ADDEND,
-    routes: bytes = _NO_ROUTES,
-    activation: int = 0,
-    scatter: bytes = NO_SCATTER,
-) -> bytes:
-    packed, first_strip = _HEAD.pack(x.address, x.token_stride, tokens, parts[0].w.shape[-1]), 0
-    for w, y, bias in parts:
-        packed += (
-            _PART.pack(w.gpu.address(w.tiles), w.shape[-2], first_strip, w.gain(dtype), *y) + bias
-        )
-        first_strip += count_strips(w.shape[-2:])
-    packed += _UNUSED_PART * (MAX_PARTS - len(parts))
-    return packed + residual + routes + scatter + _ACTIVATION.pack(activation)
+@twin()
+class Problem(Struct):
+    x: Address
+    x_stride: Long
+    tokens: Int
+    k: Int
+    parts: Annotated[tuple[Part, ...], Part * MAX_PARTS]
+    residual: Addend
+    routes: Routes
+    scatter: Scatter
+    activation: Int
+
+
+# ---- kernels_cu/matvec/ and gemm/
+
+
+@twin()
+class MatvecArguments(Struct):
+    turnstiles: Address
+    problem: Problem
+    schedule: MatvecSchedule
+
+
+@twin(alignment=64)
+class XArguments(Struct):
+    map: Annotated[Any, ctypes.c_uint64 * 16]
+    box_bytes: Int
+
+
+@twin(alignment=64)
+class GemmArguments(Struct):
+    x_source: XArguments
+    problem: Problem
+    schedule: GemmSchedule
+
+
+def segments(jobs: Sequence[Struct]) -> Struct:
+    """The twin of Segments, which holds the arguments of its jobs one after another."""
+    kind: Any = type(jobs[0]) * len(jobs)
+    return _holder_of(kind)(tuple(jobs))
+
+
+@cache
+def _holder_of(jobs: Any) -> type[Struct]:
+    return make_struct("Segments", [("jobs", jobs)])
+
+
+# ---- kernels_cu/utility/
+
+
+@twin()
+class Axis(Struct):
+    size: Long
+    stride: Long
+
+
+@twin()
+class Strided(Struct):
+    start: Address
+    count: Long
+    axes: Annotated[tuple[Axis, ...], Axis * MAX_AXES]
+
+
+@twin()
+class StagingArguments(Struct):
+    array: Strided
+    rows: Address
+    row_stride: Long
+    element_stride: Long
+    tokens: Long
+    length: Long
+    to_array: Long
+
+
+@twin()
+class ReorderArguments(Struct):
+    scatter: Scatter
+    x: Address
+    reordered: Address
+    x_stride: Long
+    reordered_stride: Long
+    windows: Int
+    window: Int
+
+
+@twin()
+class GroupArguments(Struct):
+    routes: Routes
+    rows: Int
+    tile_tokens: Int
+    tiles: Int
+
+
+@twin()
+class GateArguments(Struct):
+    gate: Address
+    up: Address
+    y: Address
+    token_stride: Long
+    channel_stride: Long
+    tokens: Long
+    channels: Int
+    activation: Int
+
+
+@twin()
+class DequantizeArguments(Struct):
+    ids: Strided
+    tiles: Address
+    sources: Address
+    dense: Address
+    rows: Long
+    channels: Int
+    k: Int
+    dense_k: Int
+    id_bytes: Int
+
+
+@twin()
+class RepackArguments(Struct):
+    plain: Address
+    tiled: Address
+    table: Address
+    strips: Long
+    matrix_bytes: Long
+    row_bytes: Long
+    channels: Int
+    k_tiles: Int
+    tile_stride: Int
+    tile_words: Int
+    span: Int

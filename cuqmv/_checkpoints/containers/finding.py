@@ -8,11 +8,11 @@ from cuqmv._checkpoints.files import CheckpointError, File, quoted
 
 _INDEX = ".safetensors.index.json"
 _PICKLES = ".bin", ".pt", ".pth", ".ckpt", ".pkl"
-_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)", re.DOTALL)
+_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)", re.DOTALL)
 
 
 def find_files(path: Path) -> list[File]:
-    """One file, which may be an index or a part of a GGUF, or else all shards of a model.
+    """One file, which may be an index or a shard of a GGUF, or else all shards of a model.
 
     Links are not resolved, since in a Hugging Face cache a file's neighbours are beside its link.
     """
@@ -85,14 +85,14 @@ def _is_companion(path: Path) -> bool:
 
 
 def _one_model(folder: Path, names: list[str]) -> list[File]:
-    parts = [_PART.fullmatch(name) for name in names]
-    models = {(p[1], p[3], p[4]) if p else name for p, name in zip(parts, names, strict=True)}
+    shards = [_SHARD.fullmatch(name) for name in names]
+    models = {(p[1], p[3], p[4]) if p else name for p, name in zip(shards, names, strict=True)}
     if len(models) > 1:
         raise CheckpointError(
             f"{str(folder)!r}: the folder holds several models, {quoted(names)}; name one file"
         )
-    part = parts[0]
-    if not part or part[4].lower() == ".gguf":
+    shard = shards[0]
+    if not shard or shard[4].lower() == ".gguf":
         return [File(folder / names[0])]
-    numbers = range(min(int(part[2]), 1), int(part[3]) + 1)  # Some tools count from 0.
-    return [File(folder / f"{part[1]}-{i:05}-of-{part[3]}{part[4]}") for i in numbers]
+    numbers = range(min(int(shard[2]), 1), int(shard[3]) + 1)  # Some tools count from 0.
+    return [File(folder / f"{shard[1]}-{i:05}-of-{shard[3]}{shard[4]}") for i in numbers]

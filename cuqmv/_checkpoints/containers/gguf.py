@@ -1,4 +1,4 @@
-"""GGUF models: their parts, and their tensors."""
+"""GGUF models: their shards, and their tensors."""
 
 import math
 import re
@@ -61,14 +61,14 @@ _TYPES = {
 
 # ComfyUI's converter folds a tensor into rows of 256, and keeps its shape under this key.
 _TRUE_SHAPE = "comfy.gguf.orig_shape."
-_PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+_SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 
 
 def read(given: File) -> tuple[dict[str, Any], dict[str, Entry], list[File]]:
-    """The metadata, the entries, and the files of all parts."""
-    parts = _read_parts(given)
+    """The metadata, the entries, and the files of all shards."""
+    shards = _read_shards(given)
     entries: dict[str, Entry] = {}
-    for file, keys, tensors in parts:
+    for file, keys, tensors in shards:
         end = 0
         found = {}
         for tensor in sorted(tensors, key=lambda tensor: (tensor.start, math.prod(tensor.shape))):
@@ -77,7 +77,9 @@ def read(given: File) -> tuple[dict[str, Any], dict[str, Entry], list[File]]:
                 raise file.error(f"tensor {name} appears twice")
             if tensor.start < end:
                 raise file.error(f"tensor {name} starts at byte {tensor.start}, inside another")
-            found[tensor.name] = _describe(file, tensor, parts[0][1].get(_TRUE_SHAPE + tensor.name))
+            found[tensor.name] = _describe(
+                file, tensor, shards[0][1].get(_TRUE_SHAPE + tensor.name)
+            )
             end = tensor.start + found[tensor.name].size
             if end > file.size:
                 raise file.error(
@@ -87,27 +89,27 @@ def read(given: File) -> tuple[dict[str, Any], dict[str, Entry], list[File]]:
         _check_end(file, tensors, keys.get("general.alignment", 32))
         entries |= {tensor.name: found[tensor.name] for tensor in tensors}
 
-    file, metadata, _ = parts[0]
+    file, metadata, _ = shards[0]
     promised = metadata.get("split.tensors.count", len(entries))
-    if len(parts) > 1 and promised != len(entries):
+    if len(shards) > 1 and promised != len(entries):
         raise file.error(
             f"split.tensors.count is {quoted(promised)}, but the parts hold {len(entries)} tensors"
         )
-    return metadata, entries, [file for file, _, _ in parts]
+    return metadata, entries, [file for file, _, _ in shards]
 
 
-def _read_parts(given: File) -> list[tuple[File, dict[str, Any], list[Tensor]]]:
+def _read_shards(given: File) -> list[tuple[File, dict[str, Any], list[Tensor]]]:
     header = read_header(given)
     count = header[0].get("split.count", 1)
     if count in (0, 1):  # Merging leaves a count of 0 behind.
         return [(given, *header)]
-    name = _PART_NAME.fullmatch(given.path.name)
+    name = _SHARD_NAME.fullmatch(given.path.name)
     if not name or int(name[3]) != count or not 1 <= int(name[2]) <= count:
         raise given.error(
             f"split.count is {quoted(count)}, so the file must keep a name like "
-            "'model-00001-of-00003.gguf', with that count, for its other parts to be found"
+            "'model-00001-of-00003.gguf', with that count, for its other shards to be found"
         )
-    parts = []
+    shards = []
     for index in range(int(name[3])):
         file = File(given.path.with_name(f"{name[1]}-{index + 1:05}-of-{name[3]}{name[4]}"))
         metadata, tensors = header if file.path == given.path else read_header(file)
@@ -116,8 +118,8 @@ def _read_parts(given: File) -> list[tuple[File, dict[str, Any], list[Tensor]]]:
             raise file.error(
                 f"split.no and split.count are {quoted(found)}; its name says {(index, count)}"
             )
-        parts.append((file, metadata, tensors))
-    return parts
+        shards.append((file, metadata, tensors))
+    return shards
 
 
 def _check_end(file: File, tensors: list[Tensor], alignment: int) -> None:

@@ -41,13 +41,17 @@ def parse_object(file: File, text: bytes, limits: Limits) -> dict[str, Any]:
         raise file.error(f"its JSON is damaged ({error})") from error
     if not isinstance(value, dict):
         raise file.error(f"its JSON is {quoted(value)}; it must be an object")
+    if is_too_deep(value):
+        raise _too_deep(file)
+    return value
+
+
+def is_too_deep(value: Any) -> bool:
     level: list[Any] = [value]
     for _ in range(MAX_NESTING):
         inside = (v for each in level for v in (each.values() if type(each) is dict else each))
         level = [v for v in inside if type(v) in (dict, list)]
-    if level:
-        raise _too_deep(file)
-    return value
+    return bool(level)
 
 
 def count_values(text: bytes) -> int:

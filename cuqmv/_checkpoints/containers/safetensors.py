@@ -104,12 +104,6 @@ def read_index(index: File) -> Index:
     return Index(index, {name: paths[shard] for name, shard in shard_of.items()})
 
 
-def is_saved(path: Path) -> bool:
-    """Whether `save` wrote this file."""
-    with path.open("rb") as stream:
-        return stream.read(8 + len(_SAVED_START))[8:] == _SAVED_START
-
-
 def _read_header(file: File) -> Contents:
     if kind_of(file) != "safetensors":
         raise file.error("it is not a safetensors file")

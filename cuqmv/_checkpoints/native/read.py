@@ -46,7 +46,7 @@ _FLOATS = "float16", "bfloat16", "float32"
 
 
 def describe_format(format: Format) -> dict[str, Any]:
-    """The inverse of _read_format."""
+    """The inverse of read_format."""
     if format.name in GGML_FORMATS:
         return {"format": format.name}
     described: dict[str, Any] = {"format": format.name, "group_size": format.group_size}
@@ -87,7 +87,7 @@ def _entry(file: File, name: str, described: Any, tensors: dict[str, Tensor]) ->
         case {"shape": [_, _] | [_, _, _] as shape, "tensors": str(stem)} if all(
             type(size) is int and 0 < size <= 1 << 30 for size in shape
         ):
-            format = _read_format(described)
+            format = read_format(described)
             if format and (format.name in INT_FORMATS or shape[-1] % block_size(format) == 0):
                 return _weight_entry(
                     file, format, tuple(shape), stem, described.get("act_order"), tensors
@@ -95,7 +95,7 @@ def _entry(file: File, name: str, described: Any, tensors: dict[str, Tensor]) ->
     raise file.error(f"{quoted(name)} is described as {quoted(described)}, which is damaged")
 
 
-def _read_format(described: dict[str, Any]) -> Format | None:
+def read_format(described: dict[str, Any]) -> Format | None:
     """None unless cuqmv could have written it: a format becomes part of a kernel's source."""
     name, size, *fields = map(described.get, ("format", "group_size", "scales", "zeros", "offsets"))
     if name in [*GGML_FORMATS]:

@@ -15,7 +15,6 @@ from cuqmv._checkpoints.containers import json_text
 from cuqmv._checkpoints.containers.safetensors import DTYPES, MAX_RANK
 from cuqmv._checkpoints.native import read as saved
 from cuqmv._interop.caller import on_host
-from cuqmv._runtime.device import CPU
 from cuqmv._weights.fused import FusedWeight
 from cuqmv._weights.weight import QuantizedWeight
 
@@ -23,11 +22,17 @@ _PIECE_BYTES = 4 << 20
 _TYPES = {name: type for type, name in DTYPES.items()}
 
 
-def save(path: str | os.PathLike[str], mapping: Mapping[str, Any]) -> None:
+def save(
+    path: str | os.PathLike[str],
+    mapping: Mapping[str, Any],
+    *,
+    metadata: Mapping[str, Any] | None = None,
+) -> None:
     """Write weights and arrays by name to a safetensors file, which `load` reads back exactly.
 
-    The values may be anything that `load` gives, or arrays of any library, on any device. If
-    `mapping` came from `load`, its metadata is kept too. A failure leaves an old file as it was.
+    The values may be anything that `load` gives, or arrays of any library, on any device.
+    `metadata` is anything that JSON can hold, and defaults to that of a mapping from `load`. A
+    failure leaves an old file as it was.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path is {path!r}; it must be a string or a path")
@@ -38,19 +43,36 @@ def save(path: str | os.PathLike[str], mapping: Mapping[str, Any]) -> None:
             raise TypeError(f"a name is {name!r}; it must be a string")
         if name == "__metadata__":
             raise ValueError("a name is '__metadata__', which safetensors keeps for itself")
+    if metadata is None:
+        metadata = mapping.metadata if isinstance(mapping, Checkpoint) else {}
+    else:
+        _check_metadata(metadata)
     path = _check_target(os.fspath(path))
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".cuqmv-") as folder:
         whole = Path(folder, "whole")
         with whole.open("w+b") as stream:
             writer = _Writer(stream, set(mapping))
             contents = {name: writer.add(name, mapping[name], name) for name in mapping}
-            metadata = mapping.metadata if isinstance(mapping, Checkpoint) else {}
-            _put_first(stream, writer.header(contents, metadata))
+            _put_first(stream, writer.header(contents, dict(metadata)))
             stream.flush()
             os.fsync(stream.fileno())
         if path.exists():
             shutil.copymode(path, whole)
         os.replace(whole, path)
+
+
+def _check_metadata(metadata: object) -> None:
+    """Before the work, and so that `load` can read it back."""
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata is a {type(metadata).__name__}; it must be a mapping")
+    try:
+        kept = json.loads(_compact(dict(metadata)))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise TypeError(f"metadata must be what JSON can hold ({error})") from error
+    if len(kept) < len(metadata) or json_text.is_too_deep(kept):
+        raise ValueError(
+            f"metadata must have different keys, and at most {json_text.MAX_NESTING} levels"
+        )
 
 
 def _check_target(name: str) -> Path:
@@ -98,12 +120,12 @@ class _Writer:
             self._write(stem, on_host(value, repr(name)), name)
             return {"array": stem}
 
-        plain = value._plain().converted(CPU.upload)
+        plain = value._on_host()
         for plane, stream in plain.streams.items():
             self._write(f"{stem}:{plane}", stream, name)
         described = saved.describe_format(plain.format) | {"shape": plain.shape, "tensors": stem}
         if plain.order:
-            self._write(f"{stem}:places", plain.order.places, name)
+            self._write(f"{stem}:places", plain.order.positions, name)
             described["act_order"] = plain.order.k
         return described
 

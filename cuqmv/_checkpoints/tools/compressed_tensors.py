@@ -76,7 +76,7 @@ def _describe(layer: Layer, scheme: Settings) -> Entry:
         layer.expect(g_idx, (k,), said)
 
     def read_parts(device: Device) -> Parts:
-        words, middle = packed.read(device), 1 << bits - 1
+        words, middle = packed.read(device), 1 << (bits - 1)
         points = _read_zeros(zeros, bits, n, device) if zeros else None
         if symmetric and points is not None and {int(points.min()), int(points.max())} != {middle}:
             raise layer.error(
@@ -98,5 +98,5 @@ def _describe(layer: Layer, scheme: Settings) -> Entry:
 def _read_zeros(zeros: Tensor, bits: int, n: int, device: Device) -> Array:
     """Packed like the codes, or in early files a signed byte for each scale."""
     if zeros.type == "I8":
-        return zeros.read(device).astype("i2") + (1 << bits - 1)
+        return zeros.read(device).astype("i2") + (1 << (bits - 1))
     return unpack(zeros.read(device).T, bits, n).T

@@ -74,17 +74,17 @@ def describe(layer: Layer, settings: Settings, variant: str, borrows: bool = Fal
 
     def read_zeros(device: Device) -> Array | int:
         if not qzeros:
-            return 1 << bits - 1
+            return 1 << (bits - 1)
         words = qzeros.read(device).view(np.uint32)
         if variant == "gptq" and borrows:
             words = words + np.uint32(_ONES[bits])
         zeros = _unpack(words, bits, n).T
         if variant == "gptq" and not borrows:
             zeros = (zeros + np.uint8(1)) & np.uint8((1 << bits) - 1)
-        if symmetric and (found := {int(zeros.min()), int(zeros.max())} - {1 << bits - 1}):
+        if symmetric and (found := {int(zeros.min()), int(zeros.max())} - {1 << (bits - 1)}):
             raise layer.error(
                 f"has a zero point of {found.pop()} when read as checkpoint_format {variant!r}, "
-                f"but with sym it must be {1 << bits - 1}: one of those two settings is wrong"
+                f"but with sym it must be {1 << (bits - 1)}: one of those two settings is wrong"
             )
         return zeros
 

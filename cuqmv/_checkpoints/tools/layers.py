@@ -124,7 +124,7 @@ class Layer:
             if k > MOST_COLUMNS:
                 raise self.error(f"has act-order with K = {k}; the limit is {MOST_COLUMNS}")
             order = Order.of_groups(parts.groups, size)
-            chosen = device.upload(np.argsort(order.places))
+            chosen = device.upload(np.argsort(order.positions))
 
             def codes(rows: slice) -> Array:
                 return parts.codes(rows)[:, chosen]

@@ -13,22 +13,6 @@ class IdError(ValueError, IndexError):
     """An id out of range is a bad argument, and a bad index too."""
 
 
-def check_weight(w: object, name: str = "the weight") -> QuantizedWeight:
-    if not isinstance(w, QuantizedWeight):
-        raise TypeError(
-            f"{name} is a {type(w).__name__}; it must be a QuantizedWeight, "
-            "from load, quantize, pack or from_executorch"
-        )
-    return w
-
-
-def check_matrix(w: object, name: str = "the weight") -> QuantizedWeight:
-    w = check_weight(w, name)
-    if len(w.shape) != 2:
-        raise ValueError(f"{name} has shape {w.shape}; it must be one (N, K) matrix, such as w[0]")
-    return w
-
-
 def check_floats(array: Array, name: str, shape: Shape | None = None) -> None:
     check_number(array.dtype, name)
     if shape is not None and array.shape != shape:
@@ -43,7 +27,7 @@ def check_x(x: Array, w: QuantizedWeight) -> None:
         )
 
 
-def check_each(values: object, name: str, parts: int) -> Sequence[Array | None]:
+def check_each(values: object, name: str, parts: int) -> tuple[Array | None, ...]:
     """An argument that has an entry for each part of a fused weight."""
     if values is None:
         return (None,) * parts
@@ -52,7 +36,7 @@ def check_each(values: object, name: str, parts: int) -> Sequence[Array | None]:
         raise TypeError(f"{name} is a {type(values).__name__}; {rule}")
     if len(values) != parts:
         raise ValueError(f"{name} has {len(values)} entries; {rule}")
-    return values
+    return tuple(values)
 
 
 def check_biases(biases: Sequence[Array | None], parts: Sequence[QuantizedWeight]) -> None:

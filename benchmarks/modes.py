@@ -1,0 +1,8 @@
+"""What both the timings and the tools that read them have to know. It needs no GPU."""
+
+# Changes to a GPU's facts: pdl=False is CUQMV_PDL=0, and capability=80 is CUQMV_PRE_HOPPER=1.
+MODES = {"chained": {}, "isolated": {"pdl": False}, "pre_hopper": {"capability": 80}}
+
+HEADLINE = (39936, 6656)
+FORMATS = ["q4_k", "q5_k", "q6_k", "int4"]
+ROUTED_EXPERTS, ROUTED_CHOICES = 32, 4

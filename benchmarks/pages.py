@@ -1,0 +1,249 @@
+"""The figures in the README and docs/speed.md, as Markdown.
+
+Each stands between <!-- figures: NAME --> and <!-- end -->, and comes from the function NAME.
+"""
+
+import re
+import statistics
+import textwrap
+from pathlib import Path
+
+from benchmarks import fit
+from benchmarks.modes import FORMATS, HEADLINE
+
+ROOT = Path(__file__).parent.parent
+PAGES = ROOT / "README.md", ROOT / "docs" / "speed.md"
+
+
+def rewritten(text, report):
+    def block(found):
+        each = (p if p.startswith("|") else textwrap.fill(p, 105) for p in BLOCKS[found[2]](report))
+        return f"{found[1]}\n" + "\n\n".join(each) + f"\n{found[3]}"
+
+    return re.sub(r"(<!-- figures: (\w+) -->).*?(<!-- end -->)", block, text, flags=re.DOTALL)
+
+
+def table(head, rows, aligned="--:"):
+    lines = [head, ["---", *[aligned] * (len(head) - 1)], *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def cells(report, suite, format=None, shape=None):
+    return [
+        cell
+        for cell in report["products"]["cells"]
+        if cell["suite"] == suite
+        and format in (None, cell["format"])
+        and shape in (None, (cell["n"], cell["k"]))
+    ]
+
+
+def shapes(found):
+    return list(dict.fromkeys((cell["n"], cell["k"]) for cell in found))
+
+
+def tokens_head(found):
+    first, *others = (cell["tokens"] for cell in found)
+    return [f"M = {first}", *others]
+
+
+def lead(cell, mode="chained"):
+    return min(cell["peers"].values()) / cell[mode]
+
+
+def mean_lead(found, mode="chained"):
+    return f"{statistics.geometric_mean(lead(cell, mode) for cell in found):.2f}"
+
+
+def least_lead(found, mode="chained"):
+    return f"{min(lead(cell, mode) for cell in found):.2f}"
+
+
+def floor_range(found):
+    shares = [cell["floor"] / cell["chained"] for cell in found]
+    return f"{100 * min(shares):.0f} to {max(shares):.0%}"
+
+
+def readme(report):
+    few = [cell for cell in cells(report, "matvec", shape=HEADLINE) if cell["tokens"] <= 8]
+    yield (
+        f"On an {report['card']}, a {HEADLINE} weight in 4, 5 or 6 bits multiplies up to eight "
+        f"tokens "
+        f"at {floor_range(few)} of the memory's speed. Against the best of Humming, "
+        f"ExecuTorch, ggml, "
+        f"Marlin, GemLite and tinygemm, as a geometric mean, cuqmv is "
+        f"{mean_lead(cells(report, 'matvec'))} times as fast from 1 to 16 tokens, and "
+        f"{mean_lead(cells(report, 'gemm'))} times from 32 to 4096."
+    )
+
+
+def setting(report):
+    products = report["products"]
+    beside = f"Humming {products['humming']} ran" if products["humming"] else "No peer ran"
+    yield (
+        f"The figures are from one {report['card']}, which reads "
+        f"{products['bytes_per_microsecond'] / 1e6:.2f} TB/s. {beside} beside cuqmv."
+    )
+
+
+def matvec(report):
+    rows = {name: cells(report, "matvec", name, HEADLINE) for name in FORMATS}
+    head, every = tokens_head(rows["q4_k"]), cells(report, "matvec")
+    yield f"A {HEADLINE} weight, with the share of the floor:"
+    yield table(
+        ["Format", "Floor", *head],
+        [
+            [f"`{name}`", f"{row[0]['floor']:.1f}"]
+            + [f"{c['chained']:.1f} ({c['floor'] / c['chained']:.0%})" for c in row]
+            for name, row in rows.items()
+        ],
+    )
+    modes = {"Isolated": "isolated", "float16": "float16", "Pre-Hopper code": "pre_hopper"}
+    yield table(
+        ["`q4_k`", *head], [[n, *(f"{c[m]:.1f}" for c in rows["q4_k"])] for n, m in modes.items()]
+    )
+    yield (
+        f"The other formats reach {floor_range(cells(report, 'formats'))} of the floor there at "
+        "M = 1. Llama-3-8B's shapes and a small one, with the speed over the best peer:"
+    )
+    yield table(
+        ["`q4_k`, (N, K)", *head],
+        [
+            [
+                shape,
+                *(
+                    f"{c['chained']:.1f} ({lead(c):.2f})"
+                    for c in cells(report, "matvec", "q4_k", shape)
+                ),
+            ]
+            for shape in shapes(every)[1:]
+        ],
+    )
+    yield (
+        f"Over those shapes and four formats, {len(every)} cases, cuqmv is {mean_lead(every)} "
+        f"times as "
+        f"fast as the best peer, as a geometric mean, and at least {least_lead(every)} times. "
+        f"Isolated, "
+        f"against peers that may use PDL, the mean is {mean_lead(every, 'isolated')} and the least "
+        f"{least_lead(every, 'isolated')}."
+    )
+
+
+def gemm(report):
+    def entry(cell):
+        text = f"{cell['chained']:.0f} ({lead(cell):.2f})"
+        return f"**{text}**" if lead(cell) < 0.995 else text
+
+    every = cells(report, "gemm")
+    rows = {(f, shape): cells(report, "gemm", f, shape) for shape in shapes(every) for f in FORMATS}
+    dense = {shape: row for (_, shape), row in rows.items() if row[0]["cublas"]}
+    yield (
+        f"With the speed over the best peer; bold is slower. The geometric mean is "
+        f"{mean_lead(every)}. "
+        f"Isolated, it is {mean_lead(every, 'isolated')}, and the least "
+        f"{least_lead(every, 'isolated')}."
+    )
+    yield table(
+        ["Format, (N, K)", *tokens_head(next(iter(rows.values())))],
+        [[f"`{format}` {shape}", *map(entry, row)] for (format, shape), row in rows.items()]
+        + [
+            [f"cuBLAS, dense {s}", *(f"{c['cublas']:.0f}" for c in row)] for s, row in dense.items()
+        ],
+    )
+    steps = [
+        (int(m), b / a) for row in report["products"]["steps"] for m, (a, b) in row["times"].items()
+    ]
+    slower = statistics.geometric_mean(
+        c["pre_hopper"] / c["chained"] for c in every if c["tokens"] == 4096
+    )
+    over_ggml = [c["peers"]["ggml"] / c["pre_hopper"] for c in every if "ggml" in c["peers"]]
+    yield (
+        f"One more row costs at most {max(r for m, r in steps if m != 16):.2f} times as much, or "
+        f"{max(r for m, r in steps if m == 16):.2f} from 16 to 17. The pre-Hopper code takes "
+        f"{slower:.1f} times as long at M = 4096, and is at least {min(over_ggml):.2f} times "
+        f"as fast as "
+        f"ggml in the {len(over_ggml)} cases that ggml has."
+    )
+
+
+def layer(report):
+    layer, step, experts = report["layer"], report["decode"], report["layer"]["experts"]
+
+    def row(name, section, key, digits, floor=None):
+        times = [section["times"][m][key] for m in ("1", "2", "4", "8")]
+        texts = [f"{t:.{digits}f}" + (f" ({floor / t:.0%})" if floor else "") for t in times if t]
+        return [name, f"{floor:.{digits}f}" if floor else "", *texts]
+
+    rows = [
+        row("A layer, as four fused calls", layer, "fused", 1, layer["floor"]),
+        row("The same, isolated", layer, "isolated", 1),
+        row("A layer, as seven plain calls", layer, "unfused", 1),
+        row("32 layers and the head", step, "chained", 0, step["floor"]),
+        row("The same, isolated", step, "isolated", 0),
+        row("The same, dense cuBLAS", step, "cublas", 0),
+    ]
+    yield table(["", "Floor", "M = 1", 2, 4, 8], [row for row in rows if len(row) > 2])
+    yield (
+        f"`gather_linear` with 8 of 256 experts of (1024, 2048) takes "
+        f"{experts['one_token']:.1f} for one "
+        f"token, where an isolated `linear` over as many bytes takes "
+        f"{experts['isolated_linear']:.1f}. For "
+        f"2048 tokens it takes {experts['many_tokens']:.0f}, and a Python loop "
+        f"{round(experts['python_loop'], -3):,.0f}."
+    )
+
+
+def act_order(report):
+    first, *others = report["act_order"][0]["times"]
+    yield table(
+        ["(N, K)", f"M = {first}", *others],
+        [
+            [tuple(row["shape"]), *(f"{b / a:.2f}" for a, b in row["times"].values())]
+            for row in report["act_order"]
+        ],
+    )
+
+
+def host(report):
+    calls, imports = report["call_cost"]["calls"], report["call_cost"]["imports"]
+    names = dict.fromkeys(name for times in calls.values() for name in times)
+    yield table(
+        ["An eager call, microseconds", *calls],
+        [[n, *(f"{t[n]:.1f}" if n in t else "" for t in calls.values())] for n in names],
+    )
+    loading, quantizing = report["loading"], report["loading"]["quantizing"].values()
+    rows = [
+        [f"`import {name}`", f"{cached:.2f} s, or {bare:.2f} with no bytecode cached"]
+        for name, (cached, bare) in imports.items()
+    ]
+    rows += [
+        [name, f"{cold:.1f} s, or {1e3 * warm:.0f} ms with its kernels in the disk cache"]
+        for name, (cold, warm) in report["first_call"].items()
+    ]
+    rows.append(
+        ["Opening a GGUF with a vocabulary of 150,000", f"{loading['files'][0]['opening']:.2f} s"]
+    )
+    rows += [
+        [
+            f"Loading {f['bytes'] / 1e9:.1f} GB of {f['kind']}, in tensors of "
+            f"{f['largest'] / 1e6:.0f} MB",
+            f"{f['bytes'] / f['loading'] / 1e9:.1f} GB/s, into "
+            f"{f['gpu_bytes'] / f['bytes']:.3f} times its "
+            f"size, while the host's memory grows by {f['host_bytes'] / 1e6:.0f} MB",
+        ]
+        for f in loading["files"]
+    ]
+    rows.append(
+        ["Quantizing (28672, 4096) on the GPU", f"{min(quantizing):.2f} to {max(quantizing):.2f} s"]
+    )
+    yield table(["What", "Figure"], rows, aligned="---")
+
+
+def planner(_):
+    yield (
+        f"On random shapes, the planner's choice is "
+        f"{fit.describe(fit.regrets(fit.read_cells(fit.TIMES)))}."
+    )
+
+
+BLOCKS = {f.__name__: f for f in (readme, setting, matvec, gemm, layer, act_order, host, planner)}

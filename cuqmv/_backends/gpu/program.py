@@ -1,0 +1,130 @@
+"""Running a call's steps: putting addresses into their holes, and launching."""
+
+import os
+import sys
+from collections.abc import Callable, Collection
+from typing import TypeAlias
+
+from cuqmv._backends.call import Call
+from cuqmv._backends.gpu.layouts import Layout, Placement, describe
+from cuqmv._backends.gpu.prepare import prepare
+from cuqmv._backends.gpu.steps import SCRATCH, TURNSTILES, Steps
+from cuqmv._runtime.device import Gpu, Scratch
+
+ScratchAllocator: TypeAlias = Callable[[int], Callable[[], Scratch]]  # By the size.
+
+_USUAL = Placement()
+_printed: set[str] = set()
+
+
+class Program:
+    """A call on these weights, for arrays of these layouts at any addresses.
+
+    It belongs to one thread. It keeps no array alive, not even a weight's.
+    """
+
+    def __init__(self, call: Call, given: Collection[str], allocator: ScratchAllocator) -> None:
+        """`given` names the outputs that the caller brings. The others overlap nothing."""
+        self.gpu: Gpu = call.weights[0].gpu
+        self.facts, self._call, self._allocator = self.gpu.facts, describe(call), allocator
+        self._constants = {TURNSTILES: self.gpu.turnstiles}
+        for i, w in enumerate(call.weights):
+            self._constants[f"tiles {i}"] = self.gpu.address(w.tiles)
+            self._constants[f"tables {i}"] = self.gpu.address(w.tables)
+        layouts = self._call.arrays
+        self._slots = list(layouts)
+        self._clashes = [
+            (self._slots.index(out), index, *_clash(layouts[out], layout, name == "residual"))
+            for out in given
+            for index, (name, layout) in enumerate(self._call.inputs.items())
+            if layout
+        ]
+        self._bound: dict[Placement, _BoundSteps] = {}
+
+    def run(self, addresses: list[int], stream: int) -> None:
+        """`addresses` are in the order of Call.arrays, which starts with x."""
+        placement = Placement(x_is_aligned=False) if addresses[0] % 16 else _USUAL
+        for out, source, low, high, harmless in self._clashes:
+            if (
+                low < (distance := addresses[out] - addresses[source]) < high
+                and distance != harmless
+            ):
+                pair = self._slots[out], self._slots[source]
+                placement = placement._replace(overlaps=placement.overlaps | {pair})
+        (self._bound.get(placement) or self._bind(placement)).run(addresses, stream)
+
+    def _bind(self, placement: Placement) -> "_BoundSteps":
+        steps = prepare(self._call, placement, self.facts)
+        if os.environ.get("CUQMV_PRINT_PLANS") == "1":
+            _print_plans(steps)
+        bound = _BoundSteps(
+            self.gpu, steps, [*self._slots, SCRATCH], self._constants, self._allocator
+        )
+        return self._bound.setdefault(placement, bound)
+
+
+class _BoundSteps:
+    """Steps with arguments of their own, in which only the addresses of `slots` are still open."""
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        steps: Steps,
+        slots: list[str],
+        constants: dict[str, int],
+        allocator: ScratchAllocator,
+    ) -> None:
+        self._gpu, self._scratch_bytes = gpu, steps.scratch_bytes
+        self._allocate = allocator(steps.scratch_bytes) if steps.scratch_bytes else None
+        self._holes, self._tensor_maps, self._launches = [], [], []
+        for step in steps.steps:
+            arguments = type(step.arguments).from_buffer_copy(step.arguments)
+            data = memoryview(arguments).cast("B")
+            words = data.cast("Q")
+            for at, slot, offset in step.holes:
+                if slot in constants:
+                    words[at // 8] = constants[slot] + offset
+                else:
+                    self._holes.append((words, at // 8, slots.index(slot), offset))
+            for (at, slot, offset), stride, shape, box_rows in step.tensor_maps:
+                matrix = stride, shape, box_rows
+                self._tensor_maps.append((data[at : at + 128], slots.index(slot), offset, matrix))
+            self._launches.append(gpu.bind(step.launch, arguments))
+
+    def run(self, addresses: list[int], stream: int) -> None:
+        scratch = None
+        if self._allocate:
+            scratch = self._gpu.take_scratch(self._scratch_bytes, stream, self._allocate)
+            addresses = [*addresses, scratch[1]]
+        try:
+            for words, index, slot, offset in self._holes:
+                words[index] = addresses[slot] + offset
+            for data, slot, offset, matrix in self._tensor_maps:
+                data[:] = self._gpu.tensor_map(addresses[slot] + offset, *matrix)
+            for launch in self._launches:
+                launch(stream)
+        finally:
+            if scratch:
+                self._gpu.return_scratch(scratch, stream)
+
+
+def _clash(out: Layout, source: Layout, is_residual: bool) -> tuple[int, int, int | None]:
+    """The open range of distances at which they may overlap, and the one that does no harm.
+
+    `out` may be the residual itself, since one thread reads an element and then writes it.
+    """
+    (out_start, out_end), (start, end) = out.extent, source.extent
+    return start - out_end, end - out_start, 0 if is_residual and out == source else None
+
+
+def _print_plans(steps: Steps) -> None:
+    for plan in (plan for step in steps.steps for plan in step.plans):
+        work, launch = plan.work, plan.launch
+        line = (
+            f"cuqmv: {work.format.name}, {work.dtype} x, M = {work.tokens}, {work.strips} strips, "
+            f"K = {work.k}, {work.cuda_routing_and_store}: {plan}, {launch.blocks} blocks of "
+            f"{launch.threads} threads and {launch.shared_bytes} bytes, cost {plan.cost():.0f} ns"
+        )
+        if line not in _printed:
+            _printed.add(line)
+            print(line, file=sys.stderr)

@@ -1,0 +1,83 @@
+"""Opening a model, whatever its files."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from cuqmv._checkpoints.checkpoint import Checkpoint, Entry, make_checkpoint
+from cuqmv._checkpoints.containers import gguf, safetensors
+from cuqmv._checkpoints.containers.finding import find_beside, find_files, kind_of
+from cuqmv._checkpoints.files import File
+from cuqmv._checkpoints.fusing import fuse_entries
+from cuqmv._checkpoints.native import read as saved
+from cuqmv._checkpoints.quantizing import quantized_entries
+from cuqmv._checkpoints.tools import model as tools
+from cuqmv._checkpoints.tools.settings import Folder
+from cuqmv._runtime.lookup import DeviceLike, resolve
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: DeviceLike = None,
+    fuse: bool = False,
+    format: str | None = None,
+    group_size: int | None = None,
+    symmetric: bool | None = None,
+) -> Checkpoint:
+    """Open a model as a mapping from names to tensors.
+
+    `path` is a GGUF file or any part of a split one, a safetensors file, an index of shards, or a
+    folder. safetensors may be from `save`, GPTQ, AWQ, AutoRound, compressed-tensors, MLX or HQQ, or
+    plain; a quantized layer is then `<layer>.weight`.
+
+    Each look-up reads the file and gives a new QuantizedWeight, or an array for a float tensor,
+    on `device`: 'cpu', 'cuda', 'cuda:1', or None for the current GPU if there is one. The keys of a
+    GGUF, or of config.json, are in `.metadata`. A bad file raises CheckpointError, and so does
+    looking up a tensor of an unsupported type.
+
+    With `fuse`, each layer's Q, K and V come as one FusedWeight in place of their parts, named
+    `attn_qkv.weight` or `qkv_proj.weight`, and its gate and up as `ffn_gate_up.weight` or
+    `gate_up_proj.weight`. Their biases come as a tuple, under the same name with `.bias`.
+    Cross-attention is not fused.
+
+    With a `format`, the float matrices of linear layers and embeddings are quantized as they are
+    looked up. Each comes as (N, K), even if the file holds it as (K, N), as GPT-2's does.
+    `group_size` and `symmetric` are those of `quantize`.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path is {path!r}; it must be a string or a path")
+    if format is None and (group_size, symmetric) != (None, None):
+        raise ValueError("group_size or symmetric was given without a format; they describe one")
+    target = resolve(device)
+    metadata, entries, files = _read(find_files(Path(path).absolute()))
+    if format is not None:
+        entries |= quantized_entries(
+            entries, metadata, format, group_size=group_size, symmetric=symmetric
+        )
+    entries = fuse_entries(entries, metadata) if fuse else entries
+    return make_checkpoint(metadata, entries, target, (file.path for file in files))
+
+
+def _read(files: list[File]) -> tuple[dict[str, Any], dict[str, Entry], list[File]]:
+    """The metadata, the entries, and every file that they come from."""
+    first, kind, index = files[0], kind_of(files[0]), None
+    if kind == "gguf":
+        return gguf.read(first)
+    if kind == "index":
+        index = safetensors.read_index(first)
+        paths = dict.fromkeys(index.shards.values())
+        # Converters copy the index of the model that they started from.
+        if not any(map(os.path.lexists, paths)) and (files := find_beside(first)):
+            index = None
+        else:
+            files = [File(path) for path in paths]
+    header, tensors = safetensors.read_files(files, index)
+    folder = Folder(first.path.parent)
+    if saved.VERSION_KEY in header:
+        metadata, entries = saved.read(first, header, tensors)
+        metadata = metadata or folder.config()
+    else:
+        entries = tools.read(folder, tensors)
+        metadata = header | folder.config()
+    return metadata, entries, [first, *files, *folder.files]

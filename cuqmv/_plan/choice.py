@@ -1,0 +1,112 @@
+"""Choosing a plan: list those that fit, and take the cheapest."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+from cuqmv._formats.tile_layout import tile_bytes
+from cuqmv._plan import gemm, matvec, registers
+from cuqmv._plan.work import Work, XSource
+from cuqmv._runtime.facts import Facts
+from cuqmv._runtime.jit import Kernel, Launch
+
+Plan: TypeAlias = matvec.MatvecPlan | gemm.GemmPlan
+
+_GROUPING_BYTES = 16 << 20  # What could be read in the time that grouping by expert takes.
+_GEMM_READING_FACTOR = 1.3  # The GEMM reads an expert this much more slowly than the matvec.
+_MOST_UNGROUPED = 1024  # Beyond this, a block for each token costs more than its reading.
+_MOST_SCATTERED = 1 << 15  # Elements of x, which every block has to go through.
+
+
+class Choice(NamedTuple):
+    """One launch, with a plan for each of its segments: see kernels_cu/product/entry.cuh."""
+
+    launch: Launch
+    plans: tuple[Plan, ...]
+    cost: float
+
+
+@lru_cache(maxsize=4096)
+def choose(works: tuple[Work, ...], facts: Facts) -> Choice | None:
+    """None if the segments cannot share a launch. A single one always has a plan."""
+    ranked = choices(works, facts)
+    return ranked[min(facts.override.rank, len(ranked) - 1)] if ranked else None
+
+
+def choices(works: Sequence[Work], facts: Facts) -> list[Choice]:
+    """All that `choose` weighs, the cheapest first."""
+    whole = _as_one(works)
+    planner = gemm if _needs_gemm(whole, facts) else matvec
+    found = (_choice(plan, works) for plan in planner.plans(whole, facts))
+    return sorted(filter(None, found), key=lambda choice: choice.cost)
+
+
+def _choice(plan: Plan, works: Sequence[Work]) -> Choice | None:
+    """Several segments are planned as if they were one, and then divide that plan."""
+    if len(works) == 1:
+        return Choice(plan.launch, (plan,), plan.cost() * plan.handicap)
+    segments = tuple(segment for segment in plan.divided(works) if segment)
+    if len(segments) < len(works):
+        return None
+    launch = plan.launch._replace(
+        kernel=plan.kernel(works),
+        blocks=sum(segment.launch.blocks for segment in segments),
+        shared_bytes=max(segment.launch.shared_bytes for segment in segments),
+    )
+    # A matvec's segments run side by side, whereas a GEMM's share its waves.
+    limiting = segments if isinstance(plan, matvec.MatvecPlan) else [plan]
+    return Choice(launch, segments, max(each.cost() * each.handicap for each in limiting))
+
+
+def act_order_source(works: Sequence[Work], facts: Facts) -> XSource:
+    """Whether these segments had better reorder x themselves than have a kernel do it first."""
+    scattering = tuple(work._replace(x_source=XSource.SCATTERED) for work in works)
+    work = _as_one(scattering)
+    if work.terms > 1 or _needs_gemm(work, facts):
+        return XSource.REORDERED
+    if work.tokens > 8 and work.tokens * work.k > _MOST_SCATTERED:
+        return XSource.REORDERED
+    return XSource.SCATTERED if choose(scattering, facts) else XSource.REORDERED
+
+
+def kernels(works: Sequence[Work], facts: Facts) -> list[Kernel]:
+    """All that can be chosen for these segments, for any shape and up to their count of tokens."""
+    work = _as_one(works)
+    most = matvec.most_tokens(work.dtype)
+    found = [
+        matvec.kernel([w._replace(tokens=tokens) for w in works], facts)
+        for tokens in range(1, min(work.tokens, most) + 1)
+    ]
+    if work.tokens > most:
+        found += [gemm.kernel(works, tiling, facts) for tiling in gemm.tilings(work, facts)]
+    return list(dict.fromkeys(found))
+
+
+def _as_one(works: Sequence[Work]) -> Work:
+    """All their strips, in the most demanding of their formats."""
+
+    def demands(work: Work) -> tuple[int, ...]:
+        format = work.format
+        return registers.has_heavy_fields(format), registers.is_bulky(format), tile_bytes(format)
+
+    strips = sum(work.strips for work in works)
+    return max(works, key=demands)._replace(strips=strips, mixed=len(works) > 1)
+
+
+def _needs_gemm(work: Work, facts: Facts) -> bool:
+    if work.tokens <= matvec.most_tokens(work.dtype):
+        return False
+    if not work.experts:
+        return True
+    if grouping_bytes(work.experts) > facts.shared_bytes:
+        return False
+    # The matvec reads an expert for each token, and the GEMM each expert once.
+    distinct = work.experts * -math.expm1(-work.tokens / work.experts)
+    saved = (work.tokens - _GEMM_READING_FACTOR * distinct) * work.matrix_bytes
+    return saved > _GROUPING_BYTES or work.tokens > _MOST_UNGROUPED or facts.override.gemm
+
+
+def grouping_bytes(experts: int) -> int:
+    """The shared memory of kernels_cu/utility/group_by_expert.cuh."""
+    return 4 * (experts + 1)

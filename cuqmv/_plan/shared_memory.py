@@ -1,0 +1,64 @@
+"""The layout of a block's shared memory. Kernels are told the offsets, and work out none."""
+
+from typing import NamedTuple
+
+from cuqmv._arrays import ceil_div
+from cuqmv._runtime.facts import Facts
+from cuqmv._runtime.structs import Int, Struct, constant, twin
+
+BARRIER_PAIR_BYTES = constant("kBarrierPairBytes", 16)
+_RESERVED_BYTES = 1024  # What the system keeps for each block.
+
+
+@twin()
+class PipelineLayout(Struct):
+    start: Int
+    stage_stride: Int
+    size: Int
+    barriers: Int
+    barriers_size: Int
+
+
+class Pipeline(NamedTuple):
+    stages: int
+    stage_stride: int
+    start: int
+    barriers: int
+
+    @property
+    def layout(self) -> PipelineLayout:
+        return PipelineLayout(
+            start=self.start,
+            stage_stride=self.stage_stride,
+            size=self.stages * self.stage_stride,
+            barriers=self.barriers,
+            barriers_size=self.stages * BARRIER_PAIR_BYTES,
+        )
+
+
+class SharedMemory:
+    """First come the barriers of `stages` stages, and then the rest."""
+
+    def __init__(self, stages: int) -> None:
+        self._next_barrier = 0
+        self._end = self._first_free = self.size = stages * BARRIER_PAIR_BYTES
+
+    def take(self, size: int, alignment: int = 128) -> int:
+        start = ceil_div(self._end, alignment) * alignment
+        self._end = start + size
+        self.size = max(self.size, self._end)
+        return start
+
+    def pipeline(self, stages: int, stage_bytes: int, alignment: int = 128) -> Pipeline:
+        stride, barriers = ceil_div(stage_bytes, alignment) * alignment, self._next_barrier
+        self._next_barrier += stages * BARRIER_PAIR_BYTES
+        return Pipeline(stages, stride, self.take(stages * stride, alignment), barriers)
+
+    def start_again(self) -> None:
+        """What is taken from now on overlies all but the barriers."""
+        self._end = self._first_free
+
+
+def shared_budget(facts: Facts, resident: int) -> int:
+    """For each of this many blocks on an SM."""
+    return (facts.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES

@@ -1,0 +1,41 @@
+"""What the planner knows of a GPU."""
+
+from typing import NamedTuple
+
+
+class Override(NamedTuple):
+    """How tests and benchmarks force a plan."""
+
+    rank: int = 0  # Among the plans by cost. Beyond the last, it is the last.
+    gemm: bool = False  # Whether experts are grouped for the GEMM as soon as they can be.
+
+
+class Facts(NamedTuple):
+    capability: int  # 90 for sm_90.
+    processors: int  # SMs
+    clusters: tuple[int, ...]  # How many of 2, 3 and more SMs fit. It differs from chip to chip.
+    shared_bytes: int  # The most that one block may have.
+    peak_bytes_per_ns: float  # Of the memory, by its clock and its bus.
+    pdl: bool  # Whether a kernel may start before the one ahead of it ends, if the card can.
+    wgmma: bool  # Whether the card has it, and NVRTC can compile it.
+    override: Override = Override()
+
+    @property
+    def is_hopper_or_later(self) -> bool:
+        """Whether it has TMA, clusters and PDL."""
+        return self.capability >= 90
+
+    @property
+    def card(self) -> str:
+        """The struct in kernels_cu/pipeline/cards.cuh."""
+        return "Hopper" if self.is_hopper_or_later else "Ampere"
+
+    @property
+    def uses_pdl(self) -> bool:
+        return self.pdl and self.is_hopper_or_later
+
+    def room(self, cluster: int) -> int:
+        """How many clusters of this size fit at once, with one block to an SM."""
+        if cluster == 1:
+            return self.processors
+        return self.clusters[cluster - 2] if self.is_hopper_or_later else 0

@@ -1,0 +1,30 @@
+// The results that one lane holds, between the main loop and the store.
+#pragma once
+#include "common/numbers.cuh"
+
+// Where a lane's results begin.
+struct Origin {
+  int strip, row;
+  int first, left;  // The first token's position, and how many the batch has from there on.
+};
+
+// A lane's results from kN8s fragments of kStrips strips: two neighbouring channels, and the one
+// or two tokens that its two rows of each n8 stand for.
+template <int kStrips, int kN8s, int kTerms>
+struct LaneResults : Origin {
+  static constexpr int kRun = 2 / kTerms, kTokens = kN8s * kRun;
+
+  float sums[kStrips][kTokens][2] = {};
+
+  static DEVICE constexpr int offset(int token) { return token / kRun * 4 * kRun + token % kRun; }
+  DEVICE bool has(int token) const { return offset(token) < left; }
+
+  DEVICE void add(int member, int n8, SumFragment fragment, float factor) {
+#pragma unroll
+    for (int i = 0; i < 4; i += kTerms) {
+      const float* rows = fragment.value + i;
+      float& sum = sums[member][n8 * kRun + i % 2][i / 2];
+      sum = ptx::fma(kTerms > 1 ? ptx::add(rows[0], rows[1]) : rows[0], factor, sum);
+    }
+  }
+};

@@ -1,0 +1,132 @@
+// Stores: how a launch's strips are shared among its parts, and what becomes of their sums.
+//
+//   kStrips       neighbouring strips whose sums make one result
+//   part_of()     the part that a strip belongs to
+//   index_in()    the strip's number within that part
+//   start()       puts into a lane's results what is added to the sums
+//   finish()      takes them once the sums have been added
+//   kHasShortcut  whether the GEMM may skip those two: see Linear
+#pragma once
+#include "product/problem.cuh"
+#include "product/results.cuh"
+
+template <class Routing, class Store>
+DEVICE Strip find_strip(const Problem& problem, Batch batch, int strip) {
+  const Part& part = Store::part_of(problem, strip);
+  return part.strip(Store::index_in(part, strip), Routing::matrix(problem, batch));
+}
+
+template <class Store>
+DEVICE int first_channel(const Part& part, Origin origin) {
+  return Store::index_in(part, origin.strip) * kStripChannels + origin.row;
+}
+
+// y = sum, for a single part.
+template <class Result>
+struct Bare {
+  static constexpr int kStrips = 1;
+  static constexpr bool kHasShortcut = false;
+
+  static DEVICE const Part& part_of(const Problem& problem, int) { return problem.parts[0]; }
+  static DEVICE int index_in(const Part&, int strip) { return strip; }
+
+  template <class Routing, class Results>
+  static DEVICE void start(const Problem&, Results&) {}
+
+  template <class Routing, class Results>
+  static DEVICE void finish(const Problem& problem, Batch batch, Results& results) {
+    const Part& part = problem.parts[0];
+    Routing::template write<Result>(problem, batch, part, results,
+                                    first_channel<Bare>(part, results));
+  }
+};
+
+// y = sum + bias + residual, for each part.
+template <class Result>
+struct Linear {
+  static constexpr int kStrips = 1;
+
+  static DEVICE const Part& part_of(const Problem& problem, int strip) {
+    int index = 0;
+#pragma unroll
+    for (int i = 1; i < kMaxParts; ++i) index += strip >= problem.parts[i].first_strip;
+    return problem.parts[index];
+  }
+  static DEVICE int index_in(const Part& part, int strip) { return strip - part.first_strip; }
+
+  template <class Routing, class Results>
+  static DEVICE void start(const Problem& problem, Results& results) {
+    const Part& part = part_of(problem, results.strip);
+    const int channel = first_channel<Linear>(part, results);
+    problem.residual.fill(results, channel, part.channels,
+                          [&](int position) { return Routing::y_row(problem, position); });
+    part.bias.add_to(results.sums[0], channel, part.channels);
+  }
+
+  template <class Routing, class Results>
+  static DEVICE void finish(const Problem& problem, Batch batch, Results& results) {
+    const Part& part = part_of(problem, results.strip);
+    Routing::template write<Result>(problem, batch, part, results,
+                                    first_channel<Linear>(part, results));
+  }
+
+  // ---- The usual case takes a sixth of the instructions, straight from the fragments.
+
+  static constexpr bool kHasShortcut = Result::kTerms == 1;
+
+  static DEVICE bool allows_shortcut(const Problem& problem) {
+    bool allows = problem.residual.type == Addend::kAbsent;
+#pragma unroll
+    for (const Part& part : problem.parts) allows &= part.has_words();
+    return allows;
+  }
+
+  // y = factor * sum + bias, for tokens in order.
+  template <int kN8s>
+  static DEVICE void store_by_shortcut(const Problem& problem, Origin origin,
+                                       const SumFragment* sums, float factor) {
+    const Part& part = part_of(problem, origin.strip);
+    const int channel = first_channel<Linear>(part, origin);
+    const int left = channel < part.channels ? origin.left : 0;
+    float bias[1][2] = {};
+    part.bias.add_to(bias, channel, part.channels);
+    u8* at = part.y + origin.first * part.token_stride + 2ll * channel;
+#pragma unroll
+    for (int i = 0; i < 2 * kN8s; ++i) {
+      const float* pair = sums[i / 2].value + i % 2;
+      const u32 word = Result::round(ptx::fma(pair[0], factor, bias[0][0]),
+                                     ptx::fma(pair[2], factor, bias[0][1]));
+      ptx::store_if(i / 2 * 8 + i % 2 < left, at, word);
+      at += (i % 2 ? 7 : 1) * part.token_stride;
+    }
+  }
+};
+
+// y = activation(gate) * up. Their strips alternate, so that one block has both.
+template <class Result>
+struct Gated {
+  static constexpr int kStrips = 2;
+  static constexpr bool kHasShortcut = false;
+
+  static DEVICE const Part& part_of(const Problem& problem, int strip) {
+    return problem.parts[strip & 1];
+  }
+  static DEVICE int index_in(const Part&, int strip) { return strip >> 1; }
+
+  template <class Routing, class Results>
+  static DEVICE void start(const Problem& problem, Results& results) {
+    const Part& gate = problem.parts[0];
+    const int channel = first_channel<Gated>(gate, results);
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      problem.parts[i].bias.add_to(results.sums[i], channel, gate.channels);
+  }
+
+  template <class Routing, class Results>
+  static DEVICE void finish(const Problem& problem, Batch batch, Results& results) {
+    const Part& gate = problem.parts[0];
+    apply_gate<2 * Results::kTokens>(problem.activation, *results.sums[0], *results.sums[1]);
+    Routing::template write<Result>(problem, batch, gate, results,
+                                    first_channel<Gated>(gate, results));
+  }
+};

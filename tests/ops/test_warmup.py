@@ -1,0 +1,53 @@
+"""After warmup, nothing compiles."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import cuqmv
+from cuqmv._arrays import FLOAT32
+from tests.support import BFLOAT16, check, gaussian, multiply, quantized, strided
+from tests.support.checkpoint_files import gptq, write
+
+
+@pytest.fixture
+def compiled(kernels, monkeypatch):
+    """The kernels that have been asked for."""
+    asked, compile = set(), kernels.compile
+    monkeypatch.setattr(kernels, "compile", lambda k: (asked.add(k), compile(k))[1])
+    return asked
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
+def test_products_of_every_kind(kernels, compiled, dtype, tmp_path):
+    w, dense = quantized(48, 256, "q4_k", kernels)
+    pairs = cuqmv.fuse(w, w), cuqmv.fuse(w, quantized(48, 256, "q6_k", kernels)[0])
+    experts = cuqmv.quantize(gaussian((40, 16, 256)), "q4_k").to(kernels)
+    path = write(tmp_path, *gptq(k=256, desc_act=True)[:2])
+    shuffled = cuqmv.load(path, device=kernels)["a.weight"]
+    cuqmv.warmup({"w": w, "norm": dense[0], "others": [pairs, experts, shuffled]}, dtype, 70)
+    warmed = set(compiled)
+    for tokens in 1, 2, 3, 4, 5, 9, 17, 33, 70:
+        x = gaussian((tokens, 256), dtype)
+        check(multiply(x, w), x, dense)
+        multiply(x, shuffled)
+        for pair, operation in itertools.product(pairs, (cuqmv.linear, cuqmv.glu)):
+            operation(kernels.upload(x), pair)
+    for ids in np.zeros((70, 20), int), np.ones((2, 1), int):
+        cuqmv.gather_linear(kernels.upload(x[: len(ids)]), experts, kernels.upload(ids))
+    cuqmv.take(w, kernels.upload(ids), dtype=dtype)
+    out = strided(gaussian((2, 35, 48), dtype), "fortran", kernels)[0]
+    cuqmv.linear(strided(x.reshape(2, 35, 256), "fortran", kernels)[0], w, out=out)
+    assert compiled == warmed
+
+
+def test_a_torch_module(kernels, compiled):
+    torch = pytest.importorskip("torch")
+    (w, dense), model = quantized(48, 256, "q4_k", kernels), torch.nn.Module()
+    model.dtype, model.inner = torch.bfloat16, torch.nn.Sequential(torch.nn.Module())
+    model.inner[0].weight = w
+    cuqmv.warmup(model, torch.bfloat16, 2)
+    warmed, x = set(compiled), gaussian((2, 256), BFLOAT16)
+    check(multiply(x, w), x, dense)
+    assert compiled == warmed

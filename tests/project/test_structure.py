@@ -1,0 +1,138 @@
+"""Imports and includes go one way, and the host's twins are those of the kernels."""
+
+import ast
+import graphlib
+import re
+import subprocess
+import sys
+
+import pytest
+
+from cuqmv._runtime import jit
+from cuqmv._runtime.jit import Kernel
+from cuqmv._runtime.structs import CONSTANTS, TWINS
+from tests.conftest import ROOT
+from tests.emulator import Emulator, twins
+
+# From the top. Folders of one layer do not know each other.
+PYTHON = "__main__ > _cli > __init__ > torch jax testing > _torch > _checkpoints > _ops _quantize"
+PYTHON += " > _weights > _backends > _plan _interop > _runtime _formats > _arrays"
+CUDA = "matvec gemm utility > product > pipeline > format > common"
+MATMUL = "_weights.weight", "_ops.linear"
+
+
+def python_edges():
+    package = ROOT / "cuqmv"
+    paths = {
+        ".".join(p.relative_to(package).with_suffix("").parts): p for p in package.rglob("*.py")
+    }
+    for name, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for full in (prefix + alias.name for alias in node.names):
+                    if full.partition(".")[0] == "cuqmv":
+                        own = full.partition(".")[2]
+                        yield name, (own if own in paths else own.rpartition(".")[0]) or "__init__"
+
+
+def cuda_edges():
+    for path in jit.FOLDER.rglob("*.cuh"):
+        for header in re.findall(r'#include "(.+)"', path.read_text()):
+            yield path.relative_to(jit.FOLDER).as_posix(), header
+
+
+def check_one_way(edges, layers):
+    rank = {name: i for i, layer in enumerate(layers.split(">")) for name in layer.split()}
+    sorter = graphlib.TopologicalSorter()
+    for user, used in edges:
+        above, below = (re.split("[./]", name)[0] for name in (user, used))
+        assert above == below or rank[above] < rank[below], f"{user} uses {used}"
+        sorter.add(user, used)
+    sorter.prepare()
+
+
+def test_imports_go_one_way():
+    edges = set(python_edges())
+    assert MATMUL in edges
+    check_one_way(edges - {MATMUL}, PYTHON)
+
+
+def test_includes_go_one_way():
+    edges = set(cuda_edges())
+    check_one_way(edges, CUDA)
+    assert {used for _, used in edges} >= {"common/ptx.cuh", "product/entry.cuh"}
+    assert not any(used.startswith("utility") for _, used in edges)
+
+
+def test_a_wrong_import_is_noticed():
+    with pytest.raises(AssertionError, match=r"_plan\.work uses _interop"):
+        check_one_way([("_plan.work", "_interop.caller")], PYTHON)
+    with pytest.raises(graphlib.CycleError):
+        check_one_way([("_plan.a", "_plan.b"), ("_plan.b", "_plan.a")], PYTHON)
+
+
+def test_the_planner_and_the_command_keep_their_distance():
+    edges = set(python_edges())
+    runtime = {used for user, used in edges if user.startswith("_plan") and "_runtime" in used}
+    assert runtime == {"_runtime.facts", "_runtime.jit", "_runtime.structs"}
+    assert {used.split(".")[0] for user, used in edges if "_cli" in user} == {"_cli", "__init__"}
+    for path in (ROOT / "cuqmv" / "_cli").glob("*.py"):
+        assert not re.findall(r"(?<!self)\._(?!_|cli)\w+", path.read_text()), path.name
+
+
+def test_every_twin_is_checked_by_some_build():
+    source = "".join(path.read_text() for path in jit.FOLDER.rglob("*.cuh"))
+    assert [
+        n for n in [*TWINS, *map(twins.subject, CONSTANTS)] if not twins.declares(source, n)
+    ] == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("int rows, tile_tokens, tiles;", "int tile_tokens, rows, tiles;", "rows differs"),
+        ("int rows_per_token;", "float rows_per_token;", "rows_per_token differs"),
+        (
+            "int rows, tile_tokens, tiles;",
+            "int rows, tile_tokens, tiles, more;",
+            "4 names provided",
+        ),
+        ("kMaxAxes = 31", "kMaxAxes = 30", "the host has Strided::kMaxAxes"),
+    ],
+)
+def test_a_twin_that_differs_does_not_build(old, new, message):
+    emulator = Emulator(lambda text: text.replace(old, new))
+    with pytest.raises(AssertionError, match=message):
+        emulator.compile(Kernel("utility/group_by_expert.cuh", "group_by_expert"))
+
+
+def test_a_misspelt_member_is_an_error():
+    with pytest.raises(AttributeError, match="token"):
+        TWINS["Problem"](token=1)
+
+
+TYPED = """
+from typing import assert_type
+import cuqmv
+
+class Tensor: ...
+
+def use(x: Tensor, w: cuqmv.QuantizedWeight, pair: cuqmv.FusedWeight) -> None:
+    assert_type(cuqmv.linear(x, w), Tensor)
+    assert_type(cuqmv.linear(x, pair), tuple[Tensor, ...])
+    assert_type(cuqmv.glu(x, pair), Tensor)
+    assert_type(cuqmv.gather_linear(x, w, x), Tensor)
+    assert_type(cuqmv.take(w, x), Tensor)
+    assert_type(x @ w.T, Tensor)
+    assert_type(cuqmv.load("m"), cuqmv.Checkpoint)
+    assert_type(cuqmv.load("m").tensors["w"].shape, tuple[int, ...])
+"""
+
+
+def test_results_have_the_callers_type(tmp_path):
+    pytest.importorskip("mypy")
+    (tmp_path / "use.py").write_text(TYPED)
+    command = [sys.executable, "-m", "mypy", tmp_path / "use.py"]
+    result = subprocess.run(command, cwd=ROOT, text=True, capture_output=True)
+    assert result.returncode == 0, result.stdout + result.stderr
