@@ -188,23 +188,26 @@ def test_a_call_on_another_stream_leaves_a_capture_alone(gpu, dtype, tokens):
 
 SECOND_PROCESS = """
 import sys, cupy, numpy, cuqmv
-if sys.argv[1] == "cached":
-    cupy.cuda.nvrtc.compileProgram = None
+create, sources = cupy.cuda.nvrtc.createProgram, []
+cupy.cuda.nvrtc.createProgram = lambda text, *rest: sources.append(text) or create(text, *rest)
 w = cuqmv.pack(numpy.full((32, 256), 9), numpy.ones((32, 2))).to("cuda")
 for tokens in 2, 40:
     print(cuqmv.linear(cupy.asarray(numpy.ones((tokens, 256), "f2")), w).get().mean())
+print(sum("__global__" in text for text in sources))
 """
 
 
 @pytest.mark.parametrize("gpu", GPUS[:1], indirect=True)
 def test_a_second_process_compiles_nothing(gpu, tmp_path):
-    def run(how, cache):
-        environment = os.environ | {"CUPY_CACHE_DIR": str(tmp_path / cache)}
-        command = [sys.executable, "-c", SECOND_PROCESS, how]
-        return subprocess.run(command, env=environment, cwd=ROOT, text=True, capture_output=True)
-
-    assert run("first", "a").stdout == run("cached", "a").stdout == "256.0\n256.0\n"
-    assert "not callable" in run("cached", "empty").stderr
+    environment, command = (
+        os.environ | {"CUPY_CACHE_DIR": str(tmp_path)},
+        [sys.executable, "-c", SECOND_PROCESS],
+    )
+    first, second = (
+        subprocess.check_output(command, env=environment, cwd=ROOT, text=True).split() for _ in "ab"
+    )
+    assert first[:2] == second[:2] == ["256.0", "256.0"]
+    assert int(first[2]) >= 3 > int(second[2]) == 0
 
 
 def test_x_on_another_gpu(gpu, monkeypatch):

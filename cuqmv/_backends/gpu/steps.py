@@ -12,6 +12,7 @@ SCRATCH, TURNSTILES = "scratch", "turnstiles"
 # Until a call runs, an address holds its slot's number in its top bits, and an offset below them.
 _OFFSET_BITS = 48
 _SCRATCH_ALIGNMENT = 256
+_MOST_SCRATCH_BYTES = 1 << 39  # No GPU has so much, and a grid could not cover it.
 
 
 class Hole(NamedTuple):
@@ -61,7 +62,7 @@ class StepList:
     def scratch(self, size: int) -> int:
         start = ceil_div(self._scratch_bytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         self._scratch_bytes = start + size
-        if self._scratch_bytes >> _OFFSET_BITS:
+        if self._scratch_bytes >= _MOST_SCRATCH_BYTES:
             raise MemoryError(f"the call needs {self._scratch_bytes} bytes of scratch memory")
         return self.address(SCRATCH) + start
 
