@@ -10,7 +10,16 @@ from benchmarks import pages, plot
 
 JSON = Path(__file__).parent / "data" / "figures.json"
 # Each is a module with measure(). Large products come last, since they throttle the card.
-SECTIONS = "call_cost", "layer", "decode", "act_order", "first_call", "loading", "products"
+SECTIONS = (
+    "call_cost",
+    "layer",
+    "neighbours",
+    "decode",
+    "act_order",
+    "first_call",
+    "loading",
+    "products",
+)
 
 
 def main():

@@ -6,9 +6,11 @@ import importlib.util
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 
 import cupy as cp
 
+from benchmarks import foreign
 from benchmarks.timing import count_copies, time_replays
 
 # A peer is compared with the format of the same bits and group size.
@@ -106,11 +108,18 @@ class Humming:
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda job: HummingKernel.prepare_kernels(job[0], None, job[1], 0), jobs))
 
-    def time(self, tokens):
-        nbytes = sum(tensor.nbytes for tensor in self.layer.state_dict().values())
-        copies = [copy.deepcopy(self.layer) for _ in range(count_copies(nbytes))]
+    def time(self, tokens, after_norm=False):
         x = _gaussian(tokens, self.dense.shape[1])
-        return min(
-            _time(lambda x, layer, t=tuning: layer(x, tuning_config=t), copies, x, self.dense)
-            for tuning in self.tunings(tokens)
-        )
+
+        def call(tuning, x, layer):
+            if after_norm:
+                foreign.rms_norm(x, x, stream=torch.cuda.current_stream().cuda_stream)
+            return layer(x, tuning_config=tuning)
+
+        calls = (partial(call, tuning) for tuning in self.tunings(tokens))
+        return min(_time(each, self.copies, x, self.dense) for each in calls)
+
+    @cached_property
+    def copies(self):
+        nbytes = sum(tensor.nbytes for tensor in self.layer.state_dict().values())
+        return [copy.deepcopy(self.layer) for _ in range(count_copies(nbytes))]

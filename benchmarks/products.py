@@ -15,13 +15,17 @@ import cuqmv
 from benchmarks import peers, workload
 from benchmarks.timing import in_mode, read_bandwidth, rest
 
+FLOATS = "float16", "bfloat16"
+SHOWN = *workload.FORMATS, *FLOATS
+MOST_AFTER_NORM = 128  # With more tokens, the norm's own time would hide the product's.
 # Each is (shapes, formats, token counts).
 SUITES = {
     "matvec": (workload.SHAPES, workload.FORMATS, workload.MATVEC_TOKENS),
-    "formats": ([workload.HEADLINE], [f for f in cuqmv.FORMATS if f not in workload.FORMATS], [1]),
+    "formats": ([workload.HEADLINE], [f for f in cuqmv.FORMATS if f not in SHOWN], [1]),
+    "floats": ([workload.HEADLINE], FLOATS, [1, 2, 4, 8, 16]),
     "gemm": (workload.GEMM_SHAPES, workload.FORMATS, workload.GEMM_TOKENS),
 }
-COLUMNS = "chained", "isolated", "float16", "pre_hopper"
+COLUMNS = "chained", "isolated", "after_norm", "float16", "pre_hopper"
 STORED = Path(__file__).parent / "data" / "peers.csv"
 
 
@@ -38,6 +42,8 @@ def time_modes(product, tokens, shape, format):
     for mode in "chained", "isolated", *(["pre_hopper"] if is_headline or tokens > 16 else []):
         with in_mode(mode):
             times[mode] = product.time(tokens)
+    if format in workload.FORMATS and tokens <= MOST_AFTER_NORM:
+        times["after_norm"] = product.time(tokens, after_norm=True)
     if is_headline:
         times["float16"] = product.time(tokens, np.float16)
     return times
@@ -54,15 +60,18 @@ class Rivals:
             peers.Humming.compile_all(itertools.product(self.humming.values(), token_counts))
 
     def measure(self, shape, format, tokens):
-        times = dict(self.stored.get((format, *shape, tokens), {}))
+        times, after_norm = dict(self.stored.get((format, *shape, tokens), {})), None
         if (shape, format) in self.humming:
             rest(tokens)
             times["humming"] = self.humming[shape, format].time(tokens)
+            if tokens <= MOST_AFTER_NORM:
+                after_norm = self.humming[shape, format].time(tokens, after_norm=True)
         is_shown = shape in workload.GEMM_SHAPES and format in workload.FORMATS
         if self.live and is_shown and (shape, tokens) not in self.dense:
             rest(tokens)
             self.dense[shape, tokens] = peers.time_cublas(shape, tokens)
-        return {"peers": times, "cublas": self.dense.get((shape, tokens))}
+        dense = self.dense.get((shape, tokens))
+        return {"peers": times, "humming_after_norm": after_norm, "cublas": dense}
 
 
 def run_suite(name, bandwidth, stored, live):
@@ -72,7 +81,7 @@ def run_suite(name, bandwidth, stored, live):
         rivals = pool.submit(Rivals, products, token_counts, stored, live)
         warm_up(products, max(token_counts))
     rivals = rivals.result()
-    print(f"\n{name:24}" + "".join(f"{c:>11}" for c in COLUMNS), end="")
+    print(f"\n{name:27}" + "".join(f"{c:>11}" for c in COLUMNS), end="")
     print("  of floor (chained, isolated)  over best peer  over cuBLAS")
     cells = []
     for tokens, (shape, format) in itertools.product(token_counts, products):
@@ -93,7 +102,7 @@ def run_suite(name, bandwidth, stored, live):
 
 
 def describe(cell):
-    line = "{format:5}{n:6} x{k:6} {tokens:<4}".format(**cell)
+    line = "{format:8}{n:6} x{k:6} {tokens:<4}".format(**cell)
     line += "".join(f"{cell.get(column, math.nan):11.2f}" for column in COLUMNS)
     line += f"{cell['floor'] / cell['chained']:10.0%}{cell['floor'] / cell['isolated']:6.0%}"
     if cell["peers"]:

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 import cuqmv
-from benchmarks import modes
+from benchmarks import foreign, modes
 from benchmarks.timing import count_copies, time_calls
 from cuqmv._weights.weight import wrap
 
@@ -62,12 +62,14 @@ class Product:
     def random(cls, shape, format):
         return cls(random_weight(shape, format))
 
-    def time(self, tokens, dtype=BFLOAT16):
+    def time(self, tokens, dtype=BFLOAT16, after_norm=False):
         n, k = self.copies[0].shape
         x, y = gaussian((tokens, k), dtype), cp.empty((tokens, n), dtype)
-        microseconds = time_calls(
-            lambda w: cuqmv.linear(x, w, out=y), self.copies, lambda: y.view(cp.uint8).fill(0xFF)
-        )
+
+        def call(w):
+            cuqmv.linear(foreign.rms_norm(x, x) if after_norm else x, w, out=y)
+
+        microseconds = time_calls(call, self.copies, lambda: y.view(cp.uint8).fill(0xFF))
         rows = slice(0, None, max(tokens // 64, 1) | 1)
         expected = x[rows].astype(cp.float64) @ self.dense.T
         cuqmv.testing.assert_snr(y[rows, self.checked], expected)

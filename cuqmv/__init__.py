@@ -7,6 +7,7 @@ from cuqmv import testing
 from cuqmv._formats.format import FORMATS
 from cuqmv._ops.experts import gather_linear
 from cuqmv._ops.linear import glu, linear
+from cuqmv._ops.norm import RmsNorm
 from cuqmv._ops.rows import dequantize, take
 from cuqmv._ops.warmup import warmup
 from cuqmv._quantize.executorch import from_executorch
@@ -23,6 +24,7 @@ __all__ = [
     "CheckpointError",
     "FusedWeight",
     "QuantizedWeight",
+    "RmsNorm",
     "dequantize",
     "from_executorch",
     "fuse",

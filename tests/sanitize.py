@@ -9,6 +9,8 @@ import numpy as np
 import cuqmv
 from cuqmv._arrays import FLOAT32
 from cuqmv._runtime.lookup import find_gpu
+from cuqmv.testing import assert_snr
+from tests.ops.test_options import gains, normed
 from tests.support import (
     BFLOAT16,
     check,
@@ -22,9 +24,8 @@ from tests.support import (
 from tests.support.checkpoint_files import gptq, write
 
 
-def main():
-    cupy.cuda.set_allocator(None)  # A pool would hide reads past the end of an array.
-    gpu, kinds = find_gpu(), set()
+def launch_each_plan(gpu):
+    kinds = set()
 
     def is_new(plan):
         kind = plan.launch.kernel, plan.block_splits > 1, getattr(plan, "warp_splits", 1) > 1
@@ -32,7 +33,9 @@ def main():
 
     whole_row = packed(gpu, **pack_arguments(37, 1032, 5, -1, "integer zero"))
     k_quant = quantized(37, 1280, "q4_k", gpu)
+    floats = quantized(37, 1032, "bfloat16", gpu)
     cases = [(whole_row, 1), (k_quant, 3), (k_quant, 11), (whole_row, 19), (k_quant, 230)]
+    cases += [(floats, 2), (floats, 19)]
     for capability in 80, gpu.facts.capability:
         gpu.facts = gpu.facts._replace(capability=capability)
         for (w, dense), tokens in cases:
@@ -48,14 +51,17 @@ def main():
         for _ in each_plan(w, x, lambda plan: plan.consumers == 8 and plan.block_splits == 1):
             check(cuqmv.linear(gpu.upload(x), w), x, dense)
     gpu.facts = facts
+    print(f"{len(kinds)} kinds of plan gave right results")
 
+
+def launch_each_option(gpu):
     w, dense = quantized(38, 1280, "q4_k", gpu)
     for tokens in 3, 50:
         x, y = gaussian((tokens, 1280), BFLOAT16), gaussian((tokens, 38), BFLOAT16)
         check(cuqmv.linear(gpu.upload(x), w, bias=gpu.upload(y[0])), x, dense, y[0])
         check(cuqmv.linear(gpu.upload(x), w, residual=gpu.upload(y)), x, dense, y)
 
-    w, dense = whole_row
+    w, dense = packed(gpu, **pack_arguments(37, 1032, 5, -1, "integer zero"))
     x = gaussian((2, 2, w.shape[1]))
     out = strided(gaussian((2, 2, 37), FLOAT32), "spread", gpu)[0]
     check(cuqmv.linear(strided(x, "fortran", gpu)[0], w, out=out), x, dense)
@@ -67,8 +73,9 @@ def main():
         assert (np.isnan(y.get().astype(FLOAT32)).all(axis=2) == (ids.get() % 4 == 3)).all()
         cuqmv.take(experts[0], 20 * ids)
     x = gpu.upload(gaussian((3, 1280), BFLOAT16))
-    for up in k_quant[0], quantized(37, 1280, "q6_k", gpu)[0]:
-        assert np.isfinite(cuqmv.glu(x, cuqmv.fuse(k_quant[0], up)).get().astype(FLOAT32)).all()
+    gate, other = (quantized(37, 1280, format, gpu)[0] for format in ("q4_k", "q6_k"))
+    for up in gate, other:
+        assert np.isfinite(cuqmv.glu(x, cuqmv.fuse(gate, up)).get().astype(FLOAT32)).all()
     with tempfile.TemporaryDirectory() as folder:
         tensors, config, dense = gptq(n=4400, k=600, group_size=128, desc_act=True)
         w = cuqmv.load(write(Path(folder), tensors, config), device="cuda")["a.weight"]
@@ -77,7 +84,24 @@ def main():
         check(cuqmv.linear(gpu.upload(x), w), x, dense)
     assert (cuqmv.dequantize(w.shard(1, 0, 2)).get() == dense[:, :300]).all()
     cuqmv.quantize(gpu.upload(dense[:40]), "int4")
-    print(f"{len(kinds)} kinds of plan gave right results")
+    launch_norms(gpu, w, dense)
+    launch_norms(gpu, *quantized(300, 4999, "float16", gpu))
+
+
+def launch_norms(gpu, w, dense):
+    """Squares of x overflow, so that the norm makes its second attempt."""
+    gain = gains(w.shape[1])
+    options = {"norm": cuqmv.RmsNorm(gpu.upload(gain)), "activation": "relu", "out_dtype": FLOAT32}
+    for tokens, bound in (1, None), (3, 8), (20, None):
+        x = gaussian((tokens, w.shape[1]), BFLOAT16, scale=1e30)
+        y = cuqmv.linear(gpu.upload(x), w, invariant_up_to=bound, **options)
+        assert_snr(y, np.maximum(normed(x, gain) @ dense.T, 0), 45)
+
+
+def main():
+    cupy.cuda.set_allocator(None)  # A pool would hide reads past the end of an array.
+    launch_each_plan(find_gpu())
+    launch_each_option(find_gpu())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The activations of `glu` on the CPU. Their twins are in kernels_cu/product/activations.cuh."""
+"""The activations on the CPU. Their twins are in kernels_cu/product/activations.cuh."""
 
 import math
 from collections.abc import Callable

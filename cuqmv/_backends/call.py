@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 
 class Call(NamedTuple):
-    """`results[i] = x @ weights[i].T + biases[i] + residual`, with these variations:
+    """`results[i] = activation(x @ weights[i].T + biases[i]) + residual`, with these variations:
 
+    - With a `gain`, x first goes through an RMS norm.
     - With `ids`, each row of the result takes the expert that its id names.
-    - With an `activation` there is one result, the activation of the first sum times the second.
+    - If it `is_gated` there is one result, the activation of the first sum times the second.
     - With no x, the result is the weight itself, or its rows that `ids` names.
 
     On its way a call holds the caller's arrays, then views of them, and then only their layouts.
@@ -21,11 +22,15 @@ class Call(NamedTuple):
     residual: Any = None
     ids: Any = None
     activation: str | None = None
+    is_gated: bool = False
+    gain: Any = None
+    eps: float = 0
+    invariant_up_to: int | None = None  # A row gets the same bits in any call of so many or fewer.
 
     @property
     def inputs(self) -> dict[str, Any]:
         biases = {f"bias {i}": bias for i, bias in enumerate(self.biases)}
-        return {"x": self.x, "ids": self.ids, "residual": self.residual} | biases
+        return {"x": self.x, "ids": self.ids, "residual": self.residual, "gain": self.gain} | biases
 
     @property
     def outputs(self) -> dict[str, Any]:
@@ -47,4 +52,5 @@ class Call(NamedTuple):
             ids=each(self.ids, "ids"),
             biases=tuple(each(bias, "bias") for bias in self.biases),
             residual=each(self.residual, "residual"),
+            gain=each(self.gain, "the norm's gain"),
         )

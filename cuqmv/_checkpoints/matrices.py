@@ -35,6 +35,7 @@ def find_matrices(entries: dict[str, Entry], metadata: Mapping[str, Any]) -> dic
         name: entry
         for name, entry in entries.items()
         if entry.type in FLOATS.values()
+        and not entry.quantized
         and (len(entry.shape) == 2 or (len(entry.shape) == 3 and "_exps." in name))
         and min(entry.shape) > 1
     }

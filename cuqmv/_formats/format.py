@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from cuqmv._arrays import FLOAT16, Array, DType, ceil_div, number
+from cuqmv._arrays import FLOAT16, Array, DType, ceil_div, named_dtype, number
 from cuqmv._formats.bitstream import from_bytes, from_stream, stream_bytes
 
 STRIP_CHANNELS = 16
@@ -125,6 +125,8 @@ class Stepped:
 
 Field: TypeAlias = Fixed | Floats | Integers | Stepped
 NO_OFFSET = Fixed(0)
+FLOAT_NAMES = "float16", "bfloat16"
+_NO_FIELDS = TILE_K, Fixed(1), Fixed(0), NO_OFFSET  # With the group size.
 _INTEGERS = "U4", "U6", "U8", "I8"  # Those of kernels_cu/format/fields.cuh.
 
 
@@ -142,6 +144,13 @@ class Format:
             raise ValueError(f"the kernels cannot run {self}: {problem}")
 
     def _problems(self) -> Iterator[str]:
+        if self.is_float:
+            if (
+                self.name not in FLOAT_NAMES
+                or (self.group_size, *self.fields.values()) != _NO_FIELDS
+            ):
+                yield "16-bit weights are float16 or bfloat16, and have no fields"
+            return
         if self.bits not in WIDTHS:
             yield f"codes have {' or '.join(map(str, WIDTHS))} bits"
         if self.group_size not in GROUP_SIZES:
@@ -167,6 +176,11 @@ class Format:
                 yield f"6-bit {name} are laid out for groups of 32 only"
 
     @property
+    def is_float(self) -> bool:
+        """Whether the codes are the weights themselves, in the type that the name says."""
+        return self.bits == 16
+
+    @property
     def has_shift(self) -> bool:
         """Whether a group has more to it than a scale."""
         return not isinstance(self.zeros, Fixed) or self.offsets != NO_OFFSET
@@ -190,6 +204,8 @@ class Format:
     @cached_property
     def cuda(self) -> str:
         """The type in kernels_cu/format/format.cuh."""
+        if self.is_float:
+            return f"FloatFormat<{number(named_dtype(self.name))}>"
         fields = f"{self.scales}, {self.zeros}, {self.offsets}"
         return f"Format<{self.bits}, {self.group_size}, {fields}, {str(self.has_shift).lower()}>"
 
@@ -215,7 +231,8 @@ GGML_FORMATS = {
     )
 }
 INT_FORMATS = {f"int{bits}": bits for bits in WIDTHS}
-FORMATS = (*INT_FORMATS, *GGML_FORMATS)  # Those that `quantize` makes.
+FLOAT_FORMATS = {name: Format(name, 16, *_NO_FIELDS) for name in FLOAT_NAMES}
+FORMATS = (*INT_FORMATS, *GGML_FORMATS, *FLOAT_FORMATS)  # Those that `quantize` makes.
 
 
 def block_size(format: Format) -> int:

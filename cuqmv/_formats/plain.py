@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from cuqmv._arrays import Array, Shape, row_slices
+from cuqmv._arrays import Array, Shape, named_dtype, namespace, row_slices
 from cuqmv._formats.act_order import Order
 from cuqmv._formats.bitstream import from_stream, in_blocks, to_stream
-from cuqmv._formats.format import NO_OFFSET, WHOLE_ROW, Format
+from cuqmv._formats.format import NO_OFFSET, WHOLE_ROW, Floats, Format
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +41,10 @@ class Plain:
 
     def bound(self) -> float:
         """No finite weight is larger than this."""
+        if self.format.is_float:
+            floats, codes = Floats(named_dtype(self.format.name)), self.streams["codes"]
+            slices = row_slices(len(codes), self.shape[-1], namespace(codes))
+            return max(floats.bound({"codes": codes[some]}, "codes") for some in slices)
         scale, zero, offset = (f.bound(self.streams, n) for n, f in self.format.fields.items())
         return scale * ((1 << self.format.bits) + zero) + offset
 
@@ -53,10 +57,20 @@ class Plain:
         streams = {name: s[index * n : (index + 1) * n] for name, s in self.streams.items()}
         return Plain(self.format, self.shape[1:], streams)
 
+    def select(self, indices: Array) -> "Plain":
+        """Along the first axis: rows, or experts. `indices` is on the streams' device."""
+        streams = {
+            name: stream.reshape(self.shape[0], -1)[indices].reshape(-1, stream.shape[1])
+            for name, stream in self.streams.items()
+        }
+        return replace(self, shape=(len(indices), *self.shape[1:]), streams=streams)
+
     def dense_rows(self, rows: slice | Array) -> Array:
         """Some rows in float32."""
         format, k = self.format, self.shape[-1]
         streams = {name: stream[rows] for name, stream in self.streams.items()}
+        if format.is_float:
+            return Floats(named_dtype(format.name)).decode(streams, "codes", 1, k)
         scales, zeros, offsets = (
             field.decode(streams, name, format.group_size, k)[..., None]
             for name, field in format.fields.items()

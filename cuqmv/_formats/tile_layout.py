@@ -77,9 +77,9 @@ def positions(plane: Plane) -> Array:
 def sources(plane: Plane) -> Array:
     """The inverse of positions(), as [bit, word] -> flat index. Padding points past the end."""
     position = positions(plane).ravel()
-    source = np.full(8 * plane_bytes(plane), position.size, np.uint16)
+    source = np.full(8 * plane_bytes(plane), position.size)
     source[position] = np.arange(position.size)
-    return source.reshape(-1, 32).T.copy()
+    return source.reshape(-1, 32).T.astype(np.uint16, order="C")
 
 
 def _code_position(row: Array, k: Array, bit: Array, bits: int) -> Array:
@@ -87,7 +87,10 @@ def _code_position(row: Array, k: Array, bit: Array, bits: int) -> Array:
     lane = row // 2 * 4 + k % 8 // 2
     pair = k % 64 // 8 * 2 + row % 2
     word, shift = _pair_position(pair, bit, bits)
-    word = np.where(word < 4, lane * 4 + word, 128 + lane * (bits - 4) + word - 4)
+    if bits == 16:  # Each step's words lie together.
+        word = word // 4 * 128 + lane * 4 + word % 4
+    else:
+        word = np.where(word < 4, lane * 4 + word, 128 + lane * (bits - 4) + word - 4)
     return (k // 64 * 32 * bits + word) * 32 + k % 2 * 16 + shift
 
 

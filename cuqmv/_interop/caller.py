@@ -27,6 +27,7 @@ class Caller(ExitStack):
         self._lead, self._owner = lead, owner if device else name
         self._check_device(lead, name)
         self._originals: dict[int, Any] = {}  # By the id of a result's view.
+        self._views: dict[int, tuple[Any, Array]] = {}  # By an array's id, with that array.
         self.guests: list[Framework] = []  # Other libraries with streams that have arrays here.
 
     def __enter__(self) -> "Caller":
@@ -37,6 +38,11 @@ class Caller(ExitStack):
 
     def view(self, array: Any, name: str) -> Array:
         """A NumPy or CuPy array of the same memory."""
+        if id(array) not in self._views:
+            self._views[id(array)] = array, self._new_view(array, name)
+        return self._views[id(array)][1]
+
+    def _new_view(self, array: Any, name: str) -> Array:
         framework = self._check_device(array, name)
         view = framework.view(array, self.device, name)
         if not isinstance(gpu := self.device, Gpu):
@@ -119,7 +125,7 @@ def _check_out(out: Any, view: Array, shape: Shape, dtype: DType) -> None:
     if not framework_of(out, "out").is_mutable(out):
         raise TypeError(f"out is a {type(out).__name__} that cannot be written; leave it out")
     if view.dtype != dtype:
-        raise TypeError(f"out is {view.dtype}; it must have x's dtype, {dtype}")
+        raise TypeError(f"out is {view.dtype}; it must have the result's dtype, {dtype}")
     if view.shape != shape:
         raise ValueError(f"out has shape {view.shape}; it must be {shape}")
     if view.size and any(n > 1 and not step for n, step in zip(shape, view.strides, strict=True)):

@@ -241,12 +241,12 @@ def framework_of(array: Any, name: str) -> Framework:
     )
 
 
-def number_type(dtype: Any) -> DType:
+def number_type(dtype: Any, name: str = "dtype") -> DType:
     """A `dtype` argument, which may be torch's, as one of the three float types."""
     torch = sys.modules.get("torch")
     if torch and isinstance(dtype, torch.dtype):
         dtype = _dtype_name(dtype)
-    return check_number(dtype, "dtype")
+    return check_number(dtype, name)
 
 
 def _dtype_name(torch_dtype: Any) -> str:

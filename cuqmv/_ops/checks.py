@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cuqmv._arrays import Array, Shape, check_number
+from cuqmv._backends.activations import ACTIVATIONS
 from cuqmv._runtime.device import CPU, Device
 from cuqmv._weights.weight import QuantizedWeight
 
@@ -43,6 +44,21 @@ def check_biases(biases: Sequence[Array | None], parts: Sequence[QuantizedWeight
     for bias, part in zip(biases, parts, strict=True):
         if bias is not None:
             check_floats(bias, "bias", part.shape[:1])
+
+
+def check_activation(activation: object) -> None:
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
+        raise ValueError(
+            f"activation is {activation!r}; it must be one of {', '.join(ACTIVATIONS)}"
+        )
+
+
+def check_count(count: object, name: str) -> int:
+    if isinstance(count, bool) or not isinstance(count, int | np.integer):
+        raise TypeError(f"{name} is {count!r}; it must be an integer")
+    if count < 1:
+        raise ValueError(f"{name} is {count}; it must be 1 or more")
+    return int(count)
 
 
 def check_ids(device: Device, ids: Array, count: int, of: str) -> None:

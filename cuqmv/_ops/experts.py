@@ -18,7 +18,7 @@ def gather_linear(
     it gives a row of NaN.
     """
     w = check_weight(experts, "experts")
-    results = replay(w._replays, "gather_linear", (x, ids, None, out))
+    results = replay(w._replays, "gather_linear", (x, ids, None, None, out))
     if not results:
         if len(w.shape) != 3:
             raise ValueError(f"experts has shape {w.shape}; it must be (E, N, K)")

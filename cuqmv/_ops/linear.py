@@ -1,18 +1,32 @@
 """Products with one matrix, or with several that share an input."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, overload
+from functools import partial
+from typing import Any, NamedTuple, overload
 
-from cuqmv._arrays import AnyArray, Array
-from cuqmv._backends.activations import ACTIVATIONS
+from cuqmv._arrays import AnyArray, Array, check_number
 from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.replay import replay
 from cuqmv._interop.caller import Caller
+from cuqmv._interop.frameworks import FloatType, number_type
 from cuqmv._interop.memory import making_room
 from cuqmv._ops import checks
+from cuqmv._ops.norm import RmsNorm
 from cuqmv._ops.running import Results, run
 from cuqmv._weights.fused import FusedWeight
 from cuqmv._weights.weight import QuantizedWeight, check_matrix, check_weight
+
+
+class _Options(NamedTuple):
+    eps: float = 0.0
+    activation: str | None = None
+    is_gated: bool = False
+    out_dtype: Any = None
+    invariant_up_to: int | None = None
+
+
+_PLAIN = _Options()
 
 
 @overload
@@ -23,6 +37,10 @@ def linear(
     bias: Array | None = None,
     residual: Array | None = None,
     out: Array | None = None,
+    norm: RmsNorm | None = None,
+    activation: str | None = None,
+    out_dtype: FloatType | None = None,
+    invariant_up_to: int | None = None,
 ) -> AnyArray: ...
 
 
@@ -34,6 +52,10 @@ def linear(
     bias: Sequence[Array | None] | None = None,
     residual: None = None,
     out: Sequence[Array | None] | None = None,
+    norm: RmsNorm | None = None,
+    activation: str | None = None,
+    out_dtype: FloatType | None = None,
+    invariant_up_to: int | None = None,
 ) -> tuple[AnyArray, ...]: ...
 
 
@@ -44,31 +66,40 @@ def linear(
     bias: Any = None,
     residual: Array | None = None,
     out: Any = None,
+    norm: RmsNorm | None = None,
+    activation: str | None = None,
+    out_dtype: FloatType | None = None,
+    invariant_up_to: int | None = None,
 ) -> Any:
-    """`x @ w.T + bias + residual`, from x of shape (..., K) to (..., N) in x's dtype.
+    """`activation(norm(x) @ w.T + bias) + residual`, from x of shape (..., K) to (..., N).
 
     x is float16, bfloat16 or float32, with any strides, on the weight's device. It may be
     any DLPack producer, and the result has its array type. `bias` is (N,) and
     `residual` (..., N), in any of those types. `out` receives the result and is returned; it may be
     `residual`, or overlap any input. On a GPU the call only enqueues work on the current stream.
 
+    `norm` is an RmsNorm, and `activation` 'silu', 'gelu', 'gelu_tanh' or 'relu'. The result has
+    `out_dtype`, or else the dtype of `out`, or else that of x. With `invariant_up_to`, x may have
+    at most so many rows, and a row's bits depend neither on how many nor on where it stands.
+
     A FusedWeight gives a tuple of results. It takes tuples for `bias` and `out`, in which an entry
     may be None, and no `residual`.
     """
+    gain, options = None, _PLAIN
+    if not (norm is None and activation is None and out_dtype is None and invariant_up_to is None):
+        gain, options = _options(norm, activation, False, out_dtype, invariant_up_to)
     if isinstance(w, QuantizedWeight):
-        if results := replay(w._replays, "linear", (x, None, residual, bias, out)):
+        if results := replay(w._replays, options, (x, None, residual, gain, bias, out)):
             return results[0]
-        call = Call((w,), x, results=(out,), biases=(bias,), residual=residual)
-        return run(call, "x", _check, w._replays, "linear")[0]
+        return _run(w, Call((w,), x, (out,), (bias,), residual, gain=gain), options)[0]
     if not isinstance(w, FusedWeight):
         check_weight(w)
     if residual is not None:
         raise ValueError("residual was given with a fused weight; it needs a single weight")
     biases = checks.check_each(bias, "bias", len(w.parts))
     outs = checks.check_each(out, "out", len(w.parts))
-    if results := replay(w._replays, "linear", (x, None, None, *biases, *outs)):
-        return tuple(results)
-    return tuple(run(Call(w.parts, x, outs, biases), "x", _check, w._replays, "linear"))
+    results = replay(w._replays, options, (x, None, None, gain, *biases, *outs))
+    return tuple(results or _run(w, Call(w.parts, x, outs, biases, gain=gain), options))
 
 
 def glu(
@@ -78,36 +109,68 @@ def glu(
     activation: str = "silu",
     bias: Sequence[Array | None] | None = None,
     out: Array | None = None,
+    norm: RmsNorm | None = None,
+    out_dtype: FloatType | None = None,
+    invariant_up_to: int | None = None,
 ) -> AnyArray:
     """`activation(x @ gate.T + bias[0]) * (x @ up.T + bias[1])`, for `w = fuse(gate, up)`.
 
-    `activation` is 'silu', 'gelu', 'gelu_tanh' or 'relu', and acts on the float32 sums.
+    The activation acts on the float32 sums. The other arguments are those of `linear`.
     """
     if not isinstance(w, FusedWeight):
         raise TypeError(f"the weight is a {type(w).__name__}; glu needs fuse(gate, up)")
-    if not isinstance(activation, str) or activation not in ACTIVATIONS:
-        raise ValueError(
-            f"activation is {activation!r}; it must be one of {', '.join(ACTIVATIONS)}"
-        )
+    gain, options = _options(norm, activation, True, out_dtype, invariant_up_to)
     biases = checks.check_each(bias, "bias", 2)
-    results = replay(w._replays, activation, (x, None, None, *biases, out))
-    if not results:
-        call = Call(w.parts, x, (out,), biases, activation=activation)
-        results = run(call, "x", _check, w._replays, activation)
-    y: AnyArray = results[0]
+    results = replay(w._replays, options, (x, None, None, gain, *biases, out))
+    y: AnyArray = (results or _run(w, Call(w.parts, x, (out,), biases, gain=gain), options))[0]
     return y
 
 
-def _check(call: Call) -> Results:
-    shapes = [check_matrix(w).shape for w in call.weights]
-    if call.activation and (len(shapes) != 2 or shapes[0] != shapes[1]):
+def _options(
+    norm: object, activation: Any, is_gated: bool, out_dtype: Any, invariant_up_to: Any
+) -> tuple[Array | None, _Options]:
+    """The norm's gain, and the arguments that are no arrays."""
+    if not (norm is None or isinstance(norm, RmsNorm)):
+        raise TypeError(f"norm is a {type(norm).__name__}; it must be a cuqmv.RmsNorm")
+    if is_gated or activation is not None:
+        checks.check_activation(activation)
+    if invariant_up_to is not None:
+        invariant_up_to = checks.check_count(invariant_up_to, "invariant_up_to")
+    gain, eps = (None, 0.0) if norm is None else (norm._gain, norm._eps)
+    return gain, _Options(eps, activation, is_gated, out_dtype, invariant_up_to)
+
+
+def _run(w: QuantizedWeight | FusedWeight, arrays: Call, options: _Options) -> list[Any]:
+    call = arrays._replace(
+        eps=options.eps,
+        activation=options.activation,
+        is_gated=options.is_gated,
+        invariant_up_to=options.invariant_up_to,
+    )
+    return run(call, "x", partial(_check, options.out_dtype), w._replays, options)
+
+
+def _check(out_dtype: Any, call: Call) -> Results:
+    shapes, x = [check_matrix(w).shape for w in call.weights], call.x
+    if call.is_gated and (len(shapes) != 2 or shapes[0] != shapes[1]):
         raise ValueError(f"the parts have shapes {shapes}; glu needs two, of the same shape")
-    checks.check_x(call.x, call.weights[0])
+    checks.check_x(x, call.weights[0])
     checks.check_biases(call.biases, call.weights)
-    shapes = [(*call.x.shape[:-1], n) for n, _ in shapes[: len(call.results)]]
+    if call.gain is not None:
+        checks.check_floats(call.gain, "the norm's gain", x.shape[-1:])
+    tokens = math.prod(x.shape[:-1])
+    if call.invariant_up_to and tokens > call.invariant_up_to:
+        raise ValueError(
+            f"x has {tokens} rows, but invariant_up_to is {call.invariant_up_to}; "
+            "it must be at least the number of rows"
+        )
+    shapes = [(*x.shape[:-1], n) for n, _ in shapes[: len(call.results)]]
     if call.residual is not None:
         checks.check_floats(call.residual, "residual", shapes[0])
-    return Results(shapes, call.x.dtype)
+    if out_dtype is not None:
+        return Results(shapes, number_type(out_dtype, "out_dtype"))
+    brought = (check_number(out.dtype, "out") for out in call.results if out is not None)
+    return Results(shapes, next(brought, x.dtype))
 
 
 @making_room

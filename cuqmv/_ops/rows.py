@@ -31,7 +31,7 @@ def take(w: QuantizedWeight, ids: Array, *, dtype: FloatType = np.float32) -> Ar
     An id out of range, a negative one too, raises on the CPU. On a GPU it gives a row of NaN.
     """
     operation: Any = "take", dtype
-    if results := replay(check_weight(w)._replays, operation, (None, ids, None, None)):
+    if results := replay(check_weight(w)._replays, operation, (None, ids, None, None, None)):
         return results[0]
     n, k = check_matrix(w).shape
 

@@ -27,12 +27,14 @@ def run(
     """`given` has the caller's weights and arrays, with None for a result that is to be made.
 
     The results come from the library of the array named `lead`. `check` gets the call with views
-    of its inputs. The program is kept in `replays`, for the next call of this `operation`.
+    of its arrays. The program is kept in `replays`, for the next call of this `operation`.
     """
     device = given.weights[0]._device
     with Caller(given.arrays[lead], lead, device) as caller:
         call = given.with_inputs(caller.view)
-        shapes, dtype = check(call)
+        shapes, dtype = check(
+            call._replace(results=tuple(caller.optional(y, "out") for y in given.results))
+        )
         outs = dict(zip(given.outputs, zip(given.results, shapes, strict=True), strict=True))
         results = tuple(caller.result(out, shape, dtype) for out, shape in outs.values())
         call = call._replace(weights=tuple(w._stored for w in given.weights), results=results)

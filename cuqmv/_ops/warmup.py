@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.layouts import Layout, Placement, WeightLayout, describe
 from cuqmv._backends.gpu.prepare import prepare
 from cuqmv._interop.frameworks import FloatType, number_type
+from cuqmv._ops import checks
 from cuqmv._plan import matvec
 from cuqmv._plan.choice import kernels
 from cuqmv._plan.gemm import GemmPlan
@@ -22,21 +23,43 @@ from cuqmv._weights.fused import FusedWeight
 from cuqmv._weights.weight import QuantizedWeight, check_weight
 
 _IDS = np.dtype(np.int64)
-# Between them, these two need every kernel that stages an array of x's type.
-_PLACEMENTS = Placement(), Placement(overlaps=frozenset({("out 0", "residual")}))
+# The second needs every kernel that stages x or a result.
+_PLACEMENTS = Placement(), Placement(frozenset({"x"}), frozenset({("out 0", "residual")}))
 
 
-def warmup(weights: object, dtype: FloatType, max_tokens: int) -> None:
+class _Use(NamedTuple):
+    dtype: DType
+    result: DType
+    max_tokens: int
+    norms: bool
+    activation: str | None
+    invariant_up_to: int | None
+
+
+def warmup(
+    weights: object,
+    dtype: FloatType,
+    max_tokens: int,
+    *,
+    norm: bool = False,
+    activation: str | None = None,
+    out_dtype: FloatType | None = None,
+    invariant_up_to: int | None = None,
+) -> None:
     """Compile every product that these weights need for x of `dtype` and up to `max_tokens` rows.
 
     `weights` is a weight, a torch module, or a collection or mapping of them. Arrays among them are
-    passed over. Kernels compile in parallel.
+    passed over. Kernels compile in parallel. Each set of the other options, which are those of
+    `linear`, needs kernels of its own; `norm` only says whether there is one.
     """
-    checked = number_type(dtype)
-    if isinstance(max_tokens, bool) or not isinstance(max_tokens, int | np.integer):
-        raise TypeError(f"max_tokens is {max_tokens!r}; it must be an integer")
-    if max_tokens < 1:
-        raise ValueError(f"max_tokens is {max_tokens}; it must be 1 or more")
+    most = checks.check_count(max_tokens, "max_tokens")
+    if activation is not None:
+        checks.check_activation(activation)
+    if invariant_up_to is not None:
+        invariant_up_to = checks.check_count(invariant_up_to, "invariant_up_to")
+        most = min(most, invariant_up_to)
+    result = number_type(dtype) if out_dtype is None else number_type(out_dtype, "out_dtype")
+    use = _Use(number_type(dtype), result, most, bool(norm), activation, invariant_up_to)
     if hasattr(weights, "dtype") and not _is_module(weights):
         check_weight(weights)
     kinds = {
@@ -44,19 +67,13 @@ def warmup(weights: object, dtype: FloatType, max_tokens: int) -> None:
         for parts in _find_weights(weights)
         if isinstance(gpu := parts[0]._device, Gpu)
     }
-    jobs = {
-        (gpu, kernel)
-        for gpu, layouts in kinds
-        for kernel in kernels_for(layouts, checked, int(max_tokens), gpu.facts)
-    }
+    jobs = {(gpu, kernel) for gpu, layouts in kinds for kernel in _kernels(layouts, use, gpu.facts)}
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda job: job[0].compile(job[1]), jobs))
 
 
-def kernels_for(
-    weights: tuple[WeightLayout, ...], dtype: DType, max_tokens: int, facts: Facts
-) -> Iterator[Kernel]:
-    for call in _calls(weights, dtype, max_tokens):
+def _kernels(weights: tuple[WeightLayout, ...], use: _Use, facts: Facts) -> Iterator[Kernel]:
+    for call in _calls(weights, use):
         for step in (
             step for placement in _PLACEMENTS for step in prepare(call, placement, facts).steps
         ):
@@ -68,28 +85,32 @@ def kernels_for(
                 )
 
 
-def _calls(weights: tuple[WeightLayout, ...], dtype: DType, max_tokens: int) -> Iterator[Call]:
+def _calls(weights: tuple[WeightLayout, ...], use: _Use) -> Iterator[Call]:
     """One weight may be a table for `take`, and two a gate and an up."""
-
-    def floats(*shape: int) -> Layout:
-        return Layout.contiguous(shape, dtype)
-
+    make, dtype = Layout.contiguous, use.dtype
     first, sizes = weights[0], [w.shape[-2] for w in weights]
     # With experts, each token may have an id for every one.
     experts = first.shape[0] if len(first.shape) == 3 else 0
-    most = min(max_tokens * max(experts, 1), 1 << 30)
+    most = min(use.max_tokens * max(experts, 1), 1 << 30)
     for tokens in {*range(1, min(most, matvec.most_tokens(dtype)) + 1), most}:
-        x = floats(tokens, first.k)
+        x = make((tokens, first.k), dtype)
         if experts:
-            yield Call(
-                weights, x, (floats(tokens, 1, sizes[0]),), ids=Layout.contiguous((tokens, 1), _IDS)
-            )
+            y, ids = make((tokens, 1, sizes[0]), dtype), make((tokens, 1), _IDS)
+            yield Call(weights, x, (y,), ids=ids)
             continue
-        yield Call(weights, x, tuple(floats(tokens, n) for n in sizes))
+        call = Call(
+            weights,
+            x,
+            tuple(make((tokens, n), use.result) for n in sizes),
+            activation=use.activation,
+            gain=make((first.k,), dtype) if use.norms else None,
+            invariant_up_to=use.invariant_up_to,
+        )
+        yield call
         if len(sizes) == 2 and sizes[0] == sizes[1]:
-            yield Call(weights, x, (floats(tokens, sizes[0]),), activation="silu")
+            yield call._replace(results=call.results[:1], activation="silu", is_gated=True)
     if len(weights) == 1 and not experts:
-        yield Call(weights, None, (floats(1, first.k),), ids=Layout.contiguous((1,), _IDS))
+        yield Call(weights, None, (make((1, first.k), dtype),), ids=make((1,), _IDS))
 
 
 def _find_weights(value: Any) -> Iterator[tuple[QuantizedWeight, ...]]:

@@ -59,15 +59,35 @@ def _choice(plan: Plan, works: Sequence[Work]) -> Choice | None:
     return Choice(launch, segments, max(each.cost() * each.handicap for each in limiting))
 
 
-def act_order_source(works: Sequence[Work], facts: Facts) -> XSource:
-    """Whether these segments had better reorder x themselves than have a kernel do it first."""
-    scattering = tuple(work._replace(x_source=XSource.SCATTERED) for work in works)
-    work = _as_one(scattering)
-    if work.terms > 1 or _needs_gemm(work, facts):
-        return XSource.REORDERED
-    if work.tokens > 8 and work.tokens * work.k > _MOST_SCATTERED:
-        return XSource.REORDERED
-    return XSource.SCATTERED if choose(scattering, facts) else XSource.REORDERED
+def with_x_source(
+    works: tuple[Work, ...], reorders: bool, norms: bool, facts: Facts
+) -> tuple[Work, ...]:
+    """A matvec reorders and norms x itself where it can, and else a kernel does so first."""
+    if not (reorders or norms):
+        return works
+    source = XSource.SCATTERED if reorders else XSource.PLAIN
+    own = tuple(work._replace(x_source=source, norms=norms) for work in works)
+    work = _as_one(own)
+    is_large = work.tokens > 8 and work.tokens * work.k > _MOST_SCATTERED
+    can = not _needs_gemm(work, facts) and (norms or not (work.terms > 1 or is_large))
+    if can and not work.experts and choose(own, facts):
+        return own
+    return tuple(work._replace(x_source=XSource.PREPARED) for work in works)
+
+
+def for_fewer_tokens(choice: Choice, tokens: int, facts: Facts) -> Choice:
+    """A launch that gives each row the bits that `choice` gives it.
+
+    A matvec's sums depend on its whole plan, so that stays. A GEMM's depend only on its split-K.
+    """
+    first = choice.plans[0]
+    if first.work.tokens == tokens or isinstance(first, matvec.MatvecPlan):
+        return choice
+    splits = first.warp_splits, first.block_splits
+    works = tuple(plan.work._replace(tokens=tokens, splits=splits) for plan in choice.plans)
+    smaller = choose(works, facts)
+    assert smaller, "the smallest output tile fits wherever a larger one does"
+    return smaller
 
 
 def kernels(works: Sequence[Work], facts: Facts) -> list[Kernel]:
@@ -78,7 +98,7 @@ def kernels(works: Sequence[Work], facts: Facts) -> list[Kernel]:
         matvec.kernel([w._replace(tokens=tokens) for w in works], facts)
         for tokens in range(1, min(work.tokens, most) + 1)
     ]
-    if work.tokens > most:
+    if work.tokens > most or work.splits:
         found += [gemm.kernel(works, tiling, facts) for tiling in gemm.tilings(work, facts)]
     return list(dict.fromkeys(found))
 
@@ -95,6 +115,8 @@ def _as_one(works: Sequence[Work]) -> Work:
 
 
 def _needs_gemm(work: Work, facts: Facts) -> bool:
+    if work.splits:
+        return True
     if work.tokens <= matvec.most_tokens(work.dtype):
         return False
     if not work.experts:

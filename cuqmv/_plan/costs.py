@@ -57,6 +57,7 @@ class GemmCosts(NamedTuple):
     floats_instructions: float = 565  # or in float32,
     wide_instructions: float = 75  # and more for codes of over 4 bits,
     group_instructions: float = 7  # and for each group.
+    float_format_instructions: float = 150  # All of them, for a tile of 16-bit floats.
     instruction_ns: float = 0.164
     half_speed_warps_squared: float = 11.4  # Few consumers cannot hide their latencies.
     wgmma_row_ns: float = 1.02  # A tile's wgmma, for each row,

@@ -214,6 +214,7 @@ class GemmPlan:
         instructions = c.pairs_instructions if _in_pairs(work) else c.floats_instructions
         instructions += c.wide_instructions if work.format.bits > 4 else 0
         instructions += c.group_instructions * work.format.tile_groups
+        instructions = c.float_format_instructions if work.format.is_float else instructions
         slowdown = 1 + c.half_speed_warps_squared / self.consumers**2
         dequantizing = c.instruction_ns * instructions * slowdown
         if _uses_wgmma(work, self.facts):
@@ -277,6 +278,8 @@ def kernel(works: Sequence[Work], tiling: Tiling, facts: Facts) -> Kernel:
     def job(work: Work) -> str:
         in_pairs = str(_in_pairs(work)).lower()
         weights = f"Dequantizer<{work.format.cuda}, {number(work.dtype)}, {in_pairs}>"
+        if work.format.is_float:
+            weights = f"FloatConverter<{work.format.cuda}, {number(work.dtype)}>"
         loop = f"MmaLoop<{weights}, {tiling.rows}, {tiling.warp_strips}>"
         if uses_wgmma:
             taken = 0 if work.experts else registers.DONATED_REGISTERS[warps]
@@ -296,6 +299,8 @@ def plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
         if consumers + _PRODUCERS > _most_warps(work, tiling, facts):
             continue
         for size in sizes:
+            if work.splits not in (None, (warp_splits, size)):
+                continue
             if plan := _fit(work, facts, tiling, consumers, warp_splits, size):
                 yield plan
                 if plan.strip_tiles * plan.token_tiles * size > 2 * facts.processors:

@@ -17,6 +17,7 @@ from cuqmv._plan.shared_memory import (
     PipelineLayout,
     SharedMemory,
     shared_budget,
+    sole_shared_bytes,
 )
 from cuqmv._plan.work import Work, XSource, log2, product_kernel, terms
 from cuqmv._runtime.facts import Facts
@@ -37,7 +38,8 @@ class MatvecSchedule(Struct):
     weights: PipelineLayout
     x: PipelineLayout
     reduction: PipelineLayout
-    scattered: PipelineLayout
+    meeting: PipelineLayout
+    partials_at: Int
     zeros_at: Int
     sums_at: Int
     sums_end: Int
@@ -53,7 +55,8 @@ class _Memory(NamedTuple):
     weights: Pipeline
     reduction: Pipeline
     x: Pipeline
-    scattered: Pipeline
+    meeting: Pipeline
+    partials_at: int
     zeros_at: int
     sums_at: int
     size: int
@@ -89,6 +92,7 @@ class MatvecPlan:
             shared_bytes=shared,
             pdl=self.facts.uses_pdl,
             cluster=self.block_splits,
+            sole_shared_bytes=sole_shared_bytes(self.facts) if self.takes_turns else 0,
         )
 
     @property
@@ -99,11 +103,12 @@ class MatvecPlan:
             weights=memory.weights.layout,
             x=memory.x.layout,
             reduction=memory.reduction.layout,
-            scattered=memory.scattered.layout,
+            meeting=memory.meeting.layout,
+            partials_at=memory.partials_at,
             zeros_at=memory.zeros_at,
             sums_at=memory.sums_at,
             sums_end=memory.size,
-            cleared_at=memory.x.start if _scatters(self.work) else memory.zeros_at,
+            cleared_at=memory.x.start if _x_is_resident(self.work) else memory.zeros_at,
             blocks=self.blocks,
             clusters=self.clusters,
             share=share,
@@ -114,8 +119,8 @@ class MatvecPlan:
     @cached_property
     def memory(self) -> _Memory:
         work, shares = self.work, _shares(self.work, self.clusters)
-        scattered_stages = 1 if _scatters(work) else 0
-        memory = SharedMemory(self.weight_stages + self.x_stages + 1 + scattered_stages)
+        meetings = 1 if _x_is_resident(work) else 0
+        memory = SharedMemory(self.weight_stages + self.x_stages + 1 + meetings)
         # A block finishes half of the results, from its own sums and those of its neighbour.
         results = ceil_div(shares[1] // work.joined, 2) * (self.block_splits - 1)
         sum_copies = max(ceil_div(self.consumers, strips) * strips for strips in shares)
@@ -123,7 +128,8 @@ class MatvecPlan:
             weights=memory.pipeline(self.weight_stages, self.consumers * tile_bytes(work.format)),
             reduction=memory.pipeline(1, 2 * results * work.joined * _strip_sums_bytes(work)),
             x=memory.pipeline(self.x_stages, _x_stage_bytes(work)),
-            scattered=memory.pipeline(scattered_stages, 0),
+            meeting=memory.pipeline(meetings, 0),
+            partials_at=memory.take(4 * self.consumers * _bucket(work) if work.norms else 0),
             zeros_at=memory.take(_x_stage_bytes(work) if _folds(work) > 1 else 0),
             sums_at=memory.take(sum_copies * _strip_sums_bytes(work)),
             size=memory.size,
@@ -160,7 +166,7 @@ class MatvecPlan:
             x_stage_bytes=_x_stage_bytes(work),
             is_split=self.block_splits > 1,
             is_routed=work.experts > 0,
-            scatters=_scatters(work),
+            x_is_resident=_x_is_resident(work),
             uses_pdl=facts.uses_pdl,
             takes_turns=self.takes_turns,
         )
@@ -193,11 +199,16 @@ def most_tokens(dtype: DType) -> int:
 
 def kernel(works: Sequence[Work], facts: Facts) -> Kernel:
     def job(work: Work) -> str:
+        tokens = f"{_fewest_tokens(work)}, {_bucket(work)}"
+        rows = f"MatvecRows<{number(work.dtype)}, {tokens}, {_folds(work)}>"
         is_heavy = str(registers.has_heavy_fields(work.format)).lower()
-        tile = f"{work.format.cuda}, {number(work.dtype)}, {_bucket(work)}, {_folds(work)}"
+        tile = f"MatvecTile<{work.format.cuda}, {rows}, {is_heavy}>"
+        if work.format.is_float:
+            tile = f"FloatTile<{work.format.cuda}, {rows}>"
         source = "XScattered" if _scatters(work) else "XCopied"
-        choices = f"{source}, {work.cuda_routing_and_store}, {facts.card}"
-        return f"Matvec<MatvecTile<{tile}, {is_heavy}>, {choices}>"
+        if work.norms:
+            source = f"XNormed<{str(_scatters(work)).lower()}>"
+        return f"Matvec<{tile}, {source}, {work.cuda_routing_and_store}, {facts.card}>"
 
     warps = min(registers.matvec_warps(work, _rows(work), facts) for work in works)
     return product_kernel("matvec/matvec.cuh", warps, map(job, works))
@@ -207,12 +218,15 @@ def plans(work: Work, facts: Facts) -> list[MatvecPlan]:
     # Consumers, and blocks to an SM.
     blocks, small = [(8, 1), (12, 1), (16, 1)], [(4, 1), (2, 1)]
     if _may_take_turns(work, facts) or work.experts:
-        blocks.insert(0, (8 if registers.matvec_warps(work, _rows(work), facts) >= 20 else 4, 2))
+        has_room = (
+            registers.matvec_warps(work, _rows(work), facts) >= 20 and not work.format.is_float
+        )
+        blocks.insert(0, (8 if has_room else 4, 2))
     if facts.shared_bytes < _AMPLE_SHARED_BYTES:
         blocks += small
     found = list(_plans(work, facts, blocks))
-    # The largest tiles leave no room for many rows in a large block. Scattering is only an option.
-    return found if found or _scatters(work) else list(_plans(work, facts, [*small, (1, 1)]))
+    # The largest tiles leave no room for many rows in a large block. Resident x is only an option.
+    return found if found or _x_is_resident(work) else list(_plans(work, facts, [*small, (1, 1)]))
 
 
 def _plans(work: Work, facts: Facts, blocks: Iterable[tuple[int, int]]) -> Iterator[MatvecPlan]:
@@ -239,7 +253,7 @@ def _fit(
     fewest_strips, strips = _shares(work, clusters)
     rounds = ceil_div(strips * k_tiles, consumers)
     # The kernel needs a stage of x for each k tile of a round.
-    fewest_x = k_tiles if _scatters(work) else ceil_div(consumers, fewest_strips)
+    fewest_x = k_tiles if _x_is_resident(work) else ceil_div(consumers, fewest_strips)
 
     most = min(rounds, budget // (consumers * tile_bytes(work.format)))
     for stages in range(most, min(rounds, 2) - 1, -1):
@@ -259,13 +273,17 @@ def _scatters(work: Work) -> bool:
     return work.x_source is XSource.SCATTERED
 
 
+def _x_is_resident(work: Work) -> bool:
+    return work.norms or _scatters(work)
+
+
 def _may_take_turns(work: Work, facts: Facts) -> bool:
     """See kernels_cu/pipeline/turns.cuh."""
     if work.experts:  # It cannot fetch ahead.
         return False
-    if work.x_source is XSource.REORDERED:  # The kernel in between breaks the chain.
+    if work.x_source is XSource.PREPARED:  # The kernel in between breaks the chain.
         return False
-    if _scatters(work) and work.tokens > 4:  # All of x would leave too little of half an SM.
+    if _x_is_resident(work) and _rows(work) > 4:  # All of x would leave too little of half an SM.
         return False
     return facts.uses_pdl
 
@@ -289,12 +307,18 @@ def _bucket(work: Work) -> int:
     return next(bucket for bucket in _TOKEN_BUCKETS if bucket * _batches(work) >= work.tokens)
 
 
+def _fewest_tokens(work: Work) -> int:
+    """That the kernel has to serve."""
+    below = [bucket for bucket in _TOKEN_BUCKETS if bucket < _bucket(work)]
+    return 1 if work.is_invariant else max(below, default=0) + 1
+
+
 def _rows(work: Work) -> int:
     return _bucket(work) * work.terms
 
 
 def _folds(work: Work) -> int:
-    """See kernels_cu/matvec/tile.cuh. With few groups there is too little to save."""
+    """See kernels_cu/matvec/rows.cuh. With few groups there is too little to save."""
     return max(8 // _rows(work), 1) if work.format.tile_groups >= 8 else 1
 
 

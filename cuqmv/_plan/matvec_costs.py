@@ -21,7 +21,7 @@ class Block(NamedTuple):
     x_stage_bytes: int
     is_split: bool
     is_routed: bool
-    scatters: bool  # If so, all of x is there before the first round.
+    x_is_resident: bool  # If so, all of x is there before the first round.
     uses_pdl: bool
     takes_turns: bool  # If so, it sets itself up while the kernel before it runs.
 
@@ -78,7 +78,7 @@ def _many_rows(b: Block, reading: float, c: ManyRowsCosts) -> Times:
     fetching = b.fetched_bytes / c.sm_bytes_per_ns
     busy = at_once(multiplying, reading, cycling, fetching, c.x_phase_ns * b.x_phases)
 
-    stalls = 0 if b.scatters else c.x_stall_ns * b.k_tiles / b.strips
+    stalls = 0 if b.x_is_resident else c.x_stall_ns * b.k_tiles / b.strips
     waiting = (0 if b.takes_turns else c.consumer_ns * b.consumers) + _splitting(b, c) + stalls
     return Times(waiting, busy + c.strip_ns * b.strips)
 

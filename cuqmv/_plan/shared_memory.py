@@ -8,6 +8,7 @@ from cuqmv._runtime.structs import Int, Struct, constant, twin
 
 BARRIER_PAIR_BYTES = constant("kBarrierPairBytes", 16)
 _RESERVED_BYTES = 1024  # What the system keeps for each block.
+_MARGIN_BYTES = 128  # The unit in which the GPU hands out shared memory.
 
 
 @twin()
@@ -60,5 +61,14 @@ class SharedMemory:
 
 
 def shared_budget(facts: Facts, resident: int) -> int:
-    """For each of this many blocks on an SM."""
-    return (facts.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
+    """For each of one or two blocks on an SM. One of two leaves room for a sole block."""
+    return facts.shared_bytes if resident == 1 else _half(facts) - _MARGIN_BYTES
+
+
+def sole_shared_bytes(facts: Facts) -> int:
+    """Just over half of an SM's, so that no SM can take two such blocks."""
+    return _half(facts) + _MARGIN_BYTES
+
+
+def _half(facts: Facts) -> int:
+    return (facts.shared_bytes + _RESERVED_BYTES) // 2 - _RESERVED_BYTES

@@ -13,7 +13,7 @@ from cuqmv._runtime.jit import Kernel
 class XSource(StrEnum):
     PLAIN = "plain"
     SCATTERED = "scattered"  # The matvec itself puts x into an act-order weight's order.
-    REORDERED = "reordered"  # A kernel just before has done so.
+    PREPARED = "prepared"  # A kernel just before has reordered it, or normed it.
 
 
 class Store(StrEnum):
@@ -21,6 +21,7 @@ class Store(StrEnum):
 
     BARE = "Bare"
     LINEAR = "Linear"
+    ACTIVATED = "Activated"
     GATED = "Gated"
 
 
@@ -33,10 +34,15 @@ class Work(NamedTuple):
     strips: int  # Of all parts together, and with experts of one expert.
     k: int
     x_source: XSource = XSource.PLAIN
+    norms: bool = False  # Whether the matvec itself works out the RMS norm of x.
     experts: int = 0  # With none, tokens go in order.
     store: Store = Store.LINEAR
     result: DType | None = None  # If it is not x's dtype.
     mixed: bool = False  # Whether it stands for several segments of one kernel.
+    is_invariant: bool = False  # Whether its plan must also serve any fewer tokens.
+    splits: tuple[int, int] | None = (
+        None  # If set, it takes a GEMM with these warp and block splits.
+    )
 
     @property
     def joined(self) -> int:

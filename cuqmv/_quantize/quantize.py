@@ -2,9 +2,19 @@
 
 import numpy as np
 
-from cuqmv._arrays import FLOAT16, FLOAT32, Array, is_float, namespace, row_slices
+from cuqmv._arrays import (
+    FLOAT16,
+    FLOAT32,
+    Array,
+    all_true,
+    is_float,
+    named_dtype,
+    namespace,
+    row_slices,
+)
 from cuqmv._formats.bitstream import in_blocks
 from cuqmv._formats.format import (
+    FLOAT_FORMATS,
     FORMATS,
     GGML_FORMATS,
     INT_FORMATS,
@@ -39,6 +49,8 @@ def quantize(
     `format` is int4, int5, int6, int8, q4_0, q4_1, q5_0, q5_1, q8_0, q4_k, q5_k or q6_k. The int
     formats take any K, and default to groups of 128 with an offset (`symmetric=False`). The q
     formats fix both, and need K to be a multiple of 32, or of 256 if they end in _k.
+
+    The formats float16 and bfloat16 only round each weight to that type.
     """
     with Caller(dense, "dense") as caller:
         return _quantize(caller.device, caller.view(dense, "dense"), format, group_size, symmetric)
@@ -62,6 +74,11 @@ def _quantize(
     name, k = check_format(format), dense.shape[-1]
     if not isinstance(symmetric, bool | np.bool_ | None):
         raise TypeError(f"symmetric is {symmetric!r}; it must be True or False")
+    if name in FLOAT_FORMATS:
+        if (group_size, symmetric) != (None, None):
+            raise ValueError(f"group_size or symmetric was given; {name} has no groups")
+        with device.current():
+            return from_plain(_as_floats(dense, FLOAT_FORMATS[name]), device)
     if group_size is not None:
         group_size = check_group_size(group_size, k)
 
@@ -76,6 +93,21 @@ def _quantize(
             chosen, dense.shape, device.xp, lambda some: _round(rows[some], chosen, device)
         )
         return from_plain(plain, device)
+
+
+def _as_floats(dense: Array, format: Format) -> Plain:
+    xp, rows, dtype = namespace(dense), dense.reshape(-1, dense.shape[-1]), named_dtype(format.name)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def values(some: slice) -> dict[str, Array]:
+        rounded = rows[some] if rows.dtype == dtype else rows[some].astype(FLOAT32).astype(dtype)
+        finite = xp.isfinite(rounded.astype(FLOAT32))
+        if not all_true(finite):
+            found = float(rows[some].ravel()[int(finite.ravel().argmin())])
+            raise ValueError(f"dense holds {found:g}; every weight must be finite in {format.name}")
+        return {"codes": rounded}
+
+    return Plain.build(format, dense.shape, xp, values)
 
 
 def _find_peak(rows: Array) -> float:

@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +18,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from cuqmv._arrays import Array, DType, Shape
-from cuqmv._runtime import jit
+from cuqmv._runtime import graphs, jit
 from cuqmv._runtime.allocator import GraphScratch, WeightMemory
 from cuqmv._runtime.device import SPIN, TURNSTILES_SHAPE, Gpu, NoGpuError, Scratch, SpinArguments
 from cuqmv._runtime.driver import (
@@ -268,12 +269,14 @@ class CudaGpu(Gpu):
                 function = module.get_function(kernel.name)
                 # Set once and to the limit, so that launches on other threads cannot disagree.
                 function.max_dynamic_shared_size_bytes = self._shared_limit
+                # An SM has to be idle to change this, so kernels that overlap must agree on it.
+                function.preferred_shared_memory_carveout = 100
             # Threads that race here all go on with the first one's.
             self._kernels.setdefault(kernel, function)
         return driver.CUfunction(self._kernels[kernel].kernel.ptr)
 
     def bind(self, launch: Launch, arguments: Struct) -> Callable[[int], None]:
-        return _BoundLaunch(self.compile(launch.kernel), configure(launch), arguments).run
+        return _BoundLaunch(self.compile(launch.kernel), launch, arguments).run
 
     def tensor_map(self, address: int, stride: int, shape: Shape, box_rows: int) -> bytes:
         return encode_tensor_map(address, stride, shape, box_rows)
@@ -297,13 +300,22 @@ class CudaGpu(Gpu):
 class _BoundLaunch:
     """A launch with all but its stream settled."""
 
-    def __init__(self, function: Any, config: Any, arguments: Struct) -> None:
-        self._config, self._arguments, self._stream = config, arguments, 0
+    def __init__(self, function: Any, launch: Launch, arguments: Struct) -> None:
+        self._launch, self._arguments, self._stream = launch, arguments, 0
+        self._config = configure(launch)
         self._pointers = ctypes.c_void_p(ctypes.addressof(arguments))
-        self._parameters = config, function, ctypes.addressof(self._pointers), 0
+        self._parameters = self._config, function, ctypes.addressof(self._pointers), 0
 
     def run(self, stream: int) -> None:
+        if stream and self._launch.pdl and _is_capturing(stream):
+            graphs.capture(self._launch, stream, partial(self._run_as, stream))
+            return
         if stream != self._stream:
             self._config.hStream = self._stream = stream
         if error := _launch_kernel(*self._parameters)[0]:
             check(error, _launch_kernel)
+
+    def _run_as(self, stream: int, launch: Launch) -> None:
+        config = configure(launch)
+        config.hStream = stream
+        call(_launch_kernel, config, *self._parameters[1:])

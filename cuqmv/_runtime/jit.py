@@ -33,6 +33,7 @@ class Launch(NamedTuple):
     shared_bytes: int = 0
     pdl: bool = False
     cluster: int = 1
+    sole_shared_bytes: int = 0  # For a kernel that shares each SM with the next: see graphs.py.
 
     @classmethod
     def of_threads(cls, kernel: Kernel, threads: int) -> "Launch":

@@ -1,16 +1,21 @@
 """The weight that users hold."""
 
 import math
-import operator
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from cuqmv._arrays import AnyArray, Array, Shape
+from cuqmv._backends import cpu
+from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.replay import Replays
 from cuqmv._backends.gpu.tiled import Tiled
 from cuqmv._formats.plain import Plain
 from cuqmv._interop.memory import making_room
 from cuqmv._runtime.device import CPU, Device, Gpu
 from cuqmv._runtime.lookup import DeviceLike, resolve
+from cuqmv._weights.indexing import find_indices
 from cuqmv._weights.shard import cut, find_piece
 
 
@@ -34,6 +39,15 @@ class QuantizedWeight:
         """(N, K), or (E, N, K) for experts."""
         stored = self._stored
         return (stored.shape[0], stored.order.k) if stored.order else stored.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._stored.shape)
+
+    @property
+    def group_size(self) -> int | None:
+        """The columns that share a scale: -1 for the whole row, and None for 16-bit floats."""
+        return None if self._stored.format.is_float else self._stored.format.group_size
 
     @property
     def format(self) -> str:
@@ -86,17 +100,36 @@ class QuantizedWeight:
     def _on_host(self) -> Plain:
         return self._plain().converted(self._device.download)
 
-    def __getitem__(self, expert: int) -> "QuantizedWeight":
-        """One expert of an (E, N, K) weight. It shares the memory."""
-        if len(self.shape) != 3:
-            raise TypeError(f"only (E, N, K) weights take an index; this one is {self.shape}")
-        try:
-            index = operator.index(expert)
-        except TypeError:
-            raise TypeError(f"the expert is {expert!r}; it must be an integer") from None
-        if not -self.shape[0] <= index < self.shape[0]:
-            raise IndexError(f"expert {index} is out of range for {self.shape[0]} experts")
-        return wrap(self._stored.expert(index % self.shape[0]), self._device)
+    @making_room
+    def __getitem__(self, index: int | slice | Sequence[int] | Array) -> "QuantizedWeight":
+        """Some rows, or some experts of an (E, N, K) weight, exactly.
+
+        A slice or an array of integers gives a copy. One integer gives one expert, which shares the
+        memory.
+        """
+        count, of = self.shape[0], "rows" if self.ndim == 2 else "experts"
+        chosen = find_indices(index, count, of)
+        if chosen.ndim:
+            with self._device.current():
+                return from_plain(self._plain().select(self._device.upload(chosen)), self._device)
+        if self.ndim == 2:
+            raise TypeError(
+                f"only (E, N, K) weights take an index that is one integer; this one is "
+                f"{self.shape}, so give a slice, or use take for a dense row"
+            )
+        return wrap(self._stored.expert(int(chosen)), self._device)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """The dense weight in float32, for one on the CPU."""
+        if isinstance(self._stored, Tiled):
+            raise TypeError(
+                f"the weight is on {self.device}; use w.to('cpu') first, or cuqmv.dequantize(w)"
+            )
+        if copy is False:
+            raise ValueError("copy is False, but a packed weight has no dense memory to share")
+        dense = np.empty(self.shape, np.float32)
+        cpu.run(Call((self._stored,), None, (dense,)))
+        return dense.astype(dense.dtype if dtype is None else dtype, copy=False)
 
     def __matmul__(self, v: AnyArray) -> AnyArray:
         """(K,) gives (N,), and (..., K, M) gives (..., N, M)."""
@@ -129,7 +162,10 @@ class _Transposed:
     __array_ufunc__ = None
 
     def __init__(self, weight: QuantizedWeight) -> None:
-        self.T = weight
+        self.T, self.shape, self.ndim = weight, weight.shape[::-1], weight.ndim
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self.T.__array__(dtype, copy).T
 
     def __rmatmul__(self, x: AnyArray) -> AnyArray:
         from cuqmv._ops.linear import linear

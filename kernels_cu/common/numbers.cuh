@@ -22,6 +22,9 @@ DEVICE void scale(SumFragment& sum, float factor) {
   for (int i = 0; i < 4; ++i) sum.value[i] = ptx::mul(sum.value[i], factor);
 }
 
+// For arrays whose type is known only at run time.
+enum NumberType : i64 { kAbsent, kF16, kBF16, kF32 };
+
 // A 16-bit type is also an operand of the tensor cores. There a code q is not converted but
 // dropped into the mantissa of kMagic, where it stands for (kBias + q) * kUnit.
 

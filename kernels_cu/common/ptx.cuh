@@ -252,6 +252,9 @@ CUQMV_PHASE_IS_OVER(phase_is_over, "test_wait")
 
 // ---- Copies from global to shared memory
 
+// A line, into L2.
+DEVICE void prefetch(const u8* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
 // 16 bytes, between addresses that are aligned to 16.
 DEVICE void copy_async(Shared to, const u8* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");

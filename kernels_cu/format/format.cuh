@@ -26,9 +26,22 @@ struct TileSource {
   const u8 *codes, *fields;
 };
 
+template <class Format>
+DEVICE TileSource find_source(Strip strip, u32 k_tile, u32 k_tiles) {
+  constexpr int kFirst = Format::kSharedFields ? Format::kFieldBytes : 0;
+  constexpr int kEach = Format::kTileBytes - kFirst;
+  const u8* matrix =
+      strip.tiles + (u64)strip.matrix * strip.count * (kFirst + (u64)k_tiles * kEach);
+  const u8* codes =
+      matrix + (u64)strip.count * kFirst + ((u64)k_tile * strip.count + strip.index) * kEach;
+  return {codes,
+          Format::kSharedFields ? matrix + (u64)strip.index * kFirst : codes + Format::kCodeBytes};
+}
+
 template <int kBits, int kGroupSize, class Scale, class Zero, class Offset, bool kHasShift>
 struct Format {
   using LaneCodes = Codes<kBits>;
+  static constexpr bool kIsFloat = false;
 
   static constexpr bool kSharedFields = kGroupSize == kWholeRow;
   static constexpr int kGroupK = kSharedFields ? kTileK : kGroupSize;
@@ -51,15 +64,6 @@ struct Format {
   static constexpr bool kScaledIntegers = Zero::kIntegers && Offset::kFixed;
   template <class Number>
   static constexpr bool kScalesAre = kSame<Scale, Floats<Number>>;
-
-  static DEVICE TileSource find_tile(Strip strip, u32 k_tile, u32 k_tiles) {
-    constexpr int kFirst = kSharedFields ? kFieldBytes : 0, kEach = kTileBytes - kFirst;
-    const u8* matrix =
-        strip.tiles + (u64)strip.matrix * strip.count * (kFirst + (u64)k_tiles * kEach);
-    const u8* codes =
-        matrix + (u64)strip.count * kFirst + ((u64)k_tile * strip.count + strip.index) * kEach;
-    return {codes, kSharedFields ? matrix + (u64)strip.index * kFirst : codes + kCodeBytes};
-  }
 
   // kCount neighbouring groups of channels 2 * pair + half, indexed by 2 * group + half.
   template <int kCount>
@@ -84,4 +88,19 @@ struct Format {
       return ptx::add(ptx::mul(scale[i], ptx::add(code, -zero[i])), offset[i]);
     }
   };
+};
+
+// Weights that are 16-bit floats, with no fields. A tile is the A operands of its 16 steps.
+template <class Number>
+struct FloatFormat {
+  using Weight = Number;
+  static constexpr bool kIsFloat = true, kSharedFields = false;
+  static constexpr int kFieldBytes = 0, kCodeBytes = 2 * kStripChannels * kTileK;
+  static constexpr int kTileBytes = kCodeBytes;
+
+  static DEVICE WeightFragment read(const u8* tile, u32 lane, int step) {
+    Words<16> words;
+    words.read(tile + 16 * (step * kLanes + lane));
+    return {{words.word[0], words.word[1], words.word[2], words.word[3]}};
+  }
 };

@@ -163,7 +163,7 @@ struct Gemm {
            ++k_tile, pipeline.advance()) {
         pipeline.wait_until_free();  // The consumers are done with what the stage held.
         Card::template fetch_tiles<Format>(pipeline, lane, tile.strips,
-                                           Format::find_tile(strip, k_tile, problem.k_tiles()),
+                                           find_source<Format>(strip, k_tile, problem.k_tiles()),
                                            schedule.token_tiles == 1);
         if (is_first) {
           pipeline.wait_until_full();  // The first x must not queue behind a whole pipeline.
@@ -211,7 +211,7 @@ struct Gemm {
   DEVICE bool reduces() const { return kJoined > 1 || schedule.share; }
 
   DEVICE void finish(Sums& sums, OutputTile tile, const float (&gain)[kWarpStrips]) const {
-    constexpr bool kHasShortcut = Store::kHasShortcut && !Routing::kRouted;
+    constexpr bool kHasShortcut = Store::kHasShortcut && !Routing::kRouted && Number::kTerms == 1;
     if constexpr (kHasShortcut)
       if (!reduces() && Store::allows_shortcut(problem)) {
 #pragma unroll

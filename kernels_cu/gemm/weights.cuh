@@ -6,6 +6,16 @@
 #pragma once
 #include "format/format.cuh"
 
+// Word i of each term.
+template <class Number>
+DEVICE void round_to_terms(WeightFragment (&terms)[Number::kTerms], int i, float low, float high) {
+  using Operand = typename Number::Operand;
+  const u32 rounded = terms[0].word[i] = Operand::round(low, high);
+  if constexpr (Number::kTerms == 2)
+    terms[1].word[i] =
+        Operand::round(low - Operand::widen(rounded), high - Operand::widen(rounded >> 16));
+}
+
 // With kInPairs it works on two 16-bit values at once, and otherwise in float32.
 template <class WeightFormat, class XNumber, bool kInPairs>
 class Dequantizer {
@@ -90,9 +100,34 @@ class Dequantizer {
     const u32 pair = codes.template lifted<0>(step, i);
     const float low = ptx::fma(F16::widen(pair), scale, shift);
     const float high = ptx::fma(F16::widen(pair >> 16), scale, shift);
-    const u32 rounded = terms[0].word[i] = Operand::round(low, high);
-    if constexpr (Number::kTerms == 2)
-      terms[1].word[i] =
-          Operand::round(low - Operand::widen(rounded), high - Operand::widen(rounded >> 16));
+    round_to_terms<Number>(terms, i, low, high);
   }
+};
+
+// The same for a FloatFormat. The gain is 1 where the weights have the operands' type.
+template <class WeightFormat, class XNumber>
+class FloatConverter {
+ public:
+  using Format = WeightFormat;
+  using Number = XNumber;
+
+  DEVICE void read_groups(const u8*, u32, float gain) { factor = gain; }
+  DEVICE void read_codes(const u8* tile, u32 lane, int) { own = tile + 16 * lane; }
+
+  DEVICE void convert(WeightFragment (&terms)[Number::kTerms], int unit, int step) const {
+    terms[0] = Format::read(own, 0, unit * kUnitSteps + step % kUnitSteps);
+    if constexpr (!kSame<Weight, Number>)
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const u32 pair = terms[0].word[i];
+        round_to_terms<Number>(terms, i, ptx::mul(Weight::widen(pair), factor),
+                               ptx::mul(Weight::widen(pair >> 16), factor));
+      }
+  }
+
+ private:
+  using Weight = typename Format::Weight;
+
+  const u8* own;
+  float factor;
 };

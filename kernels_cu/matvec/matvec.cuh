@@ -18,6 +18,7 @@
 // With few strips to a block, x would cost more to read than the weights. The two blocks of a
 // cluster then pool their strips and split K.
 #pragma once
+#include "matvec/float_tile.cuh"
 #include "matvec/tile.cuh"
 #include "matvec/x.cuh"
 #include "pipeline/cards.cuh"
@@ -32,10 +33,11 @@ constexpr int kMatvecProducers = 2;
 // What the planner has decided. Offsets are into shared memory.
 struct MatvecSchedule {
   PipelineLayout weights, x, reduction;
-  PipelineLayout scattered;           // No data: XScattered uses its barrier.
-  int zeros_at, sums_at, sums_end;    // A stage of zeros for masking x, and then the sums.
-  int cleared_at;                     // From here to the end, memory starts as zeros.
-  int blocks, clusters;               // In all, and for each batch.
+  PipelineLayout meeting;           // No data: where x is resident, consumers meet at its barrier.
+  int partials_at;                  // Of a norm.
+  int zeros_at, sums_at, sums_end;  // A stage of zeros for masking x, and then the sums.
+  int cleared_at;                   // From here to the end, memory starts as zeros.
+  int blocks, clusters;             // In all, and for each batch.
   int share, clusters_with_one_more;  // In units of the store's kStrips.
   int split_bits;                     // 1 for clusters of two blocks, or else 0.
 };
@@ -78,10 +80,11 @@ template <class WarpTile, class XSource, class TokenRouting, class Store, class 
 struct Matvec {
   using Arguments = MatvecArguments;
   using Tile = WarpTile;
+  using Rows = typename Tile::Rows;
   using Routing = TokenRouting;
   using Card = TargetCard;
   using Format = typename Tile::Format;
-  static constexpr int kJoined = Store::kStrips, kTerms = Tile::Number::kTerms;
+  static constexpr int kJoined = Store::kStrips, kTerms = Rows::Number::kTerms;
 
   const Arguments& arguments;
   const u32 block;
@@ -90,8 +93,7 @@ struct Matvec {
   const int lane = ptx::keep(threadIdx.x % kLanes);
   const int warp = ptx::keep_uniform(threadIdx.x / kLanes);
   const int consumers = blockDim.x / kLanes - kMatvecProducers;
-  // Up to four tokens have a kernel each; larger counts are upper bounds.
-  const int tokens = Tile::kTokens <= 4 ? Tile::kTokens : problem.tokens;
+  const int tokens = Rows::kFewestTokens == Rows::kTokens ? Rows::kTokens : problem.tokens;
 
   const int split_bits = Card::kClusters ? schedule.split_bits : 0;
   const int rank = block & ((1 << split_bits) - 1);
@@ -104,7 +106,9 @@ struct Matvec {
   const int k_tiles = (((rank + 1) * problem.k_tiles()) >> split_bits) - first_k_tile;
   const Shared sums = ptx::shared_start() + schedule.sums_at;
 
-  static constexpr int kSumBytes = Tile::kSumFragments * sizeof(SumFragment);
+  // A strip's sums are stored as they lie in registers: [n8][lane].
+  static constexpr int kSumFragments = Rows::kN8s * kLanes;
+  static constexpr int kSumBytes = kSumFragments * sizeof(SumFragment);
   DEVICE u32 sum_copies() const { return (consumers + strips - 1u) / strips * strips; }
 
   // Routed tokens come one to a batch, and ungrouped: a batch's number is its position.
@@ -158,7 +162,7 @@ struct Matvec {
       if (round >= 2 && round < pipeline.stages()) first_stage.ahead(round - 2).wait_until_full();
       const Strip strip = find_strip<Routing, Store>(problem, batch, first_strip + tile.strip);
       const TileSource source =
-          Format::find_tile(strip, first_k_tile + tile.k_tile, problem.k_tiles());
+          find_source<Format>(strip, first_k_tile + tile.k_tile, problem.k_tiles());
       pipeline.wait_until_free();  // The consumers are done with what the stage held.
       Card::template fetch_tiles<Format>(pipeline, lane, math::min(left, consumers), source, true);
       pipeline.advance();
@@ -183,7 +187,7 @@ struct Matvec {
 
 #pragma unroll 1
     for (int left = strips * k_tiles - warp; left > 0; left -= consumers) {
-      SumFragment product[Tile::kN8s];
+      SumFragment product[Rows::kN8s];
       weights.wait_until_full();  // The round's tiles have landed,
       x.wait_until_full();        // and so has this tile's x.
       multiplier.multiply(product, ptx::pointer(weights.data() + warp * Format::kTileBytes),
@@ -192,7 +196,7 @@ struct Matvec {
 
       round_before.wait_until_released();  // Another warp may have had these sums in that round.
 #pragma unroll
-      for (int n8 = 0; n8 < Tile::kN8s; ++n8) {
+      for (int n8 = 0; n8 < Rows::kN8s; ++n8) {
         SumFragment& stored = ptx::pointer<SumFragment>(lane_sums + sums_at)[n8 * kLanes];
         add_to(product[n8], stored);
         stored = product[n8];
@@ -212,7 +216,7 @@ struct Matvec {
 
   using Piece = LaneResults<kJoined, 1, kTerms>;
 
-  DEVICE u32 pieces() const { return strips / kJoined * Tile::kN8s; }
+  DEVICE u32 pieces() const { return strips / kJoined * Rows::kN8s; }
   DEVICE u32 own_pieces() const { return (pieces() + split_bits - rank) >> split_bits; }
 
   // The first pieces go to the producers, which have time to fetch what is added to them.
@@ -234,7 +238,7 @@ struct Matvec {
         const SumFragment* received = reduction.data() + fragment_at(own, member, 0);
         SumFragment sum = split_bits ? received[0] : add_copies(own, member);
         if (split_bits) add_to(sum, received[kLanes]);
-        piece.add(member, 0, Tile::add_folds(sum), 1 / Tile::kUnit);
+        piece.add(member, 0, Rows::add_folds(sum), 1 / Tile::kUnit);
       }
       Store::template finish<Routing>(problem, find_batch(), piece);
     }
@@ -242,22 +246,22 @@ struct Matvec {
 
   DEVICE Piece start_piece(u32 own) const {
     const u32 index = (own << split_bits) + rank;
-    const int token = (index % Tile::kN8s * 8 + lane % 4 * 2) / kTerms;
+    const int token = (index % Rows::kN8s * 8 + lane % 4 * 2) / kTerms;
     Piece piece;
-    piece.strip = first_strip + index / Tile::kN8s * kJoined, piece.row = lane / 4 * 2;
+    piece.strip = first_strip + index / Rows::kN8s * kJoined, piece.row = lane / 4 * 2;
     piece.first = batch_index + token, piece.left = tokens - token;
     if (index < pieces()) Store::template start<Routing>(problem, piece);
     return piece;
   }
 
   DEVICE SumFragment add_copies(u32 piece, int member) const {
-    const u32 strip = piece / Tile::kN8s * kJoined + member;
+    const u32 strip = piece / Rows::kN8s * kJoined + member;
     const auto* first =
-        ptx::pointer<SumFragment>(sums + strip * kSumBytes) + piece % Tile::kN8s * kLanes + lane;
+        ptx::pointer<SumFragment>(sums + strip * kSumBytes) + piece % Rows::kN8s * kLanes + lane;
     SumFragment sum = *first;
 #pragma unroll 3
     for (int copy = strips; copy < consumers; copy += strips)
-      add_to(sum, first[copy * Tile::kSumFragments]);
+      add_to(sum, first[copy * kSumFragments]);
     return sum;
   }
 

@@ -4,30 +4,20 @@
 // group, so no weight is ever rounded:
 //
 //   sum(weight * x) = scale * sum((code - pivot) * x) + shift * sum(x)
-//
-// An mma multiplies 8 rows of x, n = 0 to 7. With fewer rows than that, the tile's k is folded:
-// fold f of row r takes n = f * kWidth + r, and is fed zeros outside its fold. One accumulator then
-// keeps several groups apart, and a lane decodes only the scales of its own folds. For two rows:
-//
-//   n         0     1     2       3       4        5        6        7
-//   row       0     1     0       1       0        1        0        1
-//   k         0..63       64..127         128..191          192..255
 #pragma once
 #include "format/format.cuh"
+#include "matvec/rows.cuh"
 #include "matvec/shifts.cuh"
 
 // kHeavyFields says that a tile's scales would crowd the registers if they were read at once.
-template <class WeightFormat, class XNumber, int kMostTokens, int kFolds, bool kHeavyFields>
+template <class WeightFormat, class XRows, bool kHeavyFields>
 struct MatvecTile {
   using Format = WeightFormat;
-  using Number = XNumber;
-  using Operand = typename Number::Operand;
-  static constexpr int kTokens = kMostTokens, kRows = kTokens * Number::kTerms;
-  static constexpr int kN8s = ceil_div(kRows, 8);
-  static constexpr int kWidth = 8 / kFolds;
-  static constexpr int kFoldK = kTileK / kFolds;
-  static_assert(kFolds == 1 || (kRows <= kWidth && kFolds <= Format::kGroups),
-                "each fold needs room for all rows, and whole groups");
+  using Rows = XRows;
+  using Operand = typename Rows::Number::Operand;
+  static constexpr int kRows = Rows::kRows, kN8s = Rows::kN8s;
+  static constexpr int kFolds = Rows::kFolds, kWidth = Rows::kWidth;
+  static_assert(kFolds <= Format::kGroups, "each fold needs whole groups");
 
   // A code reaches the mma either as 128 + code, which costs one instruction less, or centred, as
   // code - pivot. Without folds, centring is cheaper than a product that cancels the 128. float16
@@ -35,39 +25,9 @@ struct MatvecTile {
   static constexpr bool kCentred = kSame<Operand, F16> || (!Format::kShifted && kFolds == 1);
   static constexpr float kUnit = kCentred ? Operand::Bytes::kUnit : 1;  // Of the sums.
 
-  // A stage of x holds 256 k of each row. The 16-byte pieces of each 128 bytes are shuffled, so
-  // that the 8 rows of an n8 lie in different banks. Padding instead would split up the copies.
-  static constexpr int kRowBytes = 2 * kTileK;
-
-  // Stages lie end to end, and a k past the first one's is in a later one.
-  static DEVICE u32 offset_in_stage(u32 row, u32 k) {
-    const u32 fold = k / kFoldK % kFolds, first_n = kFolds == 8 ? fold / 2 : fold * kWidth;
-    const u32 in_first_row = (2 * k + k / kTileK * (kRows - 1) * kRowBytes) ^ 16 * first_n;
-    return (in_first_row ^ 16 * (row % 8)) + row * kRowBytes;
-  }
-
-  // Sums are stored as they lie in registers: [n8][lane].
-  static constexpr int kSumFragments = kN8s * kLanes;
-
-  // Warp. The first fold gets the sums of all folds.
-  static DEVICE SumFragment add_folds(SumFragment sum) {
-#pragma unroll
-    for (int i = 0; i < 4; i += kWidth == 1 ? 2 : 1) {
-      float& value = sum.value[i];
-      if constexpr (kWidth == 1) value = ptx::add(value, sum.value[i + 1]);
-#pragma unroll
-      for (int distance = math::max(kWidth / 2, 1); distance < 4; distance *= 2)
-        value = ptx::add(value, __shfl_xor_sync(~0u, value, distance));
-    }
-    return sum;
-  }
-
   // Warp. `zeros` is a stage of x that holds only zeros.
-  DEVICE MatvecTile(u32 lane, Shared zeros) : lane(lane), zeros(zeros) {
-    const u32 fold = lane % 8 / kWidth, row = math::min<u32>(lane % kWidth, kRows - 1);
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      line[i] = ptx::keep(offset_in_stage(row, fold * kFoldK + i * 2 * kStepK + lane / 8 * 8));
+  DEVICE MatvecTile(u32 lane, Shared zeros) : lane(lane), reader(lane), zeros(zeros) {
+    const u32 fold = lane % 8 / kWidth;
     pair = ptx::keep(lane / 4);
     first_fold = kFolds > 1 ? ptx::keep(lane % 4 * 2 / kWidth) : 0;
 #pragma unroll
@@ -111,7 +71,7 @@ struct MatvecTile {
         SumFragment x_sum = {};
 #pragma unroll
         for (int step = start; step < start + kRunSteps; ++step) {
-          if (kFolds == 1 || kNeedsXSum) load(whole[n8], step, x + n8 * 8 * kRowBytes);
+          if (kFolds == 1 || kNeedsXSum) load(whole[n8], step, x + n8 * 8 * Rows::kRowBytes);
           if (kNeedsXSum) x_sum = Operand::mma(levels, whole[n8][step], x_sum);
         }
         if constexpr (kShiftsByMma) shifts.add_x(n8, whole[n8] + start, group, pair);
@@ -152,7 +112,7 @@ struct MatvecTile {
   }
 
  private:
-  static constexpr int kFoldSteps = kFoldK / kStepK;
+  static constexpr int kFoldSteps = Rows::kFoldK / kStepK;
   static constexpr int kGroupSteps = Format::kGroupK / kStepK;
   static constexpr int kFoldGroups = Format::kGroups / kFolds;
 
@@ -180,7 +140,7 @@ struct MatvecTile {
   static constexpr int kPieceSteps = kHeavyFields ? 4 : kCrowded ? 8 : 16;
 
   u32 lane, pair, first_fold, in_fold[kFolds];
-  u32 line[2];  // Where in a stage this lane points for the first two loads.
+  typename Rows::Reader reader;
   Shared zeros;
   WeightFragment levels;
 
@@ -194,10 +154,8 @@ struct MatvecTile {
     return w;
   }
 
-  // One load brings two steps.
   DEVICE void load(TokenFragment (&x)[kFoldSteps], int step, Shared stage) const {
-    if (step % 2 == 0)
-      ptx::load_matrices(x[step], x[step + 1], stage + line[step / 2 % 2] + step / 4 * 128);
+    if (step % 2 == 0) reader.load(x[step], x[step + 1], step, stage);
   }
 
   static DEVICE void multiply_add(float& sum, float a, float b) { sum = ptx::fma(a, b, sum); }

@@ -1,5 +1,5 @@
 // The matvec's sources of x. A stage of their pipeline holds one k tile of every row, as
-// MatvecTile lays it out.
+// MatvecRows lays it out.
 //
 //   set_up()   by the block, before its first barrier
 //   produce()  by the warp that fetches x
@@ -18,36 +18,36 @@ struct XCopied {
   // Each lane copies 8 k of every row. Past the end of a row it reads nothing and writes zeros.
   template <class Job>
   static DEVICE void produce(const Job& job) {
-    using Tile = typename Job::Tile;
-    constexpr int kRows = Tile::kRows, kTerms = Tile::Number::kTerms;
+    using Rows = typename Job::Rows;
+    constexpr int kRows = Rows::kRows, kTerms = Rows::Number::kTerms;
     const Problem& problem = job.problem;
     Pipeline pipeline(job.schedule.x);
     const int rows = job.tokens * kTerms, lane = job.lane;
     u32 offsets[math::min(kRows, 8)];
 #pragma unroll
     for (int row = 0; row < math::min(kRows, 8); ++row)
-      offsets[row] = ptx::keep(Tile::offset_in_stage(row, 8 * lane));
+      offsets[row] = ptx::keep(Rows::offset_in_stage(row, 8 * lane));
     const i64 first_row = (i64)Job::Routing::x_token(problem, job.batch_index) * kTerms;
     const u8* x = problem.x + first_row * problem.x_stride +
-                  (i64)job.first_k_tile * Tile::kRowBytes + 16 * lane;
+                  (i64)job.first_k_tile * Rows::kRowBytes + 16 * lane;
     const int k = math::min(job.k_tiles * kTileK, problem.k - job.first_k_tile * kTileK);
     Job::Card::pdl_wait();  // The previous kernel may still be writing x.
 
 #pragma unroll 1
-    for (int left = k; left > 0; left -= kTileK, x += Tile::kRowBytes, pipeline.advance()) {
+    for (int left = k; left > 0; left -= kTileK, x += Rows::kRowBytes, pipeline.advance()) {
       pipeline.wait_until_free();  // Every strip is done with what the stage held.
       const Shared stage = pipeline.data();
       if (left >= kTileK) {
         const u8* from = x;
 #pragma unroll
         for (int row = 0; row < kRows; ++row, from += problem.x_stride)
-          if (row <= kRows / 2 || row < rows)
-            ptx::copy_async(stage + offsets[row % 8] + row / 8 * 8 * Tile::kRowBytes, from);
+          if (row < Rows::kFewestTokens * kTerms || row < rows)
+            ptx::copy_async(stage + offsets[row % 8] + row / 8 * 8 * Rows::kRowBytes, from);
       } else {
         const int bytes = 2 * math::min(math::max(left - 8 * lane, 0), 8);
 #pragma unroll 1
         for (int row = 0; row < rows; ++row)
-          ptx::copy_async(stage + Tile::offset_in_stage(row, 8 * lane),
+          ptx::copy_async(stage + Rows::offset_in_stage(row, 8 * lane),
                           bytes ? x + row * problem.x_stride : problem.x, bytes);
       }
       ptx::arrive_after_copies(pipeline.full());  // It is full once every lane's have landed.
@@ -55,15 +55,15 @@ struct XCopied {
   }
 };
 
-// x in the order of an act-order weight. The consumers bring all of it in themselves, and the
-// planner gives it a cleared stage for every k tile.
-struct XScattered {
+// The base of sources whose consumers bring in all of x themselves. The planner gives it a cleared
+// stage for every k tile.
+struct XResident {
   template <class Job>
   static DEVICE void set_up(const Job& job) {
-    Pipeline(job.schedule.scattered).init(1, job.consumers);
+    Pipeline(job.schedule.meeting).init(1, job.consumers);
   }
 
-  // The stages count as full from the start, so that the rounds need not know of the scatter.
+  // The stages count as full from the start, so that the rounds need not know where x came from.
   template <class Job>
   static DEVICE void produce(const Job& job) {
     const Pipeline pipeline(job.schedule.x);
@@ -71,21 +71,74 @@ struct XScattered {
     for (int k_tile = 0; k_tile < job.k_tiles; ++k_tile) ptx::arrive(pipeline.ahead(k_tile).full());
   }
 
+  // A barrier of the consumers. It is no bar.sync, since with one racecheck reports the sums as
+  // raced across the barrier in finish().
+  static DEVICE void meet(Pipeline& meeting) {
+    meeting.release();
+    meeting.wait_until_released();
+    meeting.advance();
+  }
+};
+
+// x in the order of an act-order weight.
+struct XScattered : XResident {
   template <class Job>
   static DEVICE void prepare(const Job& job) {
-    using Tile = typename Job::Tile;
-    static_assert(Tile::Number::kTerms == 1 && !Job::Routing::kRouted,
+    using Rows = typename Job::Rows;
+    static_assert(Rows::Number::kTerms == 1 && !Job::Routing::kRouted,
                   "only 16-bit tokens in order can be scattered");
     const Problem& problem = job.problem;
     const Shared stages = Pipeline(job.schedule.x).data();
-    const auto address = [=](int row, u32 k) { return stages + Tile::offset_in_stage(row, k); };
-    problem.scatter.run<Tile::kRows, typename Job::Card>(
+    const auto address = [=](int row, u32 k) { return stages + Rows::offset_in_stage(row, k); };
+    problem.scatter.run<Rows::kRows, typename Job::Card>(
         problem.x, problem.x_stride, job.tokens, job.first_k_tile * kTileK, job.k_tiles * kTileK,
         threadIdx.x, job.consumers * kLanes, address);
-    // Each consumer reads what all of them have written. This is no bar.sync, since with one
-    // racecheck reports the sums as raced across the barrier in finish().
-    const Pipeline scattered(job.schedule.scattered);
-    scattered.release();
-    scattered.wait_until_released();
+    Pipeline meeting(job.schedule.meeting);
+    meet(meeting);  // Each consumer reads what all of them have written.
+  }
+};
+
+// The RMS norm of x, which comes in its own type. With kScatters, in an act-order weight's order.
+// Every block needs whole rows for the norm, but keeps only its own k tiles.
+template <bool kScatters>
+struct XNormed : XResident {
+  template <class Job>
+  static DEVICE void prepare(const Job& job) {
+    using Rows = typename Job::Rows;
+    using Number = typename Rows::Number;
+    static_assert(!Job::Routing::kRouted, "only tokens in order can be normed");
+    const Problem& problem = job.problem;
+    const Shared stages = Pipeline(job.schedule.x).data();
+    const u32 window_start = job.first_k_tile * kTileK, window = job.k_tiles * kTileK;
+    Pipeline meeting(job.schedule.meeting);
+    problem.norm.prefetch_gain(job.consumers * kLanes);
+    Job::Card::pdl_wait();  // The previous kernel may still be writing x, or the gain.
+
+    // The rows that are normed at a time, as far as registers allow.
+    constexpr int kRows = Rows::kRows <= 4 ? Rows::kRows : Rows::kRows / 2;
+    constexpr int kTokens = kRows / Number::kTerms;
+#pragma unroll 1
+    for (int first = 0; first < math::min(job.tokens, Rows::kTokens); first += kTokens) {
+      const auto at = [=](int row, u32 k) {
+        return stages + Rows::offset_in_stage(first * Number::kTerms + row, k);
+      };
+      const auto emit = [&](int start, const Words<16>(&rows)[kRows]) {
+        if constexpr (kScatters) {
+          Words<16> positions;
+          positions.read((const u8*)(problem.scatter.positions + start));
+          Scatter::store(rows, positions, window_start, window, at);
+        } else if (start - window_start < window) {
+#pragma unroll
+          for (int row = 0; row < kRows; ++row)
+            *ptx::pointer<Words<16>>(at(row, start - window_start)) = rows[row];
+        }
+      };
+      Normalizer<Number, kTokens>(
+          problem.norm, problem.x + first * problem.x_stride, problem.x_stride, job.tokens - first,
+          job.consumers * kLanes,
+          ptx::pointer<float>(ptx::shared_start() + job.schedule.partials_at))
+          .run([&] { meet(meeting); }, emit);
+      meet(meeting);  // Each consumer reads what all of them have written.
+    }
   }
 };

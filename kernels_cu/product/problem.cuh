@@ -2,6 +2,7 @@
 #pragma once
 #include "format/format.cuh"
 #include "product/activations.cuh"
+#include "product/norm.cuh"
 #include "product/routes.cuh"
 #include "product/scatter.cuh"
 
@@ -9,11 +10,9 @@ constexpr int kMaxParts = 4;
 
 // A matrix of any float type, with strides in bytes.
 struct Addend {
-  enum Type : i64 { kAbsent, kF16, kBF16, kF32 };
-
   const u8* data;
   i64 token_stride, channel_stride;
-  Type type;
+  NumberType type;
 
   // For a bias.
   template <int kTokens>
@@ -104,13 +103,14 @@ struct Part {
 };
 
 struct Problem {
-  const u8* x;  // Rows of 16-bit operands, aligned to 16 bytes.
+  const u8* x;  // Rows aligned to 16 bytes: of 16-bit operands, unless they are to be normed.
   i64 x_stride;
   int tokens, k;
   Part parts[kMaxParts];
   Addend residual;
   Routes routes;
-  Scatter scatter;  // For the matvec only.
+  Scatter scatter;  // For the matvec only,
+  Norm norm;        // and so is this.
   Activation activation;
 
   DEVICE int k_tiles() const { return ceil_div(k, kTileK); }

@@ -30,16 +30,27 @@ struct Scatter {
           values[i / kRows][i % kRows].read(x + math::min(i % kRows, rows - 1) * x_stride +
                                             2 * start(i / kRows));
 #pragma unroll
-      for (int i = 0; i < 8 * kPieces; ++i) {
-        if (start(i / 8) >= k) break;
-        const u32 position = half(to[i / 8], i % 8) - window_start;
-#pragma unroll
-        for (int row = 0; row < kRows; ++row)
-          ptx::store_if(position < window, address(row, position), half(values[i / 8][row], i % 8));
+      for (int i = 0; i < kPieces; ++i) {
+        if (start(i) >= k) break;
+        store(values[i], to[i], window_start, window, address);
       }
     }
   }
 
+  // The same 8 columns of each row.
+  template <int kRows, class Address>
+  static DEVICE void store(const Words<16> (&rows)[kRows], const Words<16>& to, u32 window_start,
+                           u32 window, Address address) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const u32 position = half(to, i) - window_start;
+#pragma unroll
+      for (int row = 0; row < kRows; ++row)
+        ptx::store_if(position < window, address(row, position), half(rows[row], i));
+    }
+  }
+
+ private:
   static DEVICE u16 half(const Words<16>& words, int i) {
     return words.word[i / 2] >> 16 * (i % 2);
   }

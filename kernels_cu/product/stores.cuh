@@ -75,7 +75,7 @@ struct Linear {
   static constexpr bool kHasShortcut = Result::kTerms == 1;
 
   static DEVICE bool allows_shortcut(const Problem& problem) {
-    bool allows = problem.residual.type == Addend::kAbsent;
+    bool allows = problem.residual.type == kAbsent;
 #pragma unroll
     for (const Part& part : problem.parts) allows &= part.has_words();
     return allows;
@@ -99,6 +99,34 @@ struct Linear {
       ptx::store_if(i / 2 * 8 + i % 2 < left, at, word);
       at += (i % 2 ? 7 : 1) * part.token_stride;
     }
+  }
+};
+
+// y = activation(sum + bias) + residual, for each part.
+template <class Result>
+struct Activated : Linear<Result> {
+  static constexpr bool kHasShortcut = false;
+
+  template <class Routing, class Results>
+  static DEVICE void start(const Problem& problem, Results& results) {
+    const Part& part = Activated::part_of(problem, results.strip);
+    part.bias.add_to(results.sums[0], first_channel<Activated>(part, results), part.channels);
+  }
+
+  template <class Routing, class Results>
+  static DEVICE void finish(const Problem& problem, Batch batch, Results& results) {
+    const Part& part = Activated::part_of(problem, results.strip);
+    const int channel = first_channel<Activated>(part, results);
+    activate<2 * Results::kTokens>(problem.activation, *results.sums[0]);
+    Results added{Origin(results)};
+    problem.residual.fill(added, channel, part.channels,
+                          [&](int position) { return Routing::y_row(problem, position); });
+#pragma unroll
+    for (int i = 0; i < 2 * Results::kTokens; ++i) {
+      float& sum = results.sums[0][i / 2][i % 2];
+      sum = ptx::add(sum, added.sums[0][i / 2][i % 2]);
+    }
+    Routing::template write<Result>(problem, batch, part, results, channel);
   }
 };
 

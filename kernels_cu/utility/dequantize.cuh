@@ -13,6 +13,38 @@ struct DequantizeArguments {
   int id_bytes;  // 0 without ids.
 };
 
+using UnitWeights = float[4 * kUnitSteps][2];  // A lane's 16 k of a unit, for both of its channels.
+
+// `weight` takes the step, and the word and the shift in that step's fragment.
+template <class Weight>
+DEVICE void fill(UnitWeights& weights, Weight weight) {
+#pragma unroll
+  for (int i = 0; i < 4 * kUnitSteps; ++i)
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      weights[i][half] = weight(i / 4, i % 4 / 2 * 2 + half, 16 * (i % 2));
+}
+
+template <class Format>
+DEVICE void read_unit(UnitWeights& weights, TileSource tile, int pair, int quad, int unit) {
+  if constexpr (Format::kIsFloat) {
+    fill(weights, [&](int step, int word, int shift) {
+      const WeightFragment fragment =
+          Format::read(tile.codes, 4 * pair + quad, unit * kUnitSteps + step);
+      return Format::Weight::widen(fragment.word[word] >> shift);
+    });
+  } else {
+    typename Format::LaneCodes codes;
+    typename Format::template Groups<ceil_div(kUnitK, Format::kGroupK)> groups;
+    codes.read(tile.codes, 4 * pair + quad, unit);
+    groups.read(tile.fields, pair, unit * kUnitK / Format::kGroupK);
+    fill(weights, [&](int step, int word, int shift) {
+      const u16 code = codes.template biased<F16>(step, word) >> shift;
+      return groups.weight(step * kStepK / Format::kGroupK * 2 + word % 2, code);
+    });
+  }
+}
+
 // Four threads write 256 k of a row. Each plays the lane that holds those codes in an mma.
 template <class Format, class Number>
 __global__ void dequantize(const __grid_constant__ DequantizeArguments a) {
@@ -26,28 +58,19 @@ __global__ void dequantize(const __grid_constant__ DequantizeArguments a) {
   const Strip strip{a.tiles, u32(channel / kStripChannels),
                     u32(ceil_div(a.channels, kStripChannels)),
                     u32(a.id_bytes ? 0 : row / a.channels)};
-  const TileSource tile = Format::find_tile(strip, k_tile, k_tiles);
+  const TileSource tile = find_source<Format>(strip, k_tile, k_tiles);
   auto* dense = (typename Number::Storage*)a.dense + row * a.dense_k;
 
 #pragma unroll 1
   for (int unit = 0; unit < kTileUnits; ++unit) {
-    typename Format::LaneCodes codes;
-    typename Format::template Groups<ceil_div(kUnitK, Format::kGroupK)> groups;
-    codes.read(tile.codes, 4 * pair + quad, unit);
-    groups.read(tile.fields, pair, unit * kUnitK / Format::kGroupK);
+    UnitWeights weights;
+    read_unit<Format>(weights, tile, pair, quad, unit);
 #pragma unroll
     for (int i = 0; i < 4 * kUnitSteps; ++i) {
-      const int step = i / 4, word = i % 4 / 2 * 2, group = step * kStepK / Format::kGroupK;
-      float weights[2];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const u16 code = codes.template biased<F16>(step, word + half) >> 16 * (i % 2);
-        weights[half] = groups.weight(2 * group + half, code);
-      }
       const int k = k_tile * kTileK + unit * kUnitK + i / 2 * 8 + 2 * quad + i % 2;
       const int to = a.sources && k < a.k ? a.sources[k] : k;
-      if (k < a.k && to < a.dense_k)
-        dense[to] = Number::round(!valid ? not_a_number() : channel % 2 ? weights[1] : weights[0]);
+      const float weight = channel % 2 ? weights[i][1] : weights[i][0];
+      if (k < a.k && to < a.dense_k) dense[to] = Number::round(valid ? weight : not_a_number());
     }
   }
 }

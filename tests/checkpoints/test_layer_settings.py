@@ -2,6 +2,7 @@
 
 import re
 import time
+from timeit import timeit
 
 import ml_dtypes
 import numpy as np
@@ -88,13 +89,11 @@ def test_a_rule_for_each_layer_takes_linear_time(tool, spelling, tmp_path):
             tensors |= {name + key[1:]: tensor for key, tensor in one.items()}
             set_apart(tool, config, SPELLINGS[spelling](name), own)
         write(tmp_path, tensors, config)
-        start = time.thread_time()
-        model = cuqmv.load(tmp_path, device="cpu")
-        taken = time.thread_time() - start
-        assert model[f"{name}.weight"].format == "int8"
-        return taken
+        assert cuqmv.load(tmp_path, device="cpu")[f"{name}.weight"].format == "int8"
+        # timeit stops the garbage collector, whose time depends on what other tests have left.
+        return timeit(lambda: cuqmv.load(tmp_path, device="cpu"), timer=time.thread_time, number=1)
 
-    assert min(seconds(4000), seconds(4000)) < 35 * seconds(250)  # 16 if linear, 256 if quadratic.
+    assert seconds(4000) < 64 * seconds(250)  # 16 if linear, 256 if quadratic.
 
 
 def with_pattern(pattern, folder):

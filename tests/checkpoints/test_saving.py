@@ -17,12 +17,14 @@ from tests.support.checkpoint_files import gptq, write
 
 VERSION_1 = Path(__file__).parent / "version-1.safetensors"
 VERSION_1_DIGEST = "fa69f1d2c9c87250235ddd566bef58346bf37a8508f5bb891f4e1b27d73dbe8f"
+VERSION_2 = Path(__file__).parent / "version-2.safetensors"
+VERSION_2_DIGEST = "1f5bfa1fe878446dfbcaaa6fcd3606cf60736a5a2a2928e283abfee663a1fd2a"
 
 
 def everything(folder):
     """A value of each kind that a file can hold."""
     values = {name: cuqmv.quantize(gaussian((2, 256), scale=0.1), name) for name in FORMATS}
-    values |= {name: cuqmv.pack(**pack_arguments(3, 40, 5, 32, name)) for name in SCHEMES}
+    values |= {f"packed {s}": cuqmv.pack(**pack_arguments(3, 40, 5, 32, s)) for s in SCHEMES}
     values["whole rows"] = cuqmv.pack(**pack_arguments(3, 40, 4, -1, "integer zero"))
     values["experts é"] = cuqmv.quantize(gaussian((2, 3, 32)), "q4_0")
     values["act-order"] = cuqmv.load(
@@ -35,6 +37,8 @@ def everything(folder):
     )
     values["signed steps"] = cuqmv.from_executorch(data, small, qh=data[:, :16], scale_step=steps)
     values["fused"] = cuqmv.fuse(values["q4_k"], values["int6"])
+    values["fused floats"] = cuqmv.fuse(values["bfloat16"], values["q4_k"], values["float16"])
+    values["float experts"] = cuqmv.quantize(gaussian((2, 3, 5)), "float16")
     values["biases"] = None, gaussian(2, FLOAT16)
     values |= {"norm": gaussian((3, 2), BFLOAT16).T, "step": np.array(7), "none": gaussian((0, 2))}
     return values
@@ -68,9 +72,18 @@ def test_a_round_trip_through_each_device(library, tmp_path):
     )
 
 
-def test_version_1_still_opens(library):
-    found = json.dumps(all_contents(cuqmv.load(VERSION_1, device=library.name)))
-    assert hashlib.sha256(found.encode()).hexdigest() == VERSION_1_DIGEST
+@pytest.mark.parametrize(
+    ("path", "digest"), [(VERSION_1, VERSION_1_DIGEST), (VERSION_2, VERSION_2_DIGEST)], ids="12"
+)
+def test_every_version_still_opens(library, path, digest):
+    found = json.dumps(all_contents(cuqmv.load(path, device=library.name)))
+    assert hashlib.sha256(found.encode()).hexdigest() == digest
+
+
+@pytest.mark.parametrize(("source", "version"), [(VERSION_1, b"1"), (VERSION_2, b"2")], ids="12")
+def test_a_file_takes_the_oldest_version_that_holds_it(tmp_path, source, version):
+    cuqmv.save(tmp_path / "m", cuqmv.load(source, device="cpu"))
+    assert b'"cuqmv.version":"%s"' % version in (tmp_path / "m").read_bytes()
 
 
 def test_the_safetensors_package_reads_it(tmp_path):
@@ -86,7 +99,7 @@ def test_the_safetensors_package_reads_it(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b'version":"1"', b'version":"2"', "version is '2'.* a newer cuqmv"),
+        (b'version":"1"', b'version":"3"', "version is '3'.* a newer cuqmv"),
         (b"uint8*step", b"X>;//*step", "damaged"),
         (b"q4_k:codes", b"q4_k:other", "'q4_k:codes' must be U8"),
     ],

@@ -19,6 +19,7 @@
 #define __float_as_uint(value) __builtin_bit_cast(unsigned, float(value))
 #define fmaf __builtin_fmaf
 #define rintf __builtin_rintf
+#define rsqrtf(value) (1 / __builtin_sqrtf(value))
 #define erfcf __builtin_erfcf
 #define __expf __builtin_expf
 #define __fdividef(a, b) ((a) / (b))
@@ -31,6 +32,12 @@ T __shfl_sync(unsigned, T value, int lane) {
 
 inline float __shfl_xor_sync(unsigned, float value, int mask) {
   return __uint_as_float(emulator::shuffle(__float_as_uint(value), threadIdx.x % 32 ^ mask));
+}
+
+inline bool __all_sync(unsigned, bool value) {
+  for (int mask = 1; mask < 32; mask *= 2)
+    value &= emulator::shuffle(value, threadIdx.x % 32 ^ mask);
+  return value;
 }
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {

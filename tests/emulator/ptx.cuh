@@ -115,6 +115,7 @@ inline bool phase_is_over(Shared at, u32 parity) {
 }
 inline bool phase_is_over_now(Shared at, u32 parity) { return phase_is_over(at, parity); }
 
+inline void prefetch(const u8*) {}
 inline void wait_for_copies() {}
 inline void copy_async(Shared to, const u8* from, int bytes = 16) {
   emulator::copy_async(pointer(to), from, bytes);

@@ -16,7 +16,7 @@ KINDS = {
 
 
 def declares(source, name):
-    return re.search(rf"(struct|class|\)|constexpr \w+) {name} [{{:=]", source)
+    return re.search(rf"(struct|class|enum|\)|constexpr \w+) {name} [{{:=]", source)
 
 
 def subject(expression):

@@ -78,7 +78,14 @@ def test_routing_and_store_are_independent(device, grouping, store):
     call = Call((gate._stored,), x, (y,), (bias,), residual, ids)
     expected = sums + bias + residual
     if "gated" in store:
-        call = Call((gate._stored, up.to(device)._stored), x, (y,), ids=ids, activation="relu")
+        call = Call(
+            (gate._stored, up.to(device)._stored),
+            x,
+            (y,),
+            ids=ids,
+            activation="relu",
+            is_gated=True,
+        )
         expected = np.maximum(sums, 0) * ups
     with Caller(y, "y", device) as caller:
         run_views(call.with_inputs(lambda array, _: device.upload(array)), caller)

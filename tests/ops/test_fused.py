@@ -106,7 +106,7 @@ def test_glu(device, activation, formats, tokens, dtype):
 def test_glu_with_every_plan(kernels, tokens):
     w, denses = make_parts(kernels, [(75, "int4")] * 2, 1030)
     x = kernels.upload(gaussian((tokens, 1030), FLOAT16))
-    for _ in each_plan(w, x, activation="silu"):
+    for _ in each_plan(w, x, activation="silu", is_gated=True):
         check_glu(kernels, cuqmv.glu(x, w), x, denses)
 
 

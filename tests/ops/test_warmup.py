@@ -42,6 +42,17 @@ def test_products_of_every_kind(kernels, compiled, dtype, tmp_path):
     assert compiled == warmed
 
 
+@pytest.mark.parametrize("bound", [None, 5, 40])
+def test_the_options_of_linear(kernels, compiled, bound):
+    w, options = quantized(48, 256, "int4", kernels)[0], {"out_dtype": FLOAT32}
+    options |= {"activation": "relu", "invariant_up_to": bound}
+    cuqmv.warmup(w, BFLOAT16, 20, norm=True, **options)
+    warmed, norm = set(compiled), cuqmv.RmsNorm(kernels.upload(gaussian(256)))
+    for tokens in 1, 3, min(bound or 20, 20):
+        cuqmv.linear(kernels.upload(gaussian((tokens, 256), BFLOAT16)), w, norm=norm, **options)
+    assert compiled == warmed
+
+
 def test_a_torch_module(kernels, compiled):
     torch = pytest.importorskip("torch")
     (w, dense), model = quantized(48, 256, "q4_k", kernels), torch.nn.Module()

@@ -13,7 +13,7 @@ from tests.support.instantiations import covering_set
 from tests.support.nvrtc import compile_kernel
 
 COVERING_SET = covering_set()
-assert len(COVERING_SET) <= 150
+assert len(COVERING_SET) <= 160
 
 
 @pytest.mark.parametrize(

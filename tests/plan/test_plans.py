@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32
 from cuqmv._backends.gpu import program
-from cuqmv._formats.format import GGML_FORMATS, Floats, Format
+from cuqmv._formats.format import FLOAT_FORMATS, GGML_FORMATS, Floats, Format
 from cuqmv._plan import choice
 from cuqmv._plan.work import Store, Work, XSource
 from tests.support import (
@@ -122,7 +122,7 @@ FACTS += [H100._replace(clusters=(0,) * 7), H100._replace(pdl=False)]
 
 @settings(max_examples=1000)
 @given(
-    format=legal_formats(),
+    format=legal_formats() | st.sampled_from(list(FLOAT_FORMATS.values())),
     other=legal_formats(),
     dtype=st.sampled_from(DTYPES),
     tokens=st.integers(1, 20) | st.integers(1, 70000),
@@ -136,9 +136,12 @@ def test_there_is_always_a_plan_that_fits_the_card(format, other, dtype, tokens,
         work,
         work._replace(store=Store.GATED, strips=2 * strips),
         work._replace(store=Store.BARE, experts=64),
-        work._replace(x_source=choice.act_order_source([work], facts)),
+        *choice.with_x_source((work,), True, False, facts),
+        *choice.with_x_source((work,), strips % 2, True, facts),
     ):
         assert_fits(choice.choose((each,), facts), facts)
+    bounded = choice.choose((work._replace(is_invariant=True),), facts)
+    assert_fits(choice.for_fewer_tokens(bounded, 1 + k % tokens, facts), facts)
     # Segments that cannot share a launch get one each.
     if together := choice.choose((work, work._replace(format=other, strips=k // 64 + 1)), facts):
         assert_fits(together, facts)
@@ -149,7 +152,7 @@ def test_the_largest_tiles_have_a_plan_at_every_m(facts):
     floats = Floats(FLOAT32)
     format = Format("int8", 8, 16, floats, floats, floats)
     for tokens, strips, k in itertools.product(range(1, 34), (1, 64, 5000), (256, 8192)):
-        work = Work(format, FLOAT16, tokens, 2 * strips, k, XSource.REORDERED, store=Store.GATED)
+        work = Work(format, FLOAT16, tokens, 2 * strips, k, XSource.PREPARED, store=Store.GATED)
         for each in work, Work(format, FLOAT16, tokens, strips, k):
             assert_fits(choice.choose((each,), facts), facts)
 

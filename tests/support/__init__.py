@@ -116,15 +116,16 @@ def multiply(x, w):
     return to_numpy(out)
 
 
-def steps_of(w, x, ids=None, activation=None):
+def steps_of(w, x, ids=None, **options):
     """Of the call on contiguous arrays like these, with the facts that the GPU has now."""
     parts = getattr(w, "parts", [w])
     leading = x.shape[:-1] if ids is None else ids.shape
     results = [
-        np.empty((*leading, p.shape[-2]), x.dtype) for p in parts[: 1 if activation else None]
+        np.empty((*leading, p.shape[-2]), x.dtype)
+        for p in parts[: 1 if options.get("is_gated") else None]
     ]
     stored = tuple(part._stored for part in parts)
-    call = describe(Call(stored, x, tuple(results), ids=ids, activation=activation))
+    call = describe(Call(stored, x, tuple(results), ids=ids, **options))
     return prepare(call, Placement(), stored[0].gpu.facts)
 
 

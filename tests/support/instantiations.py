@@ -6,9 +6,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 from rich.progress import track
 
-from cuqmv._arrays import FLOAT16, number
+from cuqmv._arrays import FLOAT16, FLOAT32, number
 from cuqmv._backends.gpu import tiled
-from cuqmv._formats.format import GGML_FORMATS, Fixed, Floats, Format
+from cuqmv._formats.format import FLOAT_FORMATS, GGML_FORMATS, Fixed, Floats, Format
 from cuqmv._plan import choice, gemm, matvec
 from cuqmv._plan.work import Store, Work, XSource
 from cuqmv._quantize.search import MOMENTS
@@ -22,6 +22,9 @@ USES = {
     "glu": {"store": Store.GATED},
     "experts": {"store": Store.BARE, "experts": 8},
     "act-order": {"x_source": XSource.SCATTERED},
+    "norm": {"norms": True, "is_invariant": True},
+    "norm and act-order": {"norms": True, "x_source": XSource.SCATTERED, "store": Store.GATED},
+    "activation": {"store": Store.ACTIVATED, "result": FLOAT32},
 }
 
 
@@ -29,7 +32,7 @@ def product_kernels(format, dtype, card, use="linear", beside=()):
     """`beside` names the formats of further segments."""
     work = Work(format, dtype, 1 << 30, 0, 0, **USES[use])
     if use == "act-order" and work.terms > 1:
-        work = work._replace(x_source=XSource.REORDERED)
+        work = work._replace(x_source=XSource.PREPARED)
     return choice.kernels([work, *(work._replace(format=other) for other in beside)], CARDS[card])
 
 
@@ -72,6 +75,12 @@ def covering_set():
             if card == 90 or (index + turn) % 2:
                 kernels = product_kernels(next(formats), dtype, card, *next(uses))
                 chosen.append((kernels[index % len(kernels)], card))
+    uses = itertools.cycle(["norm", "activation", "norm and act-order", "linear", "experts"])
+    rarer = itertools.cycle([*FLOAT_FORMATS.values(), every[5]])
+    for turn in range(20):
+        card, dtype = [90, 86, 90, 120][turn % 4], DTYPES[turn // 2 % 3]
+        kernels = product_kernels(next(rarer), dtype, card, next(uses))
+        chosen.append((kernels[turn * 7 % len(kernels)], card))
     others = [tiled.TILE, tiled.UNTILE, MOMENTS, SPIN]
     others += [Kernel("utility/staging.cuh", n) for n in ("copy<u16>", "copy<u32>", "split<F32>")]
     others += [
@@ -80,7 +89,8 @@ def covering_set():
     ]
     for dtype in DTYPES:
         others.append(Kernel("utility/gate.cuh", f"gate<{number(dtype)}>"))
-        others.append(dequantize_kernel(next(formats), dtype))
+        others.append(Kernel("utility/normalize.cuh", f"normalize<{number(dtype)}, Ampere>"))
+        others.append(dequantize_kernel(next(rarer if dtype == FLOAT16 else formats), dtype))
     return [*chosen, *nearest_to_spilling(), *zip(others, itertools.cycle(CARDS))]
 
 
@@ -92,7 +102,9 @@ def main():
     """Arguments choose cards, such as 80 90."""
     cards = [int(argument) for argument in sys.argv[1:]] or CARDS
     jobs = {}
-    for card, format, dtype in itertools.product(cards, all_formats(), DTYPES):
+    for card, format, dtype in itertools.product(
+        cards, [*all_formats(), *FLOAT_FORMATS.values()], DTYPES
+    ):
         kernels = [k for name in USES for k in product_kernels(format, dtype, card, name)]
         kernels.append(dequantize_kernel(format, dtype))
         jobs |= {(kernel, card): None for kernel in kernels}

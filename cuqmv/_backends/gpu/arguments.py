@@ -8,14 +8,14 @@ from typing import Annotated, Any
 from cuqmv._backends.activations import ACTIVATIONS
 from cuqmv._plan.gemm import GemmSchedule
 from cuqmv._plan.matvec import MatvecSchedule
-from cuqmv._runtime.structs import Address, Int, Long, Struct, constant, make_struct, twin
+from cuqmv._runtime.structs import Address, Float, Int, Long, Struct, constant, make_struct, twin
 
 MAX_PARTS = constant("kMaxParts", 4)
 MAX_AXES = constant("Strided::kMaxAxes", 31)
 BATCH_BYTES = constant("sizeof(Batch)", 12)
 
-ADDEND_TYPES = {
-    name: constant(f"Addend::k{name}", value)
+NUMBER_TYPES = {
+    name: constant(f"NumberType::k{name}", value)
     for value, name in enumerate(["Absent", "F16", "BF16", "F32"])
 }
 ACTIVATION_NUMBERS = {
@@ -66,6 +66,14 @@ class Scatter(Struct):
 
 
 @twin()
+class Norm(Struct):
+    gain: Address
+    gain_type: Long
+    k: Int
+    eps: Float
+
+
+@twin()
 class Problem(Struct):
     x: Address
     x_stride: Long
@@ -75,6 +83,7 @@ class Problem(Struct):
     residual: Addend
     routes: Routes
     scatter: Scatter
+    norm: Norm
     activation: Int
 
 
@@ -148,6 +157,15 @@ class ReorderArguments(Struct):
     reordered_stride: Long
     windows: Int
     window: Int
+
+
+@twin()
+class NormalizeArguments(Struct):
+    norm: Norm
+    x: Address
+    normed: Address
+    x_stride: Long
+    normed_stride: Long
 
 
 @twin()

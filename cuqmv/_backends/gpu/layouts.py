@@ -53,7 +53,7 @@ class WeightLayout(NamedTuple):
 class Placement(NamedTuple):
     """The little that a call's addresses decide."""
 
-    x_is_aligned: bool = True  # To 16 bytes.
+    misaligned: frozenset[str] = frozenset()  # Of x and the gain, which are read in 16 bytes.
     overlaps: frozenset[tuple[str, str]] = frozenset()  # An output, and an input that it may spoil.
 
 

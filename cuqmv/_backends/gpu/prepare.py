@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from cuqmv._arrays import FLOAT32, DType, ceil_div, number
@@ -15,7 +15,7 @@ from cuqmv._backends.gpu.tiled import ORDER_AT, gain_at
 from cuqmv._formats.act_order import sources_at
 from cuqmv._formats.format import TILE_K
 from cuqmv._formats.tile_layout import count_strips
-from cuqmv._plan.choice import Choice, Plan, act_order_source, choose, grouping_bytes
+from cuqmv._plan.choice import Choice, Plan, choose, for_fewer_tokens, grouping_bytes, with_x_source
 from cuqmv._plan.gemm import X_ROW_BYTES, GemmPlan
 from cuqmv._plan.work import Store, Work, XSource, terms
 from cuqmv._runtime.facts import Facts
@@ -23,6 +23,7 @@ from cuqmv._runtime.jit import Kernel, Launch
 
 _MAX_SEGMENTS = 3  # Each adds its whole code to the kernel.
 _MOST_WINDOW = 16384  # The columns that one block reorders.
+_NORM_WARPS = 8
 _MOST_TOKENS = 1 << 30  # Kernels count rows in an int, and a float32 token has two.
 
 # It lies past every strip, and allows the GEMM's shortcut.
@@ -58,7 +59,17 @@ class _Product:
         if self.tokens > _MOST_TOKENS:
             raise ValueError(f"the result has {self.tokens} rows; on a GPU the limit is 2**30")
         self.staging = Staging(call, placement, steps)
-        self.x = self.staging.x(padded=any(w.order is not None for w in call.weights))
+        self.norm = structs.Norm()
+        if call.gain:
+            self.x = self.staging.aligned("x")
+            self.norm = structs.Norm(
+                gain=self.staging.aligned("gain").address,
+                gain_type=structs.NUMBER_TYPES[str(number(call.gain.dtype))],
+                k=call.gain.size,
+                eps=call.eps,
+            )
+        else:
+            self.x = self.staging.operands(padded=any(w.order is not None for w in call.weights))
         self.biases = [self.staging.addend(f"bias {i}") for i in range(len(call.weights))]
         self.residual = self.staging.addend("residual")
         self.activation = structs.ACTIVATION_NUMBERS.get(call.activation or "", 0)
@@ -66,7 +77,9 @@ class _Product:
     def add(self) -> None:
         call, dtype = self.call, self.call.results[0].dtype
         ys = [self.staging.result(slot) for slot in call.outputs]
-        if not call.activation:
+        if call.activation and not call.is_gated:
+            self._multiply(ys, Store.ACTIVATED, dtype)
+        elif not call.is_gated:
             # Routed kernels have no registers for what they do not need.
             is_bare = call.ids and len(ys) == 1 and not (any(call.biases) or call.residual)
             self._multiply(ys, Store.BARE if is_bare else Store.LINEAR, dtype)
@@ -85,11 +98,10 @@ class _Product:
         while waiting:
             segments = waiting.pop(0)
             works = tuple(self._work(segment, store, result) for segment in segments)
-            if segments[0][0].w.order is not None:
-                source = act_order_source(works, self.facts)
-                works = tuple(work._replace(x_source=source) for work in works)
+            reorders, norms = segments[0][0].w.order is not None, self.call.gain is not None
+            works = with_x_source(works, reorders, norms, self.facts)
             if choice := choose(works, self.facts):
-                self._add_launch(choice, segments)
+                self._add_launch(for_fewer_tokens(choice, self.tokens, self.facts), segments)
             else:
                 assert len(segments) > 1, f"no plan fits {works[0]} on {self.facts}"
                 waiting += [[segment] for segment in segments]
@@ -99,20 +111,22 @@ class _Product:
         return Work(
             w.format,
             self.call.x.dtype,
-            self.tokens,
+            min(self.call.invariant_up_to or self.tokens, _MOST_TOKENS),
             strips=sum(count_strips(part.w.shape[-2:]) for part in segment),
             k=w.shape[-1],
             experts=w.shape[0] if self.call.ids else 0,
             store=store,
             result=result,
+            is_invariant=self.call.invariant_up_to is not None,
         )
 
     def _add_launch(self, choice: Choice, segments: Sequence[_Segment]) -> None:
         first, x, scatter = choice.plans[0], self.x, structs.Scatter()
         if first.work.x_source is XSource.SCATTERED:
             scatter = self._scatter(segments[0][0])
-        elif first.work.x_source is XSource.REORDERED:
-            x = self._add_reordering(segments[0][0])
+        elif first.work.x_source is XSource.PREPARED:
+            x = self._normed if self.call.gain else x
+            x = x if segments[0][0].w.order is None else self._add_reordering(x, segments[0][0])
         routes = self._add_routing(first) if self.call.ids else structs.Routes()
         jobs: list[Any] = []
         maps = []
@@ -126,6 +140,7 @@ class _Product:
                 residual=self.residual,
                 routes=routes,
                 scatter=scatter,
+                norm=self.norm,
                 activation=self.activation,
             )
             if isinstance(plan, GemmPlan):
@@ -169,7 +184,24 @@ class _Product:
         positions = self.steps.address(f"tables {part.number}") + ORDER_AT
         return structs.Scatter(positions=positions, k=part.w.k)
 
-    def _add_reordering(self, part: _Part) -> Rows:
+    @cached_property
+    def _normed(self) -> Rows:
+        """From a step of its own, which all launches that need it share."""
+        dtype, stride = self.call.x.dtype, ceil_div(self.call.gain.size, 8) * 16
+        normed = Rows(self.steps.scratch(self.tokens * terms(dtype) * stride), stride, 2)
+        arguments = structs.NormalizeArguments(
+            norm=self.norm,
+            x=self.x.address,
+            normed=normed.address,
+            x_stride=self.x.token_stride,
+            normed_stride=normed.token_stride,
+        )
+        kernel = Kernel("utility/normalize.cuh", f"normalize<{number(dtype)}, {self.facts.card}>")
+        launch = Launch(kernel, self.tokens, 32 * _NORM_WARPS, 4 * _NORM_WARPS, self.facts.uses_pdl)
+        self.steps.add(launch, arguments)
+        return normed
+
+    def _add_reordering(self, x: Rows, part: _Part) -> Rows:
         """Gives x in the order of the weight's stored columns."""
         rows, pieces = self.tokens * terms(self.call.x.dtype), ceil_div(part.w.shape[-1], 8)
         reordered = Rows(self.steps.scratch(rows * pieces * 16), pieces * 16, 2)
@@ -177,9 +209,9 @@ class _Product:
         windows = ceil_div(8 * pieces, window)
         arguments = structs.ReorderArguments(
             scatter=self._scatter(part),
-            x=self.x.address,
+            x=x.address,
             reordered=reordered.address,
-            x_stride=self.x.token_stride,
+            x_stride=x.token_stride,
             reordered_stride=reordered.token_stride,
             windows=windows,
             window=window,

@@ -33,6 +33,7 @@ class Program:
             self._constants[f"tables {i}"] = self.gpu.address(w.tables)
         layouts = self._call.arrays
         self._slots = list(layouts)
+        self._wide_reads = [self._slots.index(name) for name in ("x", "gain") if layouts[name]]
         self._clashes = [
             (self._slots.index(out), index, *_clash(layouts[out], layout, name == "residual"))
             for out in given
@@ -42,8 +43,11 @@ class Program:
         self._bound: dict[Placement, _BoundSteps] = {}
 
     def run(self, addresses: list[int], stream: int) -> None:
-        """`addresses` are in the order of Call.arrays, which starts with x."""
-        placement = Placement(x_is_aligned=False) if addresses[0] % 16 else _USUAL
+        """`addresses` are in the order of Call.arrays."""
+        placement = _USUAL
+        for slot in self._wide_reads:
+            if addresses[slot] % 16:
+                placement = Placement(placement.misaligned | {self._slots[slot]})
         for out, source, low, high, harmless in self._clashes:
             if (
                 low < (distance := addresses[out] - addresses[source]) < high

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cuqmv._arrays import FLOAT32, ceil_div, number
 from cuqmv._backends.call import Call
-from cuqmv._backends.gpu.arguments import ADDEND_TYPES, Addend, Axis, StagingArguments, Strided
+from cuqmv._backends.gpu.arguments import NUMBER_TYPES, Addend, Axis, StagingArguments, Strided
 from cuqmv._backends.gpu.layouts import Layout, Placement
 from cuqmv._backends.gpu.steps import StepList
 from cuqmv._plan.work import terms
@@ -36,25 +36,33 @@ class Staging:
         self._copied: set[str] = set()
         self._staged_results: dict[str, Rows] = {}
 
-    def x(self, padded: bool) -> Rows:
-        """16-bit rows, one after another, that can be copied 16 bytes at a time.
+    def operands(self, padded: bool) -> Rows:
+        """x as 16-bit rows that can be read 16 bytes at a time, to their very end if `padded`."""
+        x = self._layouts["x"]
+        if x.dtype != FLOAT32:
+            return self.aligned("x", padded)
+        stride = ceil_div(x.shape[-1], 8) * 16
+        rows = Rows(self._steps.scratch(x.rows * terms(x.dtype) * stride), stride, 2)
+        self._copy("x", rows, kernel=_SPLIT)
+        return rows
 
-        If they are `padded`, that includes their last bytes.
-        """
-        x, rows = self._layouts["x"], self._in_place("x")
-        k = x.shape[-1]
+    def aligned(self, slot: str, padded: bool = True) -> Rows:
+        """Rows in their own type, one after another, that can be read 8 values at a time."""
+        layout, rows = self._layouts[slot], self._in_place(slot)
+        k, size = layout.shape[-1], layout.dtype.itemsize
+        stride = ceil_div(k, 8) * 8 * size
+        if rows and layout.rows == 1:  # TMA wants a stride even for one row.
+            rows = rows._replace(token_stride=stride)
         if (
             rows
-            and x.dtype.itemsize == rows.element_stride == 2
-            and self._placement.x_is_aligned
+            and slot not in self._placement.misaligned
+            and rows.element_stride == size
             and rows.token_stride % 16 == 0
-            and (rows.token_stride >= 2 * k or x.rows == 1)
+            and rows.token_stride >= k * size
             and not (padded and k % 8)
         ):
             return rows
-        stride = ceil_div(k, 8) * 16
-        rows = Rows(self._steps.scratch(x.rows * terms(x.dtype) * stride), stride, 2)
-        self._copy("x", rows, kernel=_SPLIT if x.dtype == FLOAT32 else None)
+        self._copy(slot, rows := Rows(self._steps.scratch(layout.rows * stride), stride, size))
         return rows
 
     def addend(self, slot: str) -> Addend:
@@ -66,7 +74,7 @@ class Staging:
             data=rows.address,
             token_stride=rows.token_stride,
             channel_stride=rows.element_stride,
-            type=ADDEND_TYPES[str(number(layout.dtype))],
+            type=NUMBER_TYPES[str(number(layout.dtype))],
         )
 
     def result(self, slot: str) -> Rows:

@@ -42,7 +42,7 @@ class Tiled:
         """`plain` must be on `gpu`."""
         format, shape, order = plain.format, plain.shape, plain.order
         with gpu.current():
-            values = _gains(plain.bound()).view(np.uint8)
+            values = _gains(plain).view(np.uint8)
             values = np.concatenate([values, order.tables(shape[-1])]) if order else values
             tiles = gpu.allocate_weight(
                 (count_strips(shape), tile_layout.strip_bytes(format, shape[-1]))
@@ -104,8 +104,11 @@ class Tiled:
         gpu.synchronize()
 
 
-def _gains(bound: float) -> Array:
+def _gains(plain: Plain) -> Array:
     """What the GEMM multiplies weights by before it rounds them, so that they fit x's type."""
-    exponent = math.frexp(bound)[1]  # Every weight is below 2 ** exponent in size.
-    for_float16, for_others = min(15 - exponent, 100), max(min(exponent, 60), -60) - exponent
+    if plain.format.name == "float16":  # Its weights fit either type as they are.
+        return np.array([1, 1, 0, 0], np.float32)
+    exponent = math.frexp(plain.bound())[1]  # Every weight is below 2 ** exponent in size.
+    for_float16 = min(15 - exponent, 100)
+    for_others = 0 if plain.format.is_float else max(min(exponent, 60), -60) - exponent
     return np.array([2.0**for_float16, 2.0**for_others, 0, 0], np.float32)

@@ -14,6 +14,7 @@ from cuqmv._checkpoints.files import File, quoted
 from cuqmv._checkpoints.fusing import fused_entry, tuple_entry
 from cuqmv._formats.act_order import MOST_COLUMNS, Order
 from cuqmv._formats.format import (
+    FLOAT_FORMATS,
     GGML_FORMATS,
     GROUP_SIZES,
     INT_FORMATS,
@@ -31,7 +32,8 @@ from cuqmv._formats.plain import Plain
 from cuqmv._runtime.device import CPU, Device
 from cuqmv._weights.weight import QuantizedWeight, from_plain
 
-VERSION = 1
+VERSION = 2  # The newest that can be read.
+_NAMED = GGML_FORMATS | FLOAT_FORMATS  # Their names say all.
 VERSION_KEY, CONTENTS_KEY, METADATA_KEY = "cuqmv.version", "cuqmv.contents", "cuqmv.metadata"
 
 _FIELDS: dict[str, Field] = {
@@ -45,9 +47,14 @@ _FIELDS: dict[str, Field] = {
 _FLOATS = "float16", "bfloat16", "float32"
 
 
+def version_for(format: Format) -> int:
+    """The oldest that can hold it."""
+    return 2 if format.is_float else 1
+
+
 def describe_format(format: Format) -> dict[str, Any]:
     """The inverse of read_format."""
-    if format.name in GGML_FORMATS:
+    if format.name in _NAMED:
         return {"format": format.name}
     described: dict[str, Any] = {"format": format.name, "group_size": format.group_size}
     for role, field in format.fields.items():
@@ -60,10 +67,10 @@ def read(
     file: File, header: dict[str, Any], tensors: dict[str, Tensor]
 ) -> tuple[dict[str, Any], dict[str, Entry]]:
     """The metadata that was saved, and the entries."""
-    if header[VERSION_KEY] != str(VERSION):
+    if header[VERSION_KEY] not in map(str, range(1, VERSION + 1)):
         raise file.error(
-            f"its format version is {quoted(header[VERSION_KEY])}, and this cuqmv reads version "
-            f"{VERSION}; a newer file needs a newer cuqmv"
+            f"its format version is {quoted(header[VERSION_KEY])}, and this cuqmv reads versions "
+            f"up to {VERSION}; a newer file needs a newer cuqmv"
         )
     contents, metadata = (
         json_text.parse_object(file, str(header.get(key)).encode(errors="replace"), json_text.SAVED)
@@ -98,8 +105,8 @@ def _entry(file: File, name: str, described: Any, tensors: dict[str, Tensor]) ->
 def read_format(described: dict[str, Any]) -> Format | None:
     """None unless cuqmv could have written it: a format becomes part of a kernel's source."""
     name, size, *fields = map(described.get, ("format", "group_size", "scales", "zeros", "offsets"))
-    if name in [*GGML_FORMATS]:
-        return GGML_FORMATS[name]
+    if name in [*_NAMED]:
+        return _NAMED[name]
     if name not in [*INT_FORMATS] or type(size) is not int or size not in GROUP_SIZES:
         return None
     stepped = ("uint8*step", "int8*step") if size != WHOLE_ROW else ()

@@ -103,6 +103,7 @@ class _Writer:
     def __init__(self, data: IO[bytes], names: set[str]) -> None:
         self._data, self._names = data, names
         self._tensors: dict[str, Any] = {}
+        self._version = 1  # The oldest that holds all so far.
 
     def add(self, stem: str, value: Any, name: str) -> dict[str, Any]:
         """Writes tensors whose names start with `stem`, and describes them."""
@@ -121,6 +122,7 @@ class _Writer:
             return {"array": stem}
 
         plain = value._on_host()
+        self._version = max(self._version, saved.version_for(plain.format))
         for plane, stream in plain.streams.items():
             self._write(f"{stem}:{plane}", stream, name)
         described = saved.describe_format(plain.format) | {"shape": plain.shape, "tensors": stem}
@@ -131,7 +133,7 @@ class _Writer:
 
     def header(self, contents: dict[str, Any], metadata: dict[str, Any]) -> bytes:
         own = {
-            saved.VERSION_KEY: saved.VERSION,
+            saved.VERSION_KEY: self._version,
             saved.CONTENTS_KEY: contents,
             saved.METADATA_KEY: metadata,
         }

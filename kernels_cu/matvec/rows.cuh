@@ -1,0 +1,64 @@
+// The matvec's rows of x: how many there are, and where they lie in a stage and in an mma.
+//
+// An mma multiplies 8 rows of x, n = 0 to 7. With fewer rows than that, a tile's k may be folded:
+// fold f of row r takes n = f * kWidth + r, and is fed zeros outside its fold. One accumulator then
+// keeps several groups apart, and a lane decodes only the scales of its own folds. For two rows:
+//
+//   n         0     1     2       3       4        5        6        7
+//   row       0     1     0       1       0        1        0        1
+//   k         0..63       64..127         128..191          192..255
+#pragma once
+#include "common/numbers.cuh"
+
+template <class XNumber, int kFewest, int kMost, int kFoldCount>
+struct MatvecRows {
+  using Number = XNumber;
+  static constexpr int kFewestTokens = kFewest, kTokens = kMost, kFolds = kFoldCount;
+  static constexpr int kRows = kTokens * Number::kTerms, kN8s = ceil_div(kRows, 8);
+  static constexpr int kWidth = 8 / kFolds, kFoldK = kTileK / kFolds;
+  static_assert(kFolds == 1 || kRows <= kWidth, "each fold needs room for all rows");
+
+  // A stage of x holds 256 k of each row. The 16-byte pieces of each 128 bytes are shuffled, so
+  // that the 8 rows of an n8 lie in different banks. Padding instead would split up the copies.
+  static constexpr int kRowBytes = 2 * kTileK;
+
+  // Stages lie end to end, and a k past the first one's is in a later one.
+  static DEVICE u32 offset_in_stage(u32 row, u32 k) {
+    const u32 fold = k / kFoldK % kFolds, first_n = kFolds == 8 ? fold / 2 : fold * kWidth;
+    const u32 in_first_row = (2 * k + k / kTileK * (kRows - 1) * kRowBytes) ^ (16 * first_n);
+    return (in_first_row ^ (16 * (row % 8))) + row * kRowBytes;
+  }
+
+  // Warp. The first fold gets the sums of all folds.
+  static DEVICE SumFragment add_folds(SumFragment sum) {
+#pragma unroll
+    for (int i = 0; i < 4; i += kWidth == 1 ? 2 : 1) {
+      float& value = sum.value[i];
+      if constexpr (kWidth == 1) value = ptx::add(value, sum.value[i + 1]);
+#pragma unroll
+      for (int distance = math::max(kWidth / 2, 1); distance < 4; distance *= 2)
+        value = ptx::add(value, __shfl_xor_sync(~0u, value, distance));
+    }
+    return sum;
+  }
+
+  // A lane's way into a stage, for ldmatrix.
+  class Reader {
+   public:
+    // Warp.
+    DEVICE explicit Reader(u32 lane) {
+      const u32 fold = lane % 8 / kWidth, row = math::min<u32>(lane % kWidth, kRows - 1);
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        line[i] = ptx::keep(offset_in_stage(row, fold * kFoldK + i * 2 * kStepK + lane / 8 * 8));
+    }
+
+    // Warp. One load brings an even step of each fold, and the next.
+    DEVICE void load(TokenFragment& even, TokenFragment& odd, int step, Shared stage) const {
+      ptx::load_matrices(even, odd, stage + line[step / 2 % 2] + step / 4 * 128);
+    }
+
+   private:
+    u32 line[2];  // Where in a stage this lane points for the first two loads.
+  };
+};

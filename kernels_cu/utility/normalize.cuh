@@ -1,0 +1,28 @@
+// Writes the RMS norm of x as operands, for products that do not work it out themselves.
+#pragma once
+#include "pipeline/cards.cuh"
+#include "product/norm.cuh"
+
+struct NormalizeArguments {
+  Norm norm;
+  const u8* x;
+  u8* normed;
+  i64 x_stride, normed_stride;
+};
+
+// One block for each token, with a float of shared memory for each warp.
+template <class Number, class Card>
+__global__ void normalize(const __grid_constant__ NormalizeArguments a) {
+  Card::pdl_launch_dependents();  // At once, so that the product can fetch its weights.
+  Normalizer<Number, 1> normalizer(a.norm, a.x + blockIdx.x * a.x_stride, 0, 1, blockDim.x,
+                                   ptx::pointer<float>(ptx::shared_start()));
+  a.norm.prefetch_gain(blockDim.x);
+  Card::pdl_wait();  // The previous kernel may still write x, or read this scratch memory.
+  u8* const rows = a.normed + (i64)blockIdx.x * Number::kTerms * a.normed_stride;
+  const auto emit = [&](int start, const Words<16>(&terms)[Number::kTerms]) {
+#pragma unroll
+    for (int term = 0; term < Number::kTerms; ++term)
+      *(Words<16>*)(rows + term * a.normed_stride + 2ll * start) = terms[term];
+  };
+  normalizer.run([] { __syncthreads(); }, emit);
+}
