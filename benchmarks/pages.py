@@ -64,16 +64,27 @@ def floor_range(found):
     return f"{100 * min(shares):.0f} to {max(shares):.0%}"
 
 
+def over_humming(found):
+    """Chained, and with an ordinary kernel before each call, whose time counts on both sides."""
+    found = [cell for cell in found if cell["humming_after_norm"]]
+    chained = [cell["peers"]["humming"] / cell["chained"] for cell in found]
+    return chained, [cell["humming_after_norm"] / cell["after_norm"] for cell in found]
+
+
 def readme(report):
     few = [cell for cell in cells(report, "matvec", shape=HEADLINE) if cell["tokens"] <= 8]
+    chained, after_norm = map(statistics.geometric_mean, over_humming(cells(report, "matvec")))
     yield (
         f"On an {report['card']}, a {HEADLINE} weight in 4, 5 or 6 bits multiplies up to eight "
-        f"tokens "
-        f"at {floor_range(few)} of the memory's speed. Against the best of Humming, "
-        f"ExecuTorch, ggml, "
-        f"Marlin, GemLite and tinygemm, as a geometric mean, cuqmv is "
+        f"tokens at {floor_range(few)} of the memory's speed. Against the best of Humming, "
+        "ExecuTorch, ggml, Marlin, GemLite and tinygemm, as a geometric mean, cuqmv is "
         f"{mean_lead(cells(report, 'matvec'))} times as fast from 1 to 16 tokens, and "
         f"{mean_lead(cells(report, 'gemm'))} times from 32 to 4096."
+    )
+    yield (
+        "Those calls follow one another directly. Most users have an ordinary kernel before each "
+        f"call: with its time counted, cuqmv is **{after_norm:.2f} times** as fast as Humming from "
+        f"1 to 16 tokens, where chained it is {chained:.2f} times."
     )
 
 
@@ -104,7 +115,8 @@ def matvec(report):
     )
     yield (
         f"The other formats reach {floor_range(cells(report, 'formats'))} of the floor there at "
-        "M = 1. Llama-3-8B's shapes and a small one, with the speed over the best peer:"
+        f"M = 1, and 16-bit weights {floor_range(cells(report, 'floats'))} up to M = 16. "
+        "Llama-3-8B's shapes and a small one, with the speed over the best peer:"
     )
     yield table(
         ["`q4_k`, (N, K)", *head],
@@ -121,11 +133,9 @@ def matvec(report):
     )
     yield (
         f"Over those shapes and four formats, {len(every)} cases, cuqmv is {mean_lead(every)} "
-        f"times as "
-        f"fast as the best peer, as a geometric mean, and at least {least_lead(every)} times. "
-        f"Isolated, "
-        f"against peers that may use PDL, the mean is {mean_lead(every, 'isolated')} and the least "
-        f"{least_lead(every, 'isolated')}."
+        f"times as fast as the best peer, as a geometric mean, and at least {least_lead(every)} "
+        "times. Isolated, against peers that may use PDL, the mean is "
+        f"{mean_lead(every, 'isolated')} and the least {least_lead(every, 'isolated')}."
     )
 
 
@@ -138,9 +148,8 @@ def gemm(report):
     rows = {(f, shape): cells(report, "gemm", f, shape) for shape in shapes(every) for f in FORMATS}
     dense = {shape: row for (_, shape), row in rows.items() if row[0]["cublas"]}
     yield (
-        f"With the speed over the best peer; bold is slower. The geometric mean is "
-        f"{mean_lead(every)}. "
-        f"Isolated, it is {mean_lead(every, 'isolated')}, and the least "
+        "With the speed over the best peer; bold is slower. The geometric mean is "
+        f"{mean_lead(every)}. Isolated, it is {mean_lead(every, 'isolated')}, and the least "
         f"{least_lead(every, 'isolated')}."
     )
     yield table(
@@ -161,8 +170,7 @@ def gemm(report):
         f"One more row costs at most {max(r for m, r in steps if m != 16):.2f} times as much, or "
         f"{max(r for m, r in steps if m == 16):.2f} from 16 to 17. The pre-Hopper code takes "
         f"{slower:.1f} times as long at M = 4096, and is at least {min(over_ggml):.2f} times "
-        f"as fast as "
-        f"ggml in the {len(over_ggml)} cases that ggml has."
+        f"as fast as ggml in the {len(over_ggml)} cases that ggml has."
     )
 
 
@@ -185,11 +193,44 @@ def layer(report):
     yield table(["", "Floor", "M = 1", 2, 4, 8], [row for row in rows if len(row) > 2])
     yield (
         f"`gather_linear` with 8 of 256 experts of (1024, 2048) takes "
-        f"{experts['one_token']:.1f} for one "
-        f"token, where an isolated `linear` over as many bytes takes "
-        f"{experts['isolated_linear']:.1f}. For "
-        f"2048 tokens it takes {experts['many_tokens']:.0f}, and a Python loop "
-        f"{round(experts['python_loop'], -3):,.0f}."
+        f"{experts['one_token']:.1f} for one token, where an isolated `linear` over as many bytes "
+        f"takes {experts['isolated_linear']:.1f}. For 2048 tokens it takes "
+        f"{experts['many_tokens']:.0f}, and a Python loop {round(experts['python_loop'], -3):,.0f}."
+    )
+
+
+def after_norm(report):
+    every = cells(report, "matvec") + cells(report, "gemm")
+    rows = {
+        shape: [c for c in every if (c["format"], c["n"], c["k"]) == ("q4_k", *shape)]
+        for shape in shapes(cells(report, "gemm"))
+    }
+    rows = {shape: [c for c in row if c["humming_after_norm"]] for shape, row in rows.items()}
+    yield table(
+        ["`q4_k`, cuqmv / Humming", *tokens_head(next(iter(rows.values())))],
+        [
+            [shape, *(f"{c['after_norm']:.1f} / {c['humming_after_norm']:.1f}" for c in row)]
+            for shape, row in rows.items()
+        ],
+    )
+    (_, few), (_, many) = (over_humming(cells(report, suite)) for suite in ("matvec", "gemm"))
+    yield (
+        f"Over all shapes and formats, cuqmv is {statistics.geometric_mean(few):.2f} times as fast "
+        f"up to M = 16, and at least {min(few):.2f} times. From 32 to 128 the mean is "
+        f"{statistics.geometric_mean(many):.2f}, and the least {min(many):.2f}."
+    )
+
+
+def neighbours(report):
+    models = report["neighbours"]
+    yield table(
+        ["", "Floor", "The four products alone", "With `norm=` twice"],
+        [[n, *(f"{m[key]:.1f}" for key in ("floor", "bare", "fused"))] for n, m in models.items()],
+    )
+    name, first = next(iter(models.items()))
+    yield table(
+        [f"{name}: they are launched", "Two norms", "Attention", "Both", "Attention and `norm=`"],
+        [[way, *(f"{time:.1f}" for time in times)] for way, times in first["ways"].items()],
     )
 
 
@@ -246,4 +287,5 @@ def planner(_):
     )
 
 
-BLOCKS = {f.__name__: f for f in (readme, setting, matvec, gemm, layer, act_order, host, planner)}
+_PRODUCTS = setting, matvec, gemm, planner, after_norm, act_order
+BLOCKS = {f.__name__: f for f in (readme, *_PRODUCTS, layer, neighbours, host)}

@@ -87,7 +87,7 @@ def test_after_a_foreign_kernel_a_matvec_cannot_pile_up(gpu, way):
     from cuda.bindings import driver
 
     from benchmarks.foreign import rms_norm
-    from cuqmv._runtime.driver import call
+    from cuqmv._runtime.driver import attribute, call
 
     if not gpu.facts.uses_pdl:
         pytest.skip("this card has no PDL")
@@ -102,4 +102,9 @@ def test_after_a_foreign_kernel_a_matvec_cannot_pile_up(gpu, way):
             (node,) = driver.cuStreamGetCaptureInfo(stream.ptr)[4]
             shared.append(call(driver.cuGraphKernelNodeGetParams, node).sharedMemBytes)
         stream.end_capture()
-    assert shared[0] > gpu.facts.shared_bytes // 2 > shared[1]
+    first, second = (
+        size + attribute(gpu.index, "RESERVED_SHARED_MEMORY_PER_BLOCK") for size in shared
+    )
+    assert (
+        first + second <= attribute(gpu.index, "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR") < 2 * first
+    )
