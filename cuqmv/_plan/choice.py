@@ -49,14 +49,17 @@ def _choice(plan: Plan, works: Sequence[Work]) -> Choice | None:
     segments = tuple(segment for segment in plan.divided(works) if segment)
     if len(segments) < len(works):
         return None
-    launch = plan.launch._replace(
-        kernel=plan.kernel(works),
+    # A matvec's segments run side by side, whereas a GEMM's share its waves.
+    limiting = segments if isinstance(plan, matvec.MatvecPlan) else [plan]
+    return Choice(_together(plan, segments), segments, max(p.cost() * p.handicap for p in limiting))
+
+
+def _together(whole: Plan, segments: Sequence[Plan]) -> Launch:
+    return whole.launch._replace(
+        kernel=whole.kernel([segment.work for segment in segments]),
         blocks=sum(segment.launch.blocks for segment in segments),
         shared_bytes=max(segment.launch.shared_bytes for segment in segments),
     )
-    # A matvec's segments run side by side, whereas a GEMM's share its waves.
-    limiting = segments if isinstance(plan, matvec.MatvecPlan) else [plan]
-    return Choice(launch, segments, max(each.cost() * each.handicap for each in limiting))
 
 
 def with_x_source(
@@ -76,14 +79,14 @@ def with_x_source(
 
 
 def for_fewer_tokens(choice: Choice, tokens: int, facts: Facts) -> Choice:
-    """A launch that gives each row the bits that `choice` gives it.
-
-    A matvec's sums depend on its whole plan, so that stays. A GEMM's depend only on its split-K.
-    """
+    """A launch that gives each row the bits that `choice` gives it."""
     first = choice.plans[0]
-    if first.work.tokens == tokens or isinstance(first, matvec.MatvecPlan):
+    if first.work.tokens == tokens:
         return choice
-    splits = first.warp_splits, first.block_splits
+    if isinstance(first, matvec.MatvecPlan):
+        plans = [p.for_fewer_tokens(tokens) for p in choice.plans if isinstance(p, type(first))]
+        return Choice(_together(plans[0], plans), tuple(plans), choice.cost)
+    splits = first.warp_splits, first.block_splits  # A GEMM's sums depend on nothing else.
     works = tuple(plan.work._replace(tokens=tokens, splits=splits) for plan in choice.plans)
     smaller = choose(works, facts)
     assert smaller, "the smallest output tile fits wherever a larger one does"

@@ -153,6 +153,15 @@ class MatvecPlan:
             for work, count in zip(works, clusters, strict=True)
         ]
 
+    def for_fewer_tokens(self, tokens: int) -> "MatvecPlan":
+        """With the same blocks, warps and folds, and so with the same order of the sums."""
+        work = self.work._replace(tokens=tokens, folds=_folds(self.work))
+        plan = _fit(
+            work, self.facts, self.clusters, self.block_splits, self.consumers, self.resident
+        )
+        assert plan, "fewer rows need no more shared memory"
+        return plan
+
     def cost(self, costs: Costs = COSTS) -> float:
         work, facts, rows = self.work, self.facts, _rows(self.work)
         block = matvec_costs.Block(
@@ -310,7 +319,7 @@ def _bucket(work: Work) -> int:
 def _fewest_tokens(work: Work) -> int:
     """That the kernel has to serve."""
     below = [bucket for bucket in _TOKEN_BUCKETS if bucket < _bucket(work)]
-    return 1 if work.is_invariant else max(below, default=0) + 1
+    return max(below, default=0) + 1
 
 
 def _rows(work: Work) -> int:
@@ -319,7 +328,7 @@ def _rows(work: Work) -> int:
 
 def _folds(work: Work) -> int:
     """See kernels_cu/matvec/rows.cuh. With few groups there is too little to save."""
-    return max(8 // _rows(work), 1) if work.format.tile_groups >= 8 else 1
+    return work.folds or (max(8 // _rows(work), 1) if work.format.tile_groups >= 8 else 1)
 
 
 def _x_stage_bytes(work: Work) -> int:

@@ -39,10 +39,9 @@ class Work(NamedTuple):
     store: Store = Store.LINEAR
     result: DType | None = None  # If it is not x's dtype.
     mixed: bool = False  # Whether it stands for several segments of one kernel.
-    is_invariant: bool = False  # Whether its plan must also serve any fewer tokens.
-    splits: tuple[int, int] | None = (
-        None  # If set, it takes a GEMM with these warp and block splits.
-    )
+    # These two pin the order of the sums, to that of a call with more tokens.
+    folds: int | None = None  # Of the matvec.
+    splits: tuple[int, int] | None = None  # Of the GEMM, which it then takes: by warp and by block.
 
     @property
     def joined(self) -> int:

@@ -114,9 +114,9 @@ struct XNormed : XResident {
     problem.norm.prefetch_gain(job.consumers * kLanes);
     Job::Card::pdl_wait();  // The previous kernel may still be writing x, or the gain.
 
-    // The rows that are normed at a time, as far as registers allow.
-    constexpr int kRows = Rows::kRows <= 4 ? Rows::kRows : Rows::kRows / 2;
-    constexpr int kTokens = kRows / Number::kTerms;
+    // The tokens that are normed at a time, as far as registers allow.
+    constexpr int kTokens = Rows::kRows <= 4 ? Rows::kTokens : Rows::kTokens / 2;
+    constexpr int kRows = kTokens * Number::kTerms;
 #pragma unroll 1
     for (int first = 0; first < math::min(job.tokens, Rows::kTokens); first += kTokens) {
       const auto at = [=](int row, u32 k) {

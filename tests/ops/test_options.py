@@ -129,6 +129,15 @@ def test_a_norm_is_no_launch_of_its_own_in_the_matvec(kernels, dtype):
         assert len(steps) == 1 + (tokens > most)
 
 
+@pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32], ids=str)
+def test_a_norm_at_every_m(kernels, dtype):
+    (w, dense), gain = quantized(40, 256, "q4_k", kernels), gains(256)
+    for tokens in range(1, 18):
+        x = gaussian((tokens, 256), dtype)
+        y = cuqmv.linear(kernels.upload(x), w, norm=cuqmv.RmsNorm(kernels.upload(gain)))
+        assert min(map(snr_db, to_numpy(y), normed(x, gain) @ dense.T)) > 60
+
+
 def test_rows_of_zeros_and_of_nans_leave_the_others(device):
     (w, dense), gain = quantized(300, 256, "q4_k", device), gains(256, float)
     x = gaussian((4, 256), BFLOAT16)
@@ -205,4 +214,6 @@ def test_invariance_on_real_tensor_cores(gpu, dtype, bound):
 def test_a_bound_takes_the_plan_of_that_many_tokens(kernels, bound):
     w, x = quantized(300, 1024, "q4_k", kernels)[0], gaussian((bound, 1024), BFLOAT16)
     (ordinary,), (bounded,) = steps_of(w, x).steps, steps_of(w, x[:1], invariant_up_to=bound).steps
-    assert repr(ordinary.plans) == repr(bounded.plans)
+    (full,), (fewer,) = ordinary.plans, bounded.plans
+    assert (fewer.blocks, fewer.consumers) == (full.blocks, full.consumers)
+    assert fewer.cost() <= full.cost()

@@ -140,8 +140,9 @@ def test_there_is_always_a_plan_that_fits_the_card(format, other, dtype, tokens,
         *choice.with_x_source((work,), strips % 2, True, facts),
     ):
         assert_fits(choice.choose((each,), facts), facts)
-    bounded = choice.choose((work._replace(is_invariant=True),), facts)
-    assert_fits(choice.for_fewer_tokens(bounded, 1 + k % tokens, facts), facts)
+    for works in (work,), choice.with_x_source((work,), strips % 2, True, facts):
+        bounded = choice.choose(works, facts)
+        assert_fits(choice.for_fewer_tokens(bounded, 1 + k % tokens, facts), facts)
     # Segments that cannot share a launch get one each.
     if together := choice.choose((work, work._replace(format=other, strips=k // 64 + 1)), facts):
         assert_fits(together, facts)

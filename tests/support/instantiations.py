@@ -22,7 +22,8 @@ USES = {
     "glu": {"store": Store.GATED},
     "experts": {"store": Store.BARE, "experts": 8},
     "act-order": {"x_source": XSource.SCATTERED},
-    "norm": {"norms": True, "is_invariant": True},
+    "norm": {"norms": True},
+    "invariant": {"folds": 1},
     "norm and act-order": {"norms": True, "x_source": XSource.SCATTERED, "store": Store.GATED},
     "activation": {"store": Store.ACTIVATED, "result": FLOAT32},
 }

@@ -117,7 +117,6 @@ class _Product:
             experts=w.shape[0] if self.call.ids else 0,
             store=store,
             result=result,
-            is_invariant=self.call.invariant_up_to is not None,
         )
 
     def _add_launch(self, choice: Choice, segments: Sequence[_Segment]) -> None:
