@@ -18,6 +18,7 @@ SECTIONS = (
     "act_order",
     "first_call",
     "loading",
+    "model",
     "products",
 )
 

@@ -1,6 +1,6 @@
 """Perplexity of a Llama model in each format: python -m benchmarks.perplexity FOLDER TEXT
 
-The quantized rows are from examples/llama.py. The float row is from transformers, in float32.
+The quantized rows are from cuqmv.models. The float row is from transformers, in float32.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import transformers
 
 import cuqmv
 from cuqmv._interop.caller import on_host
-from examples.llama import Llama
 
 FORMATS = ["q8_0", "q6_k", "int6", "q5_1", "q5_0", "int5", "q4_k", "q4_1", "q4_0", "int4"]
 
@@ -29,16 +28,14 @@ def perplexity(logits_of, windows):
 
 def quantized(folder, format, windows):
     """Bits for each weight, and the perplexity."""
-    model = Llama(folder, format, length=windows.shape[1])
+    model = cuqmv.models.load(folder, format=format, context=windows.shape[1])
 
     def logits_of(ids):
-        model.position[...] = 0
-        return on_host(model.forward(model.xp.asarray(ids)), "logits")
+        model.reset()
+        return on_host(model.forward(ids), "logits")
 
-    parts = [
-        part for tensor in model.tensors.values() for part in getattr(tensor, "parts", [tensor])
-    ]
-    weights = [w for w in parts if isinstance(w, cuqmv.QuantizedWeight)]
+    tensors = cuqmv.load(folder, format=format).values()
+    weights = [w for w in tensors if isinstance(w, cuqmv.QuantizedWeight)]
     bits = np.average(
         [w.bits_per_weight for w in weights], weights=[np.prod(w.shape) for w in weights]
     )

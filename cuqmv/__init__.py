@@ -32,6 +32,7 @@ __all__ = [
     "glu",
     "linear",
     "load",
+    "models",
     "pack",
     "quantize",
     "save",
@@ -40,8 +41,9 @@ __all__ = [
     "warmup",
 ]
 
-# The file readers are a third of the package, so they are imported when first asked for.
+# The file readers and the models are half of the package, so they are imported when first used.
 if _typing.TYPE_CHECKING:
+    from cuqmv import models
     from cuqmv._checkpoints.checkpoint import Checkpoint
     from cuqmv._checkpoints.files import CheckpointError
     from cuqmv._checkpoints.loading import load
@@ -51,6 +53,8 @@ else:
     _LATE |= {"save": "native.write"}
 
     def __getattr__(name: str) -> object:
+        if name == "models":
+            return _importlib.import_module("cuqmv.models")
         if name not in _LATE:
             raise AttributeError(f"module 'cuqmv' has no attribute {name!r}")
         return getattr(_importlib.import_module(f"cuqmv._checkpoints.{_LATE[name]}"), name)

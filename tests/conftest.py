@@ -65,7 +65,7 @@ def library(request, monkeypatch):
 def data():
     folder = os.environ.get("CUQMV_TEST_DATA")
     if not folder:
-        pytest.skip("CUQMV_TEST_DATA does not name the folder of checkpoints/ and executorch/")
+        pytest.skip("CUQMV_TEST_DATA does not name the folder of checkpoints/ and the like")
     return Path(folder)
 
 

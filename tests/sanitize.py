@@ -8,8 +8,10 @@ import numpy as np
 
 import cuqmv
 from cuqmv._arrays import FLOAT32
+from cuqmv._models.architectures import Heads
 from cuqmv._runtime.lookup import find_gpu
 from cuqmv.testing import assert_snr
+from tests.models.test_sampling import pick
 from tests.ops.test_options import gains, normed
 from tests.support import (
     BFLOAT16,
@@ -21,6 +23,7 @@ from tests.support import (
     quantized,
     strided,
 )
+from tests.support.attention import check_attention
 from tests.support.checkpoint_files import gptq, write
 
 
@@ -98,10 +101,22 @@ def launch_norms(gpu, w, dense):
         assert_snr(y, np.maximum(normed(x, gain) @ dense.T, 0), 45)
 
 
+def launch_a_models_own(gpu):
+    """With two SMs, each warp fills its stages again."""
+    facts = gpu.facts
+    for capability, size in (80, 64), (facts.capability, 128):
+        gpu.facts = facts._replace(capability=capability, processors=2)
+        check_attention(gpu, Heads(1, 1, size, False), [830, 3], normed=True)
+    gpu.facts = facts
+    logits = gaussian((2, 2500))
+    assert pick(gpu, logits, temperature=1, top_k=1, top_p=0.5)[0] == logits.argmax(1).tolist()
+
+
 def main():
     cupy.cuda.set_allocator(None)  # A pool would hide reads past the end of an array.
     launch_each_plan(find_gpu())
     launch_each_option(find_gpu())
+    launch_a_models_own(find_gpu())
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from cuqmv import FORMATS, __version__
-from cuqmv._cli import demo, info, inspect, quantize
+from cuqmv._cli import demo, generate, info, inspect, quantize
 from cuqmv._cli.terminal import console, plain
 
 _MODEL = "a GGUF or safetensors file, an index of shards, or a folder"
@@ -68,6 +68,16 @@ def _make_parser() -> argparse.ArgumentParser:
     command.add_argument("file", nargs="?", metavar="PATH", help=f"{_MODEL}; or random weights")
     command.set_defaults(run=demo.run)
 
+    command = add("generate", help="continue a text with a language model")
+    _add_model_arguments(command, max_tokens=256)
+    command.add_argument("prompt", metavar="PROMPT")
+    command.set_defaults(run=generate.run)
+
+    command = add("chat", help="talk with a language model, a line at a time")
+    _add_model_arguments(command, max_tokens=2048)
+    command.add_argument("--system", help="a system message")
+    command.set_defaults(run=generate.chat)
+
     command = add("inspect", help="list a model's tensors, their formats, and what is unsupported")
     command.add_argument("path", metavar="PATH", help=_MODEL)
     command.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
@@ -86,3 +96,17 @@ def _make_parser() -> argparse.ArgumentParser:
 
     add("info", help="print the GPU, driver, CuPy and NVRTC").set_defaults(run=info.run)
     return parser
+
+
+def _add_model_arguments(command: argparse.ArgumentParser, max_tokens: int) -> None:
+    add = command.add_argument
+    add("path", metavar="MODEL", help=f"{_MODEL}; or a Hugging Face name")
+    add("--max-tokens", type=int, default=max_tokens, help="to write (default: %(default)s)")
+    add("--temperature", type=float, default=0.0, help="default: 0, for the likeliest token")
+    add("--top-k", type=int, help="draw from so many of the likeliest tokens")
+    add("--top-p", type=float, default=1.0, help="draw from those that hold this probability")
+    add("--seed", type=int, default=0, help="default: 0")
+    add("--speculate", type=int, default=0, help="guess up to 3 tokens from the text so far")
+    add("--context", type=int, default=4096, help="the most tokens in all (default: 4096)")
+    add("--format", type=str.lower, choices=FORMATS, help="for float matrices (default: 16 bits)")
+    add("--device", help="default: a GPU if there is one")

@@ -1,6 +1,11 @@
 """Printing text that came from files."""
 
+import unicodedata
+
 from rich.console import Console
+
+# The marks that reorder the text after them.
+_REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
 def console(stderr: bool = False) -> Console:
@@ -14,4 +19,14 @@ def console(stderr: bool = False) -> Console:
 def plain(text: str, to: Console) -> str:
     """With escapes in place of control codes, and of what the terminal cannot show."""
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return shown.encode(to.encoding, "backslashreplace").decode(to.encoding)
+
+
+def prose(text: str, to: Console) -> str:
+    """Like `plain`, but it keeps line breaks, tabs, every kind of space, and joiners."""
+
+    def is_control(c: str) -> bool:
+        return unicodedata.category(c) == "Cc" or unicodedata.bidirectional(c) in _REORDERING
+
+    shown = "".join(plain(c, to) if is_control(c) and c not in "\n\t" else c for c in text)
     return shown.encode(to.encoding, "backslashreplace").decode(to.encoding)

@@ -32,6 +32,7 @@ from cuqmv._runtime.driver import (
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.holding import Holder
 from cuqmv._runtime.jit import Kernel, Launch
+from cuqmv._runtime.stream_queue import StreamQueue
 from cuqmv._runtime.structs import Struct
 
 _OLDEST_CAPABILITY = 80
@@ -195,6 +196,9 @@ class CudaGpu(Gpu):
     def synchronize(self) -> None:
         with self.current():
             _current_stream(self.index).synchronize()
+
+    def queue(self) -> StreamQueue:
+        return StreamQueue(self)
 
     # ---- Memory
 

@@ -10,6 +10,7 @@ import numpy as np
 from cuqmv._arrays import Array, DType, Shape, to_numpy
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel, Launch
+from cuqmv._runtime.queue import Queue
 from cuqmv._runtime.structs import Int, Struct, constant, twin
 
 TURNSTILES_SHAPE = constant("kTurnstiles", 256), constant("sizeof(Turnstile)", 128)
@@ -64,6 +65,10 @@ class Device:
         """An array of this device, on the host."""
         with self.current():
             return to_numpy(array)
+
+    def queue(self) -> Queue:
+        """A new one."""
+        return Queue()
 
 
 class Gpu(Device, ABC):

@@ -137,7 +137,9 @@ struct MatvecTile {
   // With much to load, a tile goes in pieces, or NVRTC 12.9 to 13 would spill.
   static constexpr bool kCrowded =
       Format::kShifted && (kShiftsByMma ? kN8s > 1 || Format::kCodeBytes > 3072 : kRows >= 8);
-  static constexpr int kPieceSteps = kHeavyFields ? 4 : kCrowded ? 8 : 16;
+  static constexpr int kPieceSteps = kHeavyFields || (kShiftsByMma && kRows <= 4) ? 4
+                                     : kCrowded                                   ? 8
+                                                                                  : 16;
 
   u32 lane, pair, first_fold, in_fold[kFolds];
   typename Rows::Reader reader;

@@ -3,10 +3,10 @@
 import ctypes
 import hashlib
 import math
-import os
 import re
 import struct
 import subprocess
+import threading
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
@@ -39,7 +39,7 @@ def build(text, flags, mode=ctypes.DEFAULT_MODE):
     target = BUILT / f"{hashlib.sha256(repr((text, headers, flags)).encode()).hexdigest()[:24]}.so"
     if not target.exists():
         BUILT.mkdir(parents=True, exist_ok=True)
-        partial = target.with_suffix(f".{os.getpid()}")
+        partial = target.with_suffix(f".{threading.get_native_id()}")
         command = ["g++", *FLAGS, *flags, f"-I{HERE}", "-xc++", "-", "-o", partial]
         result = subprocess.run(command, input=text, text=True, capture_output=True)
         assert result.returncode == 0, result.stderr

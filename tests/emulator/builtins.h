@@ -22,6 +22,12 @@
 #define rsqrtf(value) (1 / __builtin_sqrtf(value))
 #define erfcf __builtin_erfcf
 #define __expf __builtin_expf
+#define exp2f __builtin_exp2f
+#define logf __builtin_logf
+#define log1pf __builtin_log1pf
+#define fmaxf __builtin_fmaxf
+#define fminf __builtin_fminf
+#define __threadfence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define __fdividef(a, b) ((a) / (b))
 #define atomicAdd(at, value) __atomic_fetch_add(at, value, __ATOMIC_RELAXED)
 
@@ -32,6 +38,16 @@ T __shfl_sync(unsigned, T value, int lane) {
 
 inline float __shfl_xor_sync(unsigned, float value, int mask) {
   return __uint_as_float(emulator::shuffle(__float_as_uint(value), threadIdx.x % 32 ^ mask));
+}
+
+inline unsigned long long __shfl_xor_sync(unsigned, unsigned long long value, int mask) {
+  return emulator::shuffle(value, threadIdx.x % 32 ^ mask);
+}
+
+// Fibers give way only where they wait.
+template <class T>
+void atomicMax(T* at, T value) {
+  if (value > *at) *at = value;
 }
 
 inline bool __all_sync(unsigned, bool value) {

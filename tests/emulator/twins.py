@@ -3,7 +3,7 @@
 import ctypes
 import re
 
-import cuqmv  # noqa: F401  (Importing it declares every twin.)
+import cuqmv.models  # noqa: F401  (Importing it declares every twin.)
 from cuqmv._runtime.structs import CONSTANTS, TWINS
 
 # What __builtin_classify_type gives: integers and enums, pointers, floats, structs and arrays.

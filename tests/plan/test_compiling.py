@@ -9,11 +9,12 @@ from cuqmv._runtime import jit as _source
 
 pytest.importorskip("cuda.bindings", reason="NVRTC comes with the cuda12 and cuda13 extras")
 
-from tests.support.instantiations import covering_set
+from tests.support.instantiations import covering_set, of_models
 from tests.support.nvrtc import compile_kernel
 
 COVERING_SET = covering_set()
 assert len(COVERING_SET) <= 160
+COVERING_SET += of_models()
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ from tests.conftest import ROOT
 from tests.emulator import Emulator, twins
 
 # From the top. Folders of one layer do not know each other.
-PYTHON = "__main__ > _cli > __init__ > torch jax testing > _torch > _checkpoints > _ops _quantize"
-PYTHON += " > _weights > _backends > _plan _interop > _runtime _formats > _arrays"
-CUDA = "matvec gemm utility > product > pipeline > format > common"
+PYTHON = "__main__ > _cli > __init__ > models torch jax testing > _models _torch > _checkpoints"
+PYTHON += " > _ops _quantize > _weights > _backends > _plan _interop > _runtime _formats > _arrays"
+CUDA = "matvec gemm utility model > product > pipeline > format > common"
 MATMUL = "_weights.weight", "_ops.linear"
 
 

@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-U16, U32, I32, STRING, ARRAY = 2, 4, 5, 8, 9
+U16, U32, I32, FLOAT, STRING, ARRAY = 2, 4, 5, 6, 8, 9
 F32, Q8_0, Q3_K = 0, 8, 11
 
 
@@ -14,11 +14,22 @@ def string(text):
 
 
 def number(type, value):
-    return struct.pack("<I" + {U16: "H", U32: "I", I32: "i"}[type], type, value)
+    return struct.pack("<I" + {U16: "H", U32: "I", I32: "i", FLOAT: "f"}[type], type, value)
 
 
 def words(*texts):
     return struct.pack("<IIQ", ARRAY, STRING, len(texts)) + b"".join(map(string, texts))
+
+
+def typed(metadata):
+    """Keys with text or numbers, each in its usual type."""
+
+    def encoded(value):
+        if isinstance(value, str):
+            return struct.pack("<I", STRING) + string(value)
+        return number(FLOAT if isinstance(value, float) else U32, value)
+
+    return [(key, encoded(value)) for key, value in metadata.items()]
 
 
 def q8_0(name, n=2, k=64, scale=0.5):

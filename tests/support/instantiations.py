@@ -9,6 +9,7 @@ from rich.progress import track
 from cuqmv._arrays import FLOAT16, FLOAT32, number
 from cuqmv._backends.gpu import tiled
 from cuqmv._formats.format import FLOAT_FORMATS, GGML_FORMATS, Fixed, Floats, Format
+from cuqmv._models import attention_launches, sampling
 from cuqmv._plan import choice, gemm, matvec
 from cuqmv._plan.work import Store, Work, XSource
 from cuqmv._quantize.search import MOMENTS
@@ -63,6 +64,12 @@ def nearest_to_spilling():
     for tokens in 1, 4, 8, 16:
         work = Work(GGML_FORMATS["q4_1"], FLOAT16, tokens, 0, 0, XSource.SCATTERED)
         yield matvec.kernel([work], CARDS[90]), 90
+
+
+def of_models():
+    for card, facts in CARDS.items():
+        kernels = [k for head in (64, 128) for k in attention_launches.kernels(head, facts)]
+        yield from ((kernel, card) for kernel in [*kernels, *sampling.kernels(facts)])
 
 
 def covering_set():

@@ -2,14 +2,16 @@
 
 import os
 import sys
-from collections.abc import Callable, Collection
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple, TypeAlias
 
 from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.layouts import Layout, Placement, describe
 from cuqmv._backends.gpu.prepare import prepare
 from cuqmv._backends.gpu.steps import SCRATCH, TURNSTILES, Steps
 from cuqmv._runtime.device import Gpu, Scratch
+from cuqmv._runtime.jit import Launch
+from cuqmv._runtime.structs import Struct
 
 ScratchAllocator: TypeAlias = Callable[[int], Callable[[], Scratch]]  # By the size.
 
@@ -27,11 +29,7 @@ class Program:
         """`given` names the outputs that the caller brings. The others overlap nothing."""
         self.gpu: Gpu = call.weights[0].gpu
         self.facts, self._call, self._allocator = self.gpu.facts, describe(call), allocator
-        self._constants = {TURNSTILES: self.gpu.turnstiles}
-        for i, w in enumerate(call.weights):
-            self._constants[f"tiles {i}"] = self.gpu.address(w.tiles)
-            self._constants[f"tables {i}"] = self.gpu.address(w.tables)
-        layouts = self._call.arrays
+        self._constants, layouts = _constants(call), self._call.arrays
         self._slots = list(layouts)
         self._wide_reads = [self._slots.index(name) for name in ("x", "gain") if layouts[name]]
         self._clashes = [
@@ -59,8 +57,7 @@ class Program:
 
     def _bind(self, placement: Placement) -> "_BoundSteps":
         steps = prepare(self._call, placement, self.facts)
-        if os.environ.get("CUQMV_PRINT_PLANS") == "1":
-            _print_plans(steps)
+        _print_plans(steps)
         bound = _BoundSteps(
             self.gpu, steps, [*self._slots, SCRATCH], self._constants, self._allocator
         )
@@ -112,6 +109,43 @@ class _BoundSteps:
                 self._gpu.return_scratch(scratch, stream)
 
 
+class Ready(NamedTuple):
+    """A launch whose arguments hold real addresses."""
+
+    launch: Launch
+    arguments: Struct
+
+
+def ready_launches(call: Call, scratch: Callable[[int], int]) -> Iterator[Ready]:
+    """For a call of the library's own, whose arrays stay where they are.
+
+    They must be aligned, and a result may overlap only a residual that is the same array. `scratch`
+    gives the address of so many bytes.
+    """
+    gpu: Gpu = call.weights[0].gpu
+    steps = prepare(describe(call), _USUAL, gpu.facts)
+    _print_plans(steps)
+    addresses = {slot: gpu.address(a) for slot, a in call.arrays.items() if a is not None}
+    addresses |= _constants(call) | {SCRATCH: scratch(steps.scratch_bytes)}
+    for step in steps.steps:
+        arguments = type(step.arguments).from_buffer_copy(step.arguments)
+        data = memoryview(arguments).cast("B")
+        for at, slot, offset in step.holes:
+            data.cast("Q")[at // 8] = addresses[slot] + offset
+        for (at, slot, offset), stride, shape, box_rows in step.tensor_maps:
+            data[at : at + 128] = gpu.tensor_map(addresses[slot] + offset, stride, shape, box_rows)
+        yield Ready(step.launch, arguments)
+
+
+def _constants(call: Call) -> dict[str, int]:
+    """The addresses that depend only on the weights."""
+    gpu: Gpu = call.weights[0].gpu
+    constants = {TURNSTILES: gpu.turnstiles}
+    for i, w in enumerate(call.weights):
+        constants |= {f"tiles {i}": gpu.address(w.tiles), f"tables {i}": gpu.address(w.tables)}
+    return constants
+
+
 def _clash(out: Layout, source: Layout, is_residual: bool) -> tuple[int, int, int | None]:
     """The open range of distances at which they may overlap, and the one that does no harm.
 
@@ -122,6 +156,8 @@ def _clash(out: Layout, source: Layout, is_residual: bool) -> tuple[int, int, in
 
 
 def _print_plans(steps: Steps) -> None:
+    if os.environ.get("CUQMV_PRINT_PLANS") != "1":
+        return
     for plan in (plan for step in steps.steps for plan in step.plans):
         work, launch = plan.work, plan.launch
         line = (

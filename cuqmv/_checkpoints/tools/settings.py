@@ -2,7 +2,7 @@
 
 import os
 from collections import ChainMap
-from collections.abc import Collection, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from cuqmv._checkpoints.files import File, UnsupportedError, quoted
 
 _REQUIRED: Any = object()
 _KINDS = {int: "an integer", bool: "true or false", str: "text", dict: "an object", list: "a list"}
+_KINDS[float] = "a number"
 
 
 class Settings:
@@ -30,10 +31,33 @@ class Settings:
             return default
         if kind is int and type(value) is float and value.is_integer():
             value = int(value)
+        if kind is float and type(value) is int and abs(value) < 1e300:
+            value = float(value)
         if type(value) is not kind:
             found = "missing" if value is None else quoted(value)
             raise self.file.error(f"{key} is {found}; it must be {_KINDS[kind]}")
         return value.lower() if isinstance(value, str) else value
+
+    def count(self, key: str, default: Any = _REQUIRED, most: int = 1 << 30) -> Any:
+        value = self.get(key, int, default)
+        if key in self and not 1 <= value <= most:
+            raise self.file.error(f"{key} is {quoted(value)}; it must be from 1 to {most}")
+        return value
+
+    def positive(self, key: str, default: Any = _REQUIRED, above: float = 0) -> float:
+        value: float = self.get(key, float, default)
+        if not above < value < 1e30:
+            raise self.file.error(f"{key} is {value}; it must be above {above}, and below 1e30")
+        return value
+
+    def refuse(self, keys: Iterable[str], neutral: Mapping[str, Any]) -> None:
+        """Each of these keys must be absent, or have the value at which it does nothing."""
+        for key in sorted(keys):
+            if key in self and self._values[key] != neutral.get(key):
+                raise self.unsupported(
+                    f"{quoted(key)} is {quoted(self._values[key])}, but that setting is not "
+                    "supported, and would be ignored"
+                )
 
     def choice(self, key: str, supported: Collection[Any], default: Any = _REQUIRED) -> Any:
         value = self.get(key, type(next(iter(supported))), default)

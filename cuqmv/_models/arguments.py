@@ -1,0 +1,59 @@
+"""Checks of the arguments of cuqmv.models."""
+
+import importlib
+from collections.abc import Iterable
+from numbers import Integral, Real
+from types import ModuleType
+from typing import Any
+
+from cuqmv._interop.caller import on_host
+from cuqmv._models.sampling import Sampling
+
+
+def check_ids(ids: Any, name: str, vocabulary: int) -> list[int]:
+    if hasattr(ids, "__dlpack__"):
+        ids = on_host(ids, name).tolist()
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        raise TypeError(f"{name} is a {type(ids).__name__}; it must be a list of token ids")
+    ids = list(ids)
+    for id in ids:
+        if type(id) is not int or not 0 <= id < vocabulary:
+            check_integer(id, f"an id in {name}", 0, vocabulary - 1)
+    return list(map(int, ids))
+
+
+def check_integer(value: Any, name: str, least: int, most: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} is {value!r:.80}; it must be an integer")
+    if int(value) < least or (most is not None and int(value) > most):
+        rule = f"{least} or more" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} is {value}; it must be {rule}")
+    return int(value)
+
+
+def check_sampling(
+    temperature: float, top_k: int | None, top_p: float, seed: int, vocabulary: int
+) -> Sampling:
+    for name, value in ("temperature", temperature), ("top_p", top_p):
+        if isinstance(value, bool) or not isinstance(value, Real):
+            raise TypeError(f"{name} is {value!r}; it must be a number")
+    if not 0 <= temperature <= 1e30:
+        raise ValueError(f"temperature is {temperature}; it must be from 0 to 1e30")
+    if not 0 < top_p <= 1:
+        raise ValueError(f"top_p is {top_p}; it must be above 0, and at most 1")
+    top_k = vocabulary if top_k is None else check_integer(top_k, "top_k", 1)
+    return Sampling(
+        seed=check_integer(seed, "seed", 0, 2**64 - 1),
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k if top_k < vocabulary else 0,
+    )
+
+
+def import_from_extra(name: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise RuntimeError(
+            f"{purpose} needs the package {error.name}; install cuqmv with the extra, cuqmv[models]"
+        ) from error

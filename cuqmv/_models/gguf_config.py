@@ -1,0 +1,76 @@
+"""A model's description, from the keys of a GGUF."""
+
+from cuqmv._checkpoints.tools.settings import Settings
+from cuqmv._models import rope
+from cuqmv._models.architectures import ARCHITECTURES, Config, Rope, read_heads
+
+_HEADS = "attention.head_count", "attention.head_count_kv", "attention.key_length"
+_SIZED_LIKE_KEYS = "attention.value_length", "rope.dimension_count"
+_YARN = "original_context_length", "yarn_beta_slow", "yarn_beta_fast", "finetuned"
+_KNOWN = {
+    *("block_count", "context_length", "embedding_length", "feed_forward_length", "vocab_size"),
+    *("attention.layer_norm_rms_epsilon", "attention.sliding_window", *_HEADS, *_SIZED_LIKE_KEYS),
+    *("rope.freq_base", "rope.scale_linear", "rope.scaling.type", "rope.scaling.factor"),
+    *(f"rope.scaling.{key}" for key in _YARN),
+}
+# Any other key of the architecture is refused, unless it has the value at which it does nothing.
+_NEUTRAL = {
+    "expert_count": 0,
+    "expert_used_count": 0,
+    "pooling_type": 0,
+    "attention.causal": True,
+    "rope.scaling.attn_factor": 1,
+    "tensor_data_layout": "Meta AI original pth",
+}
+
+# A file names only one end token, where its model may have several.
+_END_WORDS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"}
+
+
+def read(keys: Settings, context: int, most_layers: int) -> Config:
+    name = keys.choice("general.architecture", ARCHITECTURES)
+    architecture, own = ARCHITECTURES[name], f"{name}."
+    keys.refuse(
+        (key for key in keys.as_written if key.startswith(own) and key[len(own) :] not in _KNOWN),
+        {own + key: value for key, value in _NEUTRAL.items()},
+    )
+    width = keys.count(f"{own}embedding_length")
+    names = own + _HEADS[0], own + _HEADS[1], own + _HEADS[2]
+    heads = read_heads(keys, names, width, None, architecture.interleaved_in_gguf)
+    for key in _SIZED_LIKE_KEYS:
+        keys.choice(own + key, [heads.size], heads.size)
+    window = keys.get(key := f"{own}attention.sliding_window", int, 0) and keys.count(key)
+    if architecture.windows == "late" and 0 < window < context:
+        raise keys.unsupported(f"{key} is {window}, but no key says which layers have that window")
+    return Config(
+        width,
+        hidden=keys.count(f"{own}feed_forward_length"),
+        heads=heads,
+        windows=(window or None,) * keys.count(f"{own}block_count", most=most_layers),
+        rope=_rope(keys, own, heads.size),
+        eps=keys.positive(f"{own}attention.layer_norm_rms_epsilon"),
+        head_norms=architecture.head_norms,
+        biased=frozenset("qkv" if architecture.qkv_biases else ""),
+        may_tie=True,
+        end_tokens=_end_tokens(keys),
+    )
+
+
+def _rope(keys: Settings, own: str, size: int) -> Rope:
+    """Llama 3's scaling is no key, but a tensor: see weights.py."""
+    base, scaling = keys.positive(f"{own}rope.freq_base", 1e4, above=1), f"{own}rope.scaling."
+    kind = keys.choice(f"{scaling}type", ("none", "linear", "yarn"), "linear")
+    key = f"{scaling}factor" if f"{scaling}factor" in keys else f"{own}rope.scale_linear"
+    factor = keys.positive(key) if kind != "none" and keys.get(key, float, 0) else 1
+    if kind != "yarn":
+        return rope.linear(size, base, factor)
+    trained = keys.count(scaling + _YARN[0], None) or keys.count(f"{own}context_length")
+    laps = keys.positive(scaling + _YARN[1], 1), keys.positive(scaling + _YARN[2], 32)
+    return rope.yarn(size, base, factor, trained, laps)
+
+
+def _end_tokens(keys: Settings) -> frozenset[int]:
+    named = (keys.get(f"tokenizer.ggml.{end}_token_id", int, None) for end in ("eos", "eot", "eom"))
+    words = keys.names("tokenizer.ggml.tokens")
+    found = (id for id, word in enumerate(words) if word in _END_WORDS)
+    return frozenset({*named, *found} - {None})

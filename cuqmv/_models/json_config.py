@@ -1,0 +1,129 @@
+"""A model's description, from the config.json of transformers."""
+
+from cuqmv._checkpoints.files import quoted
+from cuqmv._checkpoints.tools.settings import Settings
+from cuqmv._models import rope
+from cuqmv._models.architectures import ARCHITECTURES, Architecture, Config, Rope, read_heads
+
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu"}
+_ACTIVATIONS |= {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
+
+# Settings of related models, with the value at which they do nothing.
+_NOT_BUILT = {
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"), 0),
+    **dict.fromkeys(("num_experts", "num_local_experts", "attention_chunk_size"), 0),
+    **dict.fromkeys(("rope_interleaved", "rope_traditional", "use_mrope", "alibi"), False),
+    **dict.fromkeys(("use_bidirectional_attention", "parallel_attn"), False),
+    **dict.fromkeys(("partial_rotary_factor", "rotary_pct", "logit_scale", "logits_scaling"), 1),
+    **dict.fromkeys(("embedding_multiplier", "residual_multiplier"), 1),
+    **dict.fromkeys(("attention_multiplier", "query_pre_attn_scalar", "no_rope_layers")),
+    **dict.fromkeys(("dual_chunk_attention_config", "llama_4_scaling")),
+    "is_causal": True,
+}
+
+_TRAINED = "original_max_position_embeddings"
+_EVERY_ROPE = {"rope_type", "type", "rope_theta", "factor", "finetuned", _TRAINED}
+_ROPES = {
+    "default": set(),
+    "linear": set(),
+    "dynamic": set(),
+    "llama3": {"low_freq_factor", "high_freq_factor"},
+    "yarn": {"beta_fast", "beta_slow", "attention_factor", "mscale", "mscale_all_dim", "truncate"},
+}
+
+
+def read(config: Settings, generation: Settings | None, context: int, most_layers: int) -> Config:
+    architecture = ARCHITECTURES[config.choice("model_type", ARCHITECTURES)]
+    config.refuse(_NOT_BUILT, _NOT_BUILT)
+    width = config.count("hidden_size")
+    keys = "num_attention_heads", "num_key_value_heads", "head_dim"
+    heads = read_heads(config, keys, width, architecture.head, interleaved=False)
+    layers = config.count("num_hidden_layers", most=most_layers)
+    biased = {"q", "k", "v"} if architecture.qkv_biases else set()
+    if config.get("attention_bias", bool, False):
+        biased |= {"q", "k", "v"}
+    if config.get("mlp_bias", bool, False):
+        biased |= {"gate", "up", "down"}
+    return Config(
+        width,
+        hidden=config.count("intermediate_size"),
+        heads=heads,
+        windows=_windows(config, architecture, layers, context),
+        rope=_rope(config, heads.size, context),
+        eps=config.positive("rms_norm_eps", 1e-6),
+        head_norms=architecture.head_norms,
+        biased=frozenset(biased),
+        may_tie=config.get("tie_word_embeddings", bool, True),
+        end_tokens=frozenset(_end_tokens(config) + _end_tokens(generation)),
+        activation=_ACTIVATIONS[config.choice("hidden_act", _ACTIVATIONS, "silu")],
+    )
+
+
+def _windows(
+    config: Settings, architecture: Architecture, layers: int, context: int
+) -> tuple[int | None, ...]:
+    # Here alone null is not the same as absent.
+    is_absent = "sliding_window" not in map(str.lower, config.as_written)
+    usual = 4096 if is_absent and architecture.windows != "none" else None
+    window = config.count("sliding_window", usual)
+    if architecture.windows == "late" and not config.get("use_sliding_window", bool, False):
+        window = None
+    if architecture.windows == "none" and window and window < context:
+        raise config.unsupported(f"sliding_window is {window}, but this model_type has no window")
+    first = config.get("max_window_layers", int, 28) if architecture.windows == "late" else 0
+    slides = {"full_attention": False, "sliding_attention": True}
+    if not (kinds := config.names("layer_types")):
+        return tuple(window if index >= first else None for index in range(layers))
+    if len(kinds) != layers or not slides.keys() >= set(kinds):
+        raise config.unsupported(
+            f"layer_types is {quoted(kinds)}; each of the {layers} must be one of {list(slides)}"
+        )
+    return tuple(window if slides[kind] else None for kind in kinds)
+
+
+def _rope(config: Settings, size: int, context: int) -> Rope:
+    # transformers 5 writes the second. The first is what people add to it, to stretch a model.
+    newer = config.section("rope_parameters")
+    own = config.section("rope_scaling") if config.get("rope_scaling", dict, {}) else newer
+    kind = own.choice("rope_type" if "rope_type" in own else "type", _ROPES, "default")
+    own.refuse(set(map(str.lower, own.as_written)) - _EVERY_ROPE - _ROPES[kind], _NOT_BUILT)
+    holder = next((each for each in (own, newer) if "rope_theta" in each), config)
+    base = holder.positive("rope_theta", 1e4, above=1)
+    if kind == "default":
+        own.refuse(["factor"], {"factor": 1})
+        return rope.linear(size, base)
+    factor = own.positive("factor")
+    if kind == "linear":
+        return rope.linear(size, base, factor)
+    holder = own if _TRAINED in own and kind != "dynamic" else config
+    trained = holder.count(_TRAINED if _TRAINED in holder else "max_position_embeddings")
+    if kind == "llama3":
+        low = own.positive("low_freq_factor")
+        laps = low, own.positive("high_freq_factor", above=low)
+        return rope.llama3(size, base, factor, trained, laps)
+    if kind == "yarn":
+        return _yarn(own, size, base, factor, trained)
+    if context > trained:
+        raise config.unsupported(
+            f"RoPE scaling is 'dynamic', which is not supported; it does nothing up to {trained} "
+            f"tokens, so give a context of at most that, not {context}"
+        )
+    return rope.linear(size, base)
+
+
+def _yarn(own: Settings, size: int, base: float, factor: float, trained: int) -> Rope:
+    laps = own.positive("beta_slow", 1), own.positive("beta_fast", 32)
+    made = rope.yarn(size, base, factor, trained, laps, own.get("truncate", bool, True))
+    above, below = (own.get(key, float, 0) for key in ("mscale", "mscale_all_dim"))
+    magnitude = made.magnitude
+    if above and below:
+        magnitude = rope.yarn_magnitude(factor, above) / rope.yarn_magnitude(factor, below)
+    return made._replace(magnitude=own.positive("attention_factor", magnitude))
+
+
+def _end_tokens(settings: Settings | None) -> list[int]:
+    if not settings or "eos_token_id" not in settings:
+        return []
+    (value,) = settings.all_values("eos_token_id")
+    each = value if isinstance(value, list) else [value]
+    return [settings.overridden({"eos_token_id": id}).get("eos_token_id", int) for id in each]
