@@ -210,8 +210,8 @@ def kernel(works: Sequence[Work], facts: Facts) -> Kernel:
     def job(work: Work) -> str:
         tokens = f"{_fewest_tokens(work)}, {_bucket(work)}"
         rows = f"MatvecRows<{number(work.dtype)}, {tokens}, {_folds(work)}>"
-        is_heavy = str(registers.has_heavy_fields(work.format)).lower()
-        tile = f"MatvecTile<{work.format.cuda}, {rows}, {is_heavy}>"
+        is_tight = str(registers.is_tight(work, _rows(work), _folds(work), len(works))).lower()
+        tile = f"MatvecTile<{work.format.cuda}, {rows}, {is_tight}>"
         if work.format.is_float:
             tile = f"FloatTile<{work.format.cuda}, {rows}>"
         source = "XScattered" if _scatters(work) else "XCopied"

@@ -31,6 +31,12 @@ def is_bulky(format: Format) -> bool:
     return has_heavy_fields(format) or (format.tile_groups > 8 and is_rich)
 
 
+def is_tight(work: Work, rows: int, folds: int, segments: int) -> bool:
+    """Whether a matvec reads a tile's scales a few at a time. A norm leaves it fewer registers."""
+    is_rich = work.format.has_shift or (segments > 1 and work.format.tile_groups > 8)
+    return has_heavy_fields(work.format) or (work.norms and is_rich and rows <= 4 and folds <= 2)
+
+
 def matvec_warps(work: Work, rows: int, facts: Facts) -> int:
     if facts.capability != 90 or has_heavy_fields(work.format):
         return 12
@@ -63,9 +69,9 @@ def most_mma_rows(work: Work, facts: Facts) -> int:
     if work.terms > 1:
         return 64
     # Of the cards before Blackwell, sm_86 and sm_89 need the most registers for the same code.
-    is_tight = facts.capability >= 100 or (facts.capability in (86, 89) and work.format.has_shift)
+    is_short = facts.capability >= 100 or (facts.capability in (86, 89) and work.format.has_shift)
     has_many_scales = is_bulky(work.format) or _field_bytes(work.format) >= _HEAVY_FIELD_BYTES
-    return 96 if is_tight or has_many_scales or work.experts or work.mixed else 128
+    return 96 if is_short or has_many_scales or work.experts or work.mixed else 128
 
 
 def _field_bytes(format: Format) -> int:

@@ -9,8 +9,8 @@
 #include "matvec/rows.cuh"
 #include "matvec/shifts.cuh"
 
-// kHeavyFields says that a tile's scales would crowd the registers if they were read at once.
-template <class WeightFormat, class XRows, bool kHeavyFields>
+// kTight says that a tile's scales would crowd the registers if they were read at once.
+template <class WeightFormat, class XRows, bool kTight>
 struct MatvecTile {
   using Format = WeightFormat;
   using Rows = XRows;
@@ -31,7 +31,7 @@ struct MatvecTile {
     pair = ptx::keep(lane / 4);
     first_fold = kFolds > 1 ? ptx::keep(lane % 4 * 2 / kWidth) : 0;
 #pragma unroll
-    for (int i = 0; i < kFolds; ++i) in_fold[i] = ptx::keep(fold == i);
+    for (int i = 0; i < kFolds; ++i) in_fold[i] = kSparing ? fold == i : ptx::keep(fold == i);
     // Adding lane / 32, which is 0, hides that the four words are equal: they then stay in four
     // registers, and are not copied before every mma.
     u32 level = Operand::round(kLevel, kLevel) + lane / kLanes;
@@ -116,10 +116,12 @@ struct MatvecTile {
   static constexpr int kGroupSteps = Format::kGroupK / kStepK;
   static constexpr int kFoldGroups = Format::kGroups / kFolds;
 
+  static constexpr bool kSparing = kTight && kFolds == 2;  // Where a norm has taken its registers.
+
   // A lane has two values of n, which for a single row are two folds. It reads all their groups at
   // once, unless they would crowd the registers.
   static constexpr int kLaneGroups = kWidth == 1 ? 2 * kFoldGroups : kFoldGroups;
-  static constexpr int kGroupsPerRead = math::min(kLaneGroups, kHeavyFields ? 4 : 16);
+  static constexpr int kGroupsPerRead = math::min(kLaneGroups, kSparing ? 2 : kTight ? 4 : 16);
   static_assert(kWidth > 1 || kGroupsPerRead == kLaneGroups, "two folds share one read");
 
   // Each mma in a chain waits for the one before it, so long groups are cut into runs, and many
@@ -137,9 +139,7 @@ struct MatvecTile {
   // With much to load, a tile goes in pieces, or NVRTC 12.9 to 13 would spill.
   static constexpr bool kCrowded =
       Format::kShifted && (kShiftsByMma ? kN8s > 1 || Format::kCodeBytes > 3072 : kRows >= 8);
-  static constexpr int kPieceSteps = kHeavyFields || (kShiftsByMma && kRows <= 4) ? 4
-                                     : kCrowded                                   ? 8
-                                                                                  : 16;
+  static constexpr int kPieceSteps = kTight ? 4 : kCrowded ? 8 : 16;
 
   u32 lane, pair, first_fold, in_fold[kFolds];
   typename Rows::Reader reader;

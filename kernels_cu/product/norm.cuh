@@ -80,18 +80,17 @@ class Normalizer {
     return Number::widen(piece.word[i * kSize / 4] >> 8 * (i * kSize % 4));
   }
 
-  // All loads go out before any is used.
+  // All loads go out before any is used. None is skipped, or its registers would stay taken.
   DEVICE void load(int first) {
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
-      const i64 at = start(first, piece);
-      if (at >= norm.k) break;
+      const i64 at = math::min(start(first, piece), (norm.k - 1) & ~7);
       const u8* row = x + kSize * at;
 #pragma unroll
       for (int token = 0; token < kTokens; row += ++token < tokens ? x_stride : 0)
         values[piece][token].read(row);
       gains[piece][0].read(norm.gain + at * (norm.gain_type == kF32 ? 4 : 2));
-      if (norm.gain_type == kF32) gains[piece][1].read(norm.gain + 4 * at + 16);
+      gains[piece][1].read(norm.gain + (norm.gain_type == kF32 ? 4 * at + 16 : 2 * at));
     }
     if (norm.k % 8) clear_padding(first);
   }

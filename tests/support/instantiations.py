@@ -67,6 +67,11 @@ def nearest_to_spilling():
 
 
 def of_models():
+    """Attention and sampling, and the steps of a Q4_K_M file that come nearest to spilling."""
+    for tokens in 1, 2, 3, 4:
+        q = Work(GGML_FORMATS["q4_k"], BFLOAT16, tokens, 0, 0, result=FLOAT32, norms=True, folds=2)
+        yield matvec.kernel([q, q._replace(format=GGML_FORMATS["q6_k"])], CARDS[90]), 90
+        yield matvec.kernel([q._replace(store=Store.GATED, result=BFLOAT16)], CARDS[90]), 90
     for card, facts in CARDS.items():
         kernels = [k for head in (64, 128) for k in attention_launches.kernels(head, facts)]
         yield from ((kernel, card) for kernel in [*kernels, *sampling.kernels(facts)])
