@@ -49,6 +49,7 @@ class Attention(Struct):
 @twin()
 class DecodeArguments(Struct):
     attention: Attention
+    turnstiles: Address
     partials: Address
     finished: Address
     tiles: PipelineLayout
@@ -107,14 +108,15 @@ def attention_launches(call: Attend, gpu: Gpu, scratch: Callable[[int], int]) ->
         eps=call.eps,
     )
     if attention.tokens <= STEP_TOKENS:
-        yield _decode(attention, call.heads, gpu.facts, scratch, gpu.address(call.counters))
+        yield _decode(attention, call.heads, gpu, scratch, gpu.address(call.counters))
     else:
         yield from _prefill(attention, _padded(call.heads), gpu.facts)
 
 
 def _decode(
-    attention: Attention, heads: Heads, facts: Facts, scratch: Callable[[int], int], counters: int
+    attention: Attention, heads: Heads, gpu: Gpu, scratch: Callable[[int], int], counters: int
 ) -> Ready:
+    facts = gpu.facts
     head, warps = _padded(heads), _decode_warps(facts)
     units, most_units = (
         heads.kv_heads * ceil_div(tokens * heads.group, _WARP_QUERIES)
@@ -145,6 +147,7 @@ def _decode(
     arguments, size = next(each for each in layouts if each[1] <= budget)
     launch = Launch(kernels(head, facts).decode, units * splits, 32 * warps, size, facts.uses_pdl)
     if shares_sms:  # It then stands on every SM as a matvec does, so that the next cannot pile up.
+        arguments.turnstiles = gpu.turnstiles
         launch = launch._replace(
             blocks=max(launch.blocks, facts.processors),
             shared_bytes=budget,

@@ -4,9 +4,12 @@
 // by their position alone, so a token's bits do not depend on how many come with it. With 3 warps
 // and 2 splits:
 //
-//   tile    0 1 2 3 4 5 6 7 8 9 10 11 | 12 13 14 ... 23 | 24 25 26 ...
-//   warp    0 1 2 0 1 2 0 1 2 0  1  2 |  0  1  2 ...  2 |  0  1  2 ...
-//   split   0, for a chunk of 4 rounds |  1              |  0
+//   tile    0 1 2 3 4 5    | 6 7 8 9 10 11  | 12 13 14 | 15 16 17 | 18 ...
+//   warp    0 1 2 0 1 2    | 0 1 2 0  1  2  |  0  1  2 |  0  1  2 |  0 ...
+//   split   0, for a chunk | 1, for a chunk | 0        | 1        | 0
+//
+// Each split starts with a chunk of several rounds, so that a short context needs only one. After
+// that they take a round each, which keeps them even.
 //
 // The warps' results meet in shared memory. Those of several splits then meet in global memory,
 // where the last block to finish adds them up.
@@ -19,10 +22,11 @@
 #include "pipeline/cards.cuh"
 #include "pipeline/turns.cuh"
 
-constexpr int kChunkRounds = 4;
+constexpr int kChunkRounds = 2;
 
 struct DecodeArguments {
   Attention attention;
+  Turnstile* turnstiles;  // Null unless it shares its SMs with the products around it.
   u8* partials;          // [unit][split][query]. A unit is 16 queries of one KV head.
   u32* finished;         // For each unit.
   PipelineLayout tiles;  // Each warp has stages of its own, which it fills itself.
@@ -38,7 +42,7 @@ struct Decode {
 
   const DecodeArguments& arguments;
   const Attention& a = arguments.attention;
-  const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes;
+  const int lane = threadIdx.x % kLanes, warp = ptx::keep_uniform(threadIdx.x / kLanes);
   const int unit = blockIdx.x % arguments.units, split = blockIdx.x / arguments.units;
   const int kv_head = unit % a.kv_heads, first_query = unit / a.kv_heads * kWarpQueries;
   const int count = math::min(a.queries() - first_query, kWarpQueries);
@@ -46,48 +50,49 @@ struct Decode {
   const int splits = math::min(ceil_div(end_tile, kChunkTiles), arguments.splits);
   u8* const shared = ptx::pointer(ptx::shared_start());
 
-  // The tile that the same warp takes after this one.
-  DEVICE int after(int tile) const {
-    const bool ends_chunk = (tile + kWarps) / kWarps % kChunkRounds == 0;
-    return tile + kWarps + (ends_chunk ? (arguments.splits - 1) * kChunkTiles : 0);
+  DEVICE int tile(int round) const {
+    const bool in_chunk = round < kChunkRounds;
+    return (in_chunk ? split * kChunkRounds + round : round * arguments.splits + split) * kWarps +
+           warp;
   }
 
   DEVICE void run() const {
     Card::pdl_launch_dependents();  // At once, so that the next product can fetch its weights.
     if (split >= splits) return hold_room<Card>();
+    const Turn turn(Card::kClusters && threadIdx.x == 0 ? arguments.turnstiles : nullptr);
     Pipeline stage(arguments.tiles);
     stage.init(Card::kFetchArrivals, 1);
     Card::publish_barriers();
+    turn.wait_briefly();  // The product before needs its weights sooner than this needs the cache.
     __syncthreads();  // Every barrier is ready.
-    int tile = split * kChunkTiles + warp;
-    while (tile < a.first_tile(start)) tile = after(tile);
-    int wanted = tile;
+    const int ahead = stage.stages() / kWarps;
+    int round = 0;
+    while (tile(round) < a.first_tile(start)) ++round;
 #pragma unroll 1
-    for (int own = warp; own < stage.stages() && wanted < end_tile; own += kWarps)
-      wanted = fetch(stage.ahead(own), wanted);
+    for (int i = 0; i < ahead && tile(round + i) < end_tile; ++i)
+      fetch(stage.ahead(i * kWarps + warp), round + i);
+    turn.pass();
 
     Card::pdl_wait();  // The previous kernel may still write Q, K and V, or read y.
     read_heads();
     __syncthreads();  // Each warp reads all the queries.
     OnlineSoftmax<kHead> softmax(a, start, first_query, shared + arguments.queries_at);
 #pragma unroll 1
-    for (stage.advance(warp); tile < end_tile; tile = after(tile), stage.advance(kWarps)) {
+    for (stage.advance(warp); tile(round) < end_tile; ++round, stage.advance(kWarps)) {
       stage.wait_until_full();
-      put_new_heads(ptx::pointer(stage.data()), tile);
-      softmax.template add<1, true>(ptx::pointer(stage.data()), tile * kTileKeys);
-      if (wanted >= end_tile) continue;
+      put_new_heads(ptx::pointer(stage.data()), tile(round));
+      softmax.template add<1, true>(ptx::pointer(stage.data()), tile(round) * kTileKeys);
+      if (tile(round + ahead) >= end_tile) continue;
       stage.release();
       stage.wait_until_released();  // Every lane has read the tile.
-      wanted = fetch(stage, wanted);
+      fetch(stage, round + ahead);
     }
     softmax.finish();
     merge(softmax);
   }
 
-  // Returns the tile to fetch next.
-  DEVICE int fetch(const Pipeline& stage, int tile) const {
-    Card::template fetch_tiles<Tile>(stage, lane, 1, {a.tile<Tile>(kv_head, tile)}, true);
-    return after(tile);
+  DEVICE void fetch(const Pipeline& stage, int round) const {
+    Card::template fetch_tiles<Tile>(stage, lane, 1, {a.tile<Tile>(kv_head, tile(round))}, true);
   }
 
   // The new keys and values come first, and then the queries.

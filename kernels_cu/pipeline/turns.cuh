@@ -25,8 +25,13 @@ class Turn {
   // Gives up once the consumers have used `first_stage`: the block ahead is then no predecessor,
   // but belongs to another stream.
   DEVICE void wait(const Pipeline& first_stage) const {
-    while (turnstile && int(*(volatile u32*)&turnstile->left - number) < 0 &&
-           !first_stage.is_released())
+    while (!is_due() && !first_stage.is_released()) ptx::pause();
+  }
+
+  // For a block whose consumers cannot start without it, so that only the clock can end the wait.
+  DEVICE void wait_briefly() const {
+    constexpr u32 kMostCycles = 6000;  // About as long as a layer's smallest product.
+    for (const u32 start = ptx::cycles(); !is_due() && ptx::cycles() - start < kMostCycles;)
       ptx::pause();
   }
 
@@ -35,6 +40,10 @@ class Turn {
   }
 
  private:
+  DEVICE bool is_due() const {
+    return !turnstile || int(*(volatile u32*)&turnstile->left - number) >= 0;
+  }
+
   Turnstile* turnstile;
   u32 number;
 };

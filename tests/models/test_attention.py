@@ -15,8 +15,8 @@ def near(*edges):
     return st.sampled_from([edge + step for edge in edges for step in (-3, -1, 0, 1)])
 
 
-# A tile, a stage, a round of six warps, a block of queries, and a chunk.
-LENGTHS = near(4, 16, 32, 64, 96, 128, 384)
+# A tile, a stage, a round of six warps, a block of queries, a chunk, and two chunks.
+LENGTHS = near(4, 16, 32, 64, 96, 128, 192, 384)
 HEADS = st.builds(
     Heads,
     st.integers(1, 2),

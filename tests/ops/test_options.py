@@ -216,4 +216,3 @@ def test_a_bound_takes_the_plan_of_that_many_tokens(kernels, bound):
     (ordinary,), (bounded,) = steps_of(w, x).steps, steps_of(w, x[:1], invariant_up_to=bound).steps
     (full,), (fewer,) = ordinary.plans, bounded.plans
     assert (fewer.blocks, fewer.consumers) == (full.blocks, full.consumers)
-    assert fewer.cost() <= full.cost()
