@@ -3,12 +3,14 @@
 from cuqmv._arrays import AnyArray, Array
 from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.replay import replay
+from cuqmv._interop.dynamo import eager
 from cuqmv._interop.frameworks import framework_of
 from cuqmv._ops import checks
 from cuqmv._ops.running import Results, run
 from cuqmv._weights.weight import QuantizedWeight, check_weight
 
 
+@eager
 def gather_linear(
     x: AnyArray, experts: QuantizedWeight, ids: Array, *, out: Array | None = None
 ) -> AnyArray:

@@ -9,6 +9,7 @@ from cuqmv._arrays import AnyArray, Array, check_number
 from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.replay import replay
 from cuqmv._interop.caller import Caller
+from cuqmv._interop.dynamo import eager
 from cuqmv._interop.frameworks import FloatType, number_type
 from cuqmv._interop.memory import making_room
 from cuqmv._ops import checks
@@ -59,6 +60,7 @@ def linear(
 ) -> tuple[AnyArray, ...]: ...
 
 
+@eager
 def linear(
     x: Array,
     w: QuantizedWeight | FusedWeight,
@@ -102,6 +104,7 @@ def linear(
     return tuple(results or _run(w, Call(w.parts, x, outs, biases, gain=gain), options))
 
 
+@eager
 def glu(
     x: AnyArray,
     w: FusedWeight,
@@ -173,6 +176,7 @@ def _check(out_dtype: Any, call: Call) -> Results:
     return Results(shapes, next(brought, x.dtype))
 
 
+@eager
 @making_room
 def matmul(w: QuantizedWeight, v: Array) -> Array:
     """`w @ v`"""

@@ -8,6 +8,7 @@ from cuqmv._arrays import AnyArray, Array
 from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.replay import replay
 from cuqmv._interop.caller import Caller
+from cuqmv._interop.dynamo import eager
 from cuqmv._interop.frameworks import FloatType, number_type
 from cuqmv._interop.memory import making_room
 from cuqmv._ops import checks
@@ -25,6 +26,7 @@ def take(
 def take(w: QuantizedWeight, ids: AnyArray, *, dtype: FloatType = np.float32) -> AnyArray: ...
 
 
+@eager
 def take(w: QuantizedWeight, ids: Array, *, dtype: FloatType = np.float32) -> Array:
     """`dequantize(w, dtype=dtype)[ids]`, reading only those rows.
 
@@ -42,6 +44,7 @@ def take(w: QuantizedWeight, ids: Array, *, dtype: FloatType = np.float32) -> Ar
     return run(Call((w,), None, (None,), ids=ids), "ids", check, w._replays, operation)[0]
 
 
+@eager
 @making_room
 def dequantize(w: QuantizedWeight, *, dtype: FloatType = np.float32) -> Array:
     """The dense weight, as a NumPy or CuPy array: exact in float32, and else rounded from that."""

@@ -153,6 +153,22 @@ def test_a_function_inside_a_compiled_one_runs_eagerly(library):
         check_tensor(compiled(x), -x, dense)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_compiling_changes_no_bit_of_an_operation(library):
+    w = quantized(64, 64, "int4", library)[0]
+    both, experts = cuqmv.fuse(w, w), cuqmv.quantize(gaussian((2, 16, 64)), "int4").to(library.name)
+
+    def layer(ids):
+        x = cuqmv.glu(cuqmv.linear(cuqmv.take(w, ids[0]), w), both)
+        return cuqmv.gather_linear(x, experts, ids)
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend="eager")
+    ids = to_torch(np.array([[0, 1], [1, 0]]), library)
+    for _ in range(3):
+        assert torch.equal(compiled(ids), layer(ids))
+
+
 def test_devices_may_be_torchs(library):
     w = quantized(16, 64, "int4", torch_on(library).device(library.name))[0]
     assert w.device == library.name
