@@ -14,6 +14,12 @@ from benchmarks.modes import FORMATS, HEADLINE
 ROOT = Path(__file__).parent.parent
 PAGES = ROOT / "README.md", ROOT / "docs" / "speed.md"
 
+# Tokens a second: writing at a short and a long context, and reading a short and a long prompt.
+LLAMA_CPP = {
+    "Llama-3-8B": {"decode": [255, 237], "prompts": [9800, 9900]},
+    "Llama-3.2-1B": {"decode": [850, None], "prompts": [None, None]},
+}
+
 
 def rewritten(text, report):
     def block(found):
@@ -71,6 +77,14 @@ def over_humming(found):
     return chained, [cell["humming_after_norm"] / cell["after_norm"] for cell in found]
 
 
+def headline(report):
+    name = "Llama-3-8B"
+    yield (
+        f"On an {report['card']}, that writes **{report['model'][name]['decode'][0]:.0f} tokens a "
+        f"second** with {name} in Q4_K_M, where llama.cpp writes {LLAMA_CPP[name]['decode'][0]}."
+    )
+
+
 def readme(report):
     few = [cell for cell in cells(report, "matvec", shape=HEADLINE) if cell["tokens"] <= 8]
     chained, after_norm = map(statistics.geometric_mean, over_humming(cells(report, "matvec")))
@@ -94,6 +108,40 @@ def setting(report):
     yield (
         f"The figures are from one {report['card']}, which reads "
         f"{products['bytes_per_microsecond'] / 1e6:.2f} TB/s. {beside} beside cuqmv."
+    )
+
+
+def model(report):
+    def row(title, key, index):
+        cells = [title]
+        for name, found in models.items():
+            ours, theirs = found[key][index], LLAMA_CPP[name][key][index]
+            share = f" ({ours / found['floors'][index]:.0%})" if key == "decode" else ""
+            cells += [f"{ours:,.0f}{share}", f"{theirs:,}" if theirs else ""]
+        return cells
+
+    def both(text):
+        return " and ".join(text(found) for found in models.values())
+
+    models = report["model"]
+    yield table(
+        ["", *(title for name in models for title in (name, "llama.cpp"))],
+        [
+            row("Writing, with the share of the floor", "decode", 0),
+            row("Writing after 4,096 tokens", "decode", 1),
+            row("Reading a prompt of 512", "prompts", 0),
+            row("Reading a prompt of 4,096", "prompts", 1),
+        ],
+    )
+    cold, warm = next(iter(models.values()))["first_token"]
+    sampled = both(lambda found: f"{found['sampled']:,.0f}")
+    four = both(lambda found: f"{found['four_over_one']:.2f}")
+    spare = both(lambda found: f"{found['spare_bytes'] / 1e9:.2f}")
+    yield (
+        f"With sampling, the two write {sampled}. A step of four tokens takes {four} times as long "
+        f"as a step of one. Beyond file and cache they use {spare} GB of the GPU's memory. From "
+        f"the start of a process to the larger one's first token takes {cold:.1f} s, or "
+        f"{warm:.1f} s with its kernels in the disk cache."
     )
 
 
@@ -288,4 +336,4 @@ def planner(_):
 
 
 _PRODUCTS = setting, matvec, gemm, planner, after_norm, act_order
-BLOCKS = {f.__name__: f for f in (readme, *_PRODUCTS, layer, neighbours, host)}
+BLOCKS = {f.__name__: f for f in (headline, readme, model, *_PRODUCTS, layer, neighbours, host)}

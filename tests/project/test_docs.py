@@ -1,14 +1,17 @@
-"""Every Python example of the README and the docs runs."""
+"""Every Python example of the README and the docs runs, and their figures are the stored ones."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
 
+from benchmarks import pages
 from tests.conftest import ROOT
 from tests.support import gaussian
 from tests.support.frameworks import to_jax, torch_on
 from tests.support.gguf_files import gguf, q8_0
+from tests.support.models import write_model, write_tokenizer
 
 EXAMPLES = {
     f"{page.name} {number}": code
@@ -29,4 +32,13 @@ def test_example(library, example, tmp_path, monkeypatch):
         to_jax(gaussian(1), library)
     monkeypatch.chdir(tmp_path)
     Path("model.gguf").write_bytes(gguf([q8_0("blk.0.ffn_down.weight", 32, 256)[0]]))
+    if "cuqmv.models" in code:
+        write_tokenizer(write_model(tmp_path / "my-model"))
     exec(compile(code, example, "exec"), {})
+
+
+@pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
+def test_the_figures_are_the_measured_ones(page):
+    report = json.loads((ROOT / "benchmarks" / "data" / "figures.json").read_text())
+    assert "<!-- figures:" in page.read_text()
+    assert pages.rewritten(page.read_text(), report) == page.read_text()
