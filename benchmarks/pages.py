@@ -67,7 +67,8 @@ def least_lead(found, mode="chained"):
 
 def floor_range(found):
     shares = [cell["floor"] / cell["chained"] for cell in found]
-    return f"{100 * min(shares):.0f} to {max(shares):.0%}"
+    least, most = (f"{100 * share:.0f}" for share in (min(shares), max(shares)))
+    return f"{most}%" if least == most else f"{least} to {most}%"
 
 
 def over_humming(found):
