@@ -14,6 +14,7 @@ from cuqmv._quantize.executorch import from_executorch
 from cuqmv._quantize.pack import pack
 from cuqmv._quantize.quantize import quantize
 from cuqmv._weights.fused import FusedWeight, fuse
+from cuqmv._weights.stacking import stack
 from cuqmv._weights.weight import QuantizedWeight
 
 __version__ = "0.1.0"
@@ -36,6 +37,7 @@ __all__ = [
     "pack",
     "quantize",
     "save",
+    "stack",
     "take",
     "testing",
     "warmup",
@@ -47,10 +49,10 @@ if _typing.TYPE_CHECKING:
     from cuqmv._checkpoints.checkpoint import Checkpoint
     from cuqmv._checkpoints.files import CheckpointError
     from cuqmv._checkpoints.loading import load
-    from cuqmv._checkpoints.native.write import save
+    from cuqmv._checkpoints.saving import save
 else:
     _LATE = {"Checkpoint": "checkpoint", "CheckpointError": "files", "load": "loading"}
-    _LATE |= {"save": "native.write"}
+    _LATE |= {"save": "saving"}
 
     def __getattr__(name: str) -> object:
         if name == "models":

@@ -43,7 +43,8 @@ def load(
 
     With a `format`, the float matrices of linear layers and embeddings are quantized as they are
     looked up. Each comes as (N, K), even if the file holds it as (K, N), as GPT-2's does.
-    `group_size` and `symmetric` are those of `quantize`.
+    `group_size` and `symmetric` are those of `quantize`. The mixes 'q4_k_m' and 'q5_k_m' give
+    'q6_k' to the matrices that need it most.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path is {path!r}; it must be a string or a path")

@@ -7,6 +7,7 @@ from typing import Any
 from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._checkpoints.files import CheckpointError, quoted
 from cuqmv._checkpoints.matrices import find_matrices
+from cuqmv._checkpoints.mixes import FINER, MIXES, find_sensitive
 from cuqmv._formats.format import GGML_FORMATS, block_size
 from cuqmv._quantize.quantize import check_format, quantize
 from cuqmv._runtime.device import Device
@@ -19,9 +20,11 @@ def quantized_entries(
     entries: dict[str, Entry], metadata: Mapping[str, Any], format: str, **options: Any
 ) -> dict[str, Entry]:
     """New entries for the float matrices among these. `options` go to `quantize`."""
-    format, found = check_format(format), {}
+    mix = MIXES.get(format.lower()) if isinstance(format, str) else None
+    format, found = mix or check_format(format), {}
+    finer = find_sensitive(entries) if mix else set()
     for name, entry in find_matrices(entries, metadata).items():
-        type = _fitting(format, entry.shape[-1])
+        type = _fitting(FINER if name in finer else format, entry.shape[-1])
         read = partial(_read, name, entry, type, options if type == format else {})
         found[name] = entry._replace(type=type, quantized=True, read=read)
     return found

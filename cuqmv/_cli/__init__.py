@@ -14,6 +14,7 @@ from cuqmv._cli import demo, generate, info, inspect, quantize
 from cuqmv._cli.terminal import console, plain
 
 _MODEL = "a GGUF or safetensors file, an index of shards, or a folder"
+_FORMATS = (*FORMATS, "q4_k_m", "q5_k_m")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -85,8 +86,8 @@ def _make_parser() -> argparse.ArgumentParser:
 
     command = add("quantize", help="quantize a model's float matrices, and save it")
     command.add_argument("source", metavar="IN", help=_MODEL)
-    command.add_argument("target", metavar="OUT", help="the safetensors file to write")
-    command.add_argument("--format", required=True, type=str.lower, choices=FORMATS)
+    command.add_argument("target", metavar="OUT", help="the .safetensors or .gguf file to write")
+    command.add_argument("--format", required=True, type=str.lower, choices=_FORMATS)
     command.add_argument("--group-size", type=int, help="of the int formats (default: 128)")
     command.add_argument(
         "--symmetric", action="store_true", default=None, help="of the int formats"
@@ -108,5 +109,5 @@ def _add_model_arguments(command: argparse.ArgumentParser, max_tokens: int) -> N
     add("--seed", type=int, default=0, help="default: 0")
     add("--speculate", type=int, default=0, help="guess up to 3 tokens from the text so far")
     add("--context", type=int, default=4096, help="the most tokens in all (default: 4096)")
-    add("--format", type=str.lower, choices=FORMATS, help="for float matrices (default: 16 bits)")
+    add("--format", type=str.lower, choices=_FORMATS, help="for float matrices (default: 16 bits)")
     add("--device", help="default: a GPU if there is one")

@@ -13,12 +13,16 @@ from cuqmv._cli.terminal import console, plain
 
 
 def run(source: str, target: str, format: str, device: str | None, **options: Any) -> None:
-    before = cuqmv.load(source, device="cpu").tensors
+    original = cuqmv.load(source, device="cpu")
+    before, is_gguf = original.tensors, target.lower().endswith(".gguf")
     if problem := next((tensor.problem for tensor in before.values() if tensor.problem), None):
         raise cuqmv.CheckpointError(problem)
     model = cuqmv.load(source, device=device, format=format, **options)
     _check_not_an_input(Path(target), Path(source), model.files)
     formats = {n: t.format for n, t in model.tensors.items() if t.quantized != before[n].quantized}
+    # Rows that fill no block would get an int format, which no GGUF holds. They stay in float.
+    if is_gguf and format.startswith("q"):
+        formats = {name: own for name, own in formats.items() if own.startswith("q")}
     if not formats:
         raise ValueError(f"{source!r} has no float matrix to quantize")
 
@@ -29,33 +33,55 @@ def run(source: str, target: str, format: str, device: str | None, **options: An
         def advance(name: str) -> None:
             progress.advance(task, before[name].nbytes if name in formats else 0)
 
-        cuqmv.save(target, _Watched(model, advance), metadata=model.metadata)
+        watched = _Watched(
+            {name: model if name in formats else original for name in model}, advance
+        )
+        watched.metadata = model.metadata
+        if is_gguf and "general.architecture" in model.metadata:
+            watched.metadata |= _describe_for_llama_cpp(format)
+        cuqmv.save(target, watched)
 
     out, counts = console(), Counter(formats.values())
     summary = [f"{count} in {name}" for name, count in counts.items()]
     summary.append(f"{len(model) - len(formats)} unchanged")
     size = os.path.getsize(target) / 1e6
     out.print(plain(f"Wrote {target} ({size:.1f} MB): {', '.join(summary)}.", out))
-    if others := [name for name, own in formats.items() if own != format]:
+    wanted = (format.removesuffix("_m"), "q6_k") if format.endswith("_m") else (format,)
+    if others := [name for name, own in formats.items() if own not in wanted]:
         out.print(plain(f"Rows such as those of {others[0]} do not fill {format}'s blocks.", out))
+    if is_gguf and "general.architecture" not in model.metadata:
+        out.print(
+            "The input has no GGUF's keys, so llama.cpp cannot run this file; convert it first."
+        )
 
 
-class _Watched(Mapping[str, Any]):
-    """Reports each look-up."""
+def _describe_for_llama_cpp(format: str) -> dict[str, int]:
+    import gguf
 
-    def __init__(self, model: Mapping[str, Any], report: Callable[[str], None]) -> None:
-        self._model, self._report = model, report
+    # It knows a single K-quant only as its small mix.
+    names = {"q4_k": "Q4_K_S", "q5_k": "Q5_K_S", "float16": "F16", "bfloat16": "BF16"}
+    kind = gguf.LlamaFileType.__members__.get(f"MOSTLY_{names.get(format, format.upper())}")
+    version = {"general.quantization_version": gguf.GGML_QUANT_VERSION}
+    return version | ({} if kind is None else {"general.file_type": kind.value})
+
+
+class _Watched(cuqmv.Checkpoint):
+    """Takes each tensor from the checkpoint named for it, and reports the look-up."""
+
+    def __init__(self, sources: Mapping[str, cuqmv.Checkpoint], report: Callable[[str], None]):
+        self._sources, self._report = sources, report
+        self.tensors = {name: source.tensors[name] for name, source in sources.items()}
 
     def __getitem__(self, name: str) -> Any:
-        tensor = self._model[name]
+        tensor = self._sources[name][name]
         self._report(name)
         return tensor
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._model)
+        return iter(self._sources)
 
     def __len__(self) -> int:
-        return len(self._model)
+        return len(self._sources)
 
 
 def _check_not_an_input(target: Path, source: Path, files: Collection[Path]) -> None:

@@ -136,7 +136,6 @@ def test_a_failure_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
         ("m", {"__metadata__": gaussian(1)}, ValueError, "keeps for itself"),
         ("m", {"a": np.array(["text"])}, TypeError, "'a' is <U4"),
         (".", {}, ValueError, "path is the folder"),
-        ("m.GGUF", {}, ValueError, "writes no GGUF"),
         (os.devnull, {}, ValueError, "a device, pipe or socket"),
         ("gone/m", {}, FileNotFoundError, "gone' does not exist"),
     ],

@@ -69,3 +69,38 @@ def test_experts_of_floats(device):
     x = gaussian((1, 70), FLOAT16)
     y = cuqmv.gather_linear(device.upload(x), w.to(device), device.upload(ids))
     check(y.reshape(1, 40), x, np.asarray(w[ids[0]]).reshape(40, 70))
+
+
+@pytest.mark.parametrize("format", ["q4_k", "q6_k", "int5", "bfloat16"])
+def test_a_stack_is_exact(device, format):
+    parts, dense = zip(
+        *(quantized(21, 256, format, device, seed) for seed in range(3)), strict=True
+    )
+    experts = cuqmv.stack(iter(parts))
+    assert (experts.shape, experts.format, experts.device) == ((3, 21, 256), format, device.name)
+    np.testing.assert_array_equal(to_numpy(cuqmv.dequantize(experts)), dense)
+    x, ids = gaussian((1, 256), FLOAT16), np.int32([[2]])
+    y = cuqmv.gather_linear(device.upload(x), experts, device.upload(ids))
+    check(to_numpy(y)[:, 0], x, dense[2])
+
+
+def test_what_cannot_be_stacked(tmp_path):
+    def made(shape=(8, 256), format="int4", **options):
+        return cuqmv.quantize(gaussian(shape), format, **options)
+
+    tensors, config, _ = gptq(n=8, k=256, desc_act=True)
+    others = {
+        r"the shape \(9, 256\)": made((9, 256)),
+        "the format int5": made(format="int5"),
+        "the group size 32": made(group_size=32),
+        "the scales, zeros and offsets": made(symmetric=True),
+        "an act-order": cuqmv.load(write(tmp_path, tensors, config), device="cpu")["a.weight"],
+        r"shape \(2, 8, 256\)": made((2, 8, 256)),
+    }
+    for message, other in others.items():
+        with pytest.raises(ValueError, match=f"weight 1 has {message}"):
+            cuqmv.stack([made(), other])
+    with pytest.raises(ValueError, match="no weights"):
+        cuqmv.stack([])
+    with pytest.raises(TypeError, match="a list of weights"):
+        cuqmv.stack(made())

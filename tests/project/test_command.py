@@ -130,7 +130,7 @@ def test_quantize(library, tmp_path, capsys, monkeypatch):
         ("quantize . config.json --format int4", "a file of the input"),
         ("quantize model.safetensors quantize_config.json --format int4", "a file of the input"),
         ("quantize . tokenizer.model --format int4", "a file of the input"),
-        ("quantize . out.gguf --format int4", "writes no GGUF"),
+        ("quantize . out.gguf --format int4", "'a' is in int4, but a GGUF holds"),
         ("quantize . out/ --format int4", "is the folder"),
         (f"quantize . {os.devnull} --format int4", "a device"),
         ("quantize . out --format int4", "'b' cannot be quantized: dense holds inf"),

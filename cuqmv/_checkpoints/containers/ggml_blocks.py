@@ -1,15 +1,16 @@
-"""ggml's blocks, taken apart into planes on the device that holds them.
+"""ggml's blocks, taken apart into planes on the device that holds them, and put together again.
 
-Each function takes bytes of shape (blocks, bytes of a block) and returns each plane's values in
-the order of the columns. float16 values stay as their two bytes.
+A reader takes bytes of shape (blocks, bytes of a block) and returns each plane's values in the
+order of the columns. float16 values stay as their two bytes. A writer is its inverse, on the host.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from cuqmv._arrays import Array, namespace
-from cuqmv._formats.format import Format
+from cuqmv._formats.bitstream import from_stream
+from cuqmv._formats.format import Format, block_size
 
 
 def take_apart(format: Format, rows: Array, block_bytes: int) -> dict[str, Array]:
@@ -28,17 +29,21 @@ def _five_bit_codes(block: Array) -> Array:
     return _spread(block[:, 4:], 4, 16) | _spread(block[:, :4], 1, 1) << 4
 
 
+def _negated(halves: Array) -> Array:
+    flipped = halves.copy()
+    flipped[:, 1] ^= 0x80
+    return flipped
+
+
 def _k_quant(block: Array, codes: Array) -> dict[str, Array]:
     xp = namespace(block)
     scales, minimums, rest = block[:, 4:8], block[:, 8:12], block[:, 12:16]
-    negated_step = block[:, 2:4].copy()
-    negated_step[:, 1] ^= 0x80
     return {
         "codes": codes,
         "scales": xp.concatenate([scales & 63, rest & 15 | scales >> 6 << 4], axis=1),
         "scales_steps": block[:, :2],
         "offsets": xp.concatenate([minimums & 63, rest >> 4 | minimums >> 6 << 4], axis=1),
-        "offsets_steps": negated_step,
+        "offsets_steps": _negated(block[:, 2:4]),
     }
 
 
@@ -59,4 +64,48 @@ _READERS: dict[str, Callable[[Array], dict[str, Array]]] = {
         "scales": b[:, 192:208],
         "scales_steps": b[:, 208:],
     },
+}
+
+
+def put_together(format: Format, streams: Mapping[str, Array], k: int) -> Array:
+    """The blocks of some rows of the plain layout."""
+    blocks, planes = len(streams["codes"]) * k // block_size(format), {}
+    for plane in format.planes:
+        stream = streams[plane.name]
+        values = from_stream(stream, plane.bits, plane.length(k)) if plane.bits < 8 else stream
+        planes[plane.name] = values.reshape(blocks, -1)
+    return np.concatenate(_WRITERS[format.name](planes, planes["codes"]), axis=1)
+
+
+def _gather(values: Array, bits: int, run: int) -> Array:
+    """The inverse of _spread, for the lowest `bits` of each value."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+    placed = (values.reshape(len(values), -1, len(shifts), run) & (1 << bits) - 1) << shifts
+    return np.bitwise_or.reduce(placed, axis=2).reshape(len(values), -1)
+
+
+def _k_fields(planes: Mapping[str, Array]) -> list[Array]:
+    scales, minimums = planes["scales"], planes["offsets"]
+    return [
+        planes["scales_steps"],
+        _negated(planes["offsets_steps"]),
+        *(each[:, :4] | each[:, 4:] >> 4 << 6 for each in (scales, minimums)),
+        scales[:, 4:] & 15 | minimums[:, 4:] << 4,
+    ]
+
+
+_WRITERS: dict[str, Callable[[Mapping[str, Array], Array], list[Array]]] = {
+    "q4_0": lambda p, c: [p["scales"], _gather(c, 4, 16)],
+    "q4_1": lambda p, c: [p["scales"], p["offsets"], _gather(c, 4, 16)],
+    "q5_0": lambda p, c: [p["scales"], _gather(c >> 4, 1, 1), _gather(c, 4, 16)],
+    "q5_1": lambda p, c: [p["scales"], p["offsets"], _gather(c >> 4, 1, 1), _gather(c, 4, 16)],
+    "q8_0": lambda p, c: [p["scales"], c ^ 0x80],
+    "q4_k": lambda p, c: [*_k_fields(p), _gather(c, 4, 32)],
+    "q5_k": lambda p, c: [*_k_fields(p), _gather(c >> 4, 1, 32), _gather(c, 4, 32)],
+    "q6_k": lambda p, c: [
+        _gather(c, 4, 64),
+        _gather(c >> 4, 2, 32),
+        p["scales"],
+        p["scales_steps"],
+    ],
 }

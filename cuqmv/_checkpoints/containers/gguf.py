@@ -22,7 +22,7 @@ class _Type(NamedTuple):
     block_bytes: int
 
 
-_TYPES = {
+TYPES = {
     0: _Type("float32", 1, 4),
     1: _Type("float16", 1, 2),
     2: _Type("q4_0", 32, 18),
@@ -125,8 +125,8 @@ def _read_shards(given: File) -> list[tuple[File, dict[str, Any], list[Tensor]]]
 def _check_end(file: File, tensors: list[Tensor], alignment: int) -> None:
     """Bytes past the last tensor's padding are the only sign that the data have shifted."""
     last = max(tensors, key=lambda tensor: (tensor.start, math.prod(tensor.shape)), default=None)
-    if last and last.type in _TYPES:
-        spare = file.size - last.start - _size(last.shape, _TYPES[last.type])
+    if last and last.type in TYPES:
+        spare = file.size - last.start - _size(last.shape, TYPES[last.type])
         if spare > alignment:
             raise file.error(
                 f"{spare} bytes follow its last tensor, where only padding may: "
@@ -139,7 +139,7 @@ def _size(shape: Shape, type: _Type) -> int:
 
 
 def _describe(file: File, tensor: Tensor, true_shape: Any) -> Entry:
-    type = _TYPES.get(tensor.type, _Type(f"NUMBER {tensor.type}", 1, 0))
+    type = TYPES.get(tensor.type, _Type(f"NUMBER {tensor.type}", 1, 0))
     name, shape, size = quoted(tensor.name), tensor.shape, _size(tensor.shape, type)
 
     def unsupported(reason: str) -> Entry:

@@ -9,6 +9,7 @@ import struct
 from typing import Any, NamedTuple
 
 from cuqmv._arrays import Shape, ceil_div
+from cuqmv._checkpoints.containers.gguf_keys import ARRAY, SCALARS, STRING, Keys
 from cuqmv._checkpoints.files import File, quoted
 
 # Far above what real files need, and low enough that a damaged count fails at once.
@@ -17,9 +18,6 @@ MAX_VALUES = 3_000_000  # Items of all arrays together.
 MAX_HEADER_BYTES = 1 << 27
 MAX_NESTING = 8
 MAX_RANK = 8  # ggml has 4, but files of video models hold 3-D convolutions.
-
-_SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
 
 
 class Tensor(NamedTuple):
@@ -58,12 +56,17 @@ class _Parser:
         self.limit(tensor_count, MAX_ENTRIES, "tensors")
         self.limit(key_count, MAX_ENTRIES, "keys")
 
-        metadata: dict[str, Any] = {}
+        metadata = Keys()
+        metadata.types = {}
         for _ in range(key_count):
             (key,) = self.strings(1)
             if key in metadata:
                 raise self.file.error(f"the key {quoted(key)} appears twice")
-            (metadata[key],) = self.items(self.unpack("I")[0], 1, depth=0)
+            (kind,), start = self.unpack("I"), self.at
+            (metadata[key],) = self.items(kind, 1, depth=0)
+            if kind == ARRAY:
+                (kind,) = struct.unpack_from("<I", self.data, start)
+            metadata.types[key] = kind
         tensors = [self.tensor() for _ in range(tensor_count)]
 
         alignment = metadata.get("general.alignment", 32)
@@ -91,11 +94,11 @@ class _Parser:
     def items(self, type: int, count: int, depth: int) -> list[Any]:
         self.values += count
         self.limit(self.values, MAX_VALUES, "metadata values")
-        if type in _SCALARS:
-            return list(self.unpack(f"{count}{_SCALARS[type]}"))
-        if type == _STRING:
+        if type in SCALARS:
+            return list(self.unpack(f"{count}{SCALARS[type]}"))
+        if type == STRING:
             return self.strings(count)
-        if type != _ARRAY:
+        if type != ARRAY:
             raise self.file.error(
                 f"a value before byte {self.at} has type {type}; types are 0 to 12"
             )

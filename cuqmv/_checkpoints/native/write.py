@@ -1,11 +1,7 @@
 """Writing cuqmv's own files, one tensor at a time."""
 
 import json
-import os
-import shutil
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -18,53 +14,27 @@ from cuqmv._interop.caller import on_host
 from cuqmv._weights.fused import FusedWeight
 from cuqmv._weights.weight import QuantizedWeight
 
-_PIECE_BYTES = 4 << 20
 _TYPES = {name: type for type, name in DTYPES.items()}
 
 
-def save(
-    path: str | os.PathLike[str],
-    mapping: Mapping[str, Any],
-    *,
-    metadata: Mapping[str, Any] | None = None,
-) -> None:
-    """Write weights and arrays by name to a safetensors file, which `load` reads back exactly.
-
-    The values may be anything that `load` gives, or arrays of any library, on any device.
-    `metadata` is anything that JSON can hold, and defaults to that of a mapping from `load`. A
-    failure leaves an old file as it was.
-    """
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path is {path!r}; it must be a string or a path")
-    if not isinstance(mapping, Mapping):
-        raise TypeError(f"mapping is a {type(mapping).__name__}; it must map names to tensors")
-    for name in mapping:
-        if not isinstance(name, str):
-            raise TypeError(f"a name is {name!r}; it must be a string")
-        if name == "__metadata__":
-            raise ValueError("a name is '__metadata__', which safetensors keeps for itself")
+def write_data(
+    data: IO[bytes], mapping: Mapping[str, Any], metadata: Mapping[str, Any] | None
+) -> bytes:
+    """Gives the header that goes before them."""
+    names = set(mapping)
+    if "__metadata__" in names:
+        raise ValueError("a name is '__metadata__', which safetensors keeps for itself")
     if metadata is None:
         metadata = mapping.metadata if isinstance(mapping, Checkpoint) else {}
     else:
         _check_metadata(metadata)
-    path = _check_target(os.fspath(path))
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".cuqmv-") as folder:
-        whole = Path(folder, "whole")
-        with whole.open("w+b") as stream:
-            writer = _Writer(stream, set(mapping))
-            contents = {name: writer.add(name, mapping[name], name) for name in mapping}
-            _put_first(stream, writer.header(contents, dict(metadata)))
-            stream.flush()
-            os.fsync(stream.fileno())
-        if path.exists():
-            shutil.copymode(path, whole)
-        os.replace(whole, path)
+    writer = _Writer(data, names)
+    contents = {name: writer.add(name, mapping[name], name) for name in mapping}
+    return writer.header(contents, dict(metadata))
 
 
-def _check_metadata(metadata: object) -> None:
+def _check_metadata(metadata: Mapping[str, Any]) -> None:
     """Before the work, and so that `load` can read it back."""
-    if not isinstance(metadata, Mapping):
-        raise TypeError(f"metadata is a {type(metadata).__name__}; it must be a mapping")
     try:
         kept = json.loads(_compact(dict(metadata)))
     except (TypeError, ValueError, RecursionError) as error:
@@ -73,30 +43,6 @@ def _check_metadata(metadata: object) -> None:
         raise ValueError(
             f"metadata must have different keys, and at most {json_text.MAX_NESTING} levels"
         )
-
-
-def _check_target(name: str) -> Path:
-    path = Path(name)
-    if path.is_dir() or name.endswith(("/", os.sep)):
-        raise ValueError(f"path is the folder {name!r}; it must name a file")
-    if path.exists() and not path.is_file():
-        raise ValueError(f"path is {name!r}, a device, pipe or socket; it must name a regular file")
-    if path.name.lower().endswith(".gguf"):
-        raise ValueError(f"path is {name!r}, but cuqmv writes no GGUF; end it in .safetensors")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"the folder {str(path.parent)!r} does not exist")
-    return path
-
-
-def _put_first(stream: IO[bytes], header: bytes) -> None:
-    """The header is known last. The data move back for it, so that no second copy needs room."""
-    for start in reversed(range(0, stream.tell(), _PIECE_BYTES)):
-        stream.seek(start)
-        piece = stream.read(_PIECE_BYTES)
-        stream.seek(start + len(header))
-        stream.write(piece)
-    stream.seek(0)
-    stream.write(header)
 
 
 class _Writer:

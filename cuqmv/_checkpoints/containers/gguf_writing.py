@@ -1,0 +1,137 @@
+"""Writing a GGUF, one tensor at a time. The gguf package writes its header."""
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from cuqmv._arrays import Array, Shape, row_slices
+from cuqmv._checkpoints.checkpoint import Checkpoint
+from cuqmv._checkpoints.containers.ggml_blocks import put_together
+from cuqmv._checkpoints.containers.gguf import TYPES
+from cuqmv._checkpoints.containers.gguf_header import MAX_ENTRIES
+from cuqmv._checkpoints.containers.gguf_keys import Keys, Typed, with_types
+from cuqmv._checkpoints.files import CheckpointError, quoted
+from cuqmv._formats.format import FLOAT_NAMES, GGML_FORMATS
+from cuqmv._formats.plain import Plain
+from cuqmv._interop.caller import on_host
+from cuqmv._weights.weight import QuantizedWeight
+
+_NUMBERS = {type.name: number for number, type in TYPES.items() if type.name.islower()}
+_MOST_AXES, _MOST_NAME_BYTES = 4, 63  # ggml's limits.
+
+
+def write_data(
+    data: IO[bytes], mapping: Mapping[str, Any], metadata: Mapping[str, Any] | None, spare: Path
+) -> bytes:
+    """Gives the header that goes before them. `spare` names a file that it may use."""
+    import gguf
+
+    keys = _keys(mapping, metadata)
+    alignment = keys.get("general.alignment", Typed(32, 0)).value
+    if type(alignment) is not int or not 0 < alignment <= 1 << 20 or alignment & alignment - 1:
+        raise ValueError(
+            f"general.alignment is {quoted(alignment)}; it must be a power of two, up to 2**20"
+        )
+    _check_all(mapping, keys)
+
+    writer = gguf.GGUFWriter(spare, "")
+    writer.data_alignment = alignment
+    writer.kv_data[0].clear()  # It has named an architecture.
+    for key, (value, kind, item_kind) in keys.items():
+        sub_type = None if item_kind is None else gguf.GGUFValueType(item_kind)
+        writer.add_key_value(key, value, gguf.GGUFValueType(kind), sub_type)
+    for name in mapping:
+        tensor, start = _on_host(name, mapping[name]), data.tell()
+        number = gguf.GGMLQuantizationType(_type_of(name, tensor))
+        for piece in _pieces(tensor):
+            data.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
+        writer.tensors[0][name] = gguf.TensorInfo(tensor.shape, number, data.tell() - start)
+        data.write(bytes(-data.tell() % alignment))
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+    header = spare.read_bytes()
+    return header + bytes(-len(header) % alignment)
+
+
+def _keys(mapping: Mapping[str, Any], metadata: Mapping[str, Any] | None) -> dict[str, Typed]:
+    own = mapping.metadata if isinstance(mapping, Checkpoint) else {}
+    if metadata is None:  # A config.json means nothing to a GGUF's readers.
+        metadata = own if isinstance(own, Keys) or "general.architecture" in own else {}
+    known = next((each.types for each in (metadata, own) if isinstance(each, Keys)), {})
+    return with_types(metadata, known)
+
+
+def _check_all(mapping: Mapping[str, Any], keys: Mapping[str, Typed]) -> None:
+    """Before the work. Any other kind of mapping might compute a tensor at each look-up."""
+    if max(len(mapping), len(keys)) > MAX_ENTRIES:
+        raise ValueError(
+            f"there are {len(mapping)} tensors and {len(keys)} keys; load accepts a GGUF with at "
+            f"most {MAX_ENTRIES} of each"
+        )
+    if isinstance(mapping, Checkpoint):
+        for name, info in mapping.tensors.items():
+            if info.problem:
+                raise CheckpointError(info.problem)
+            if info.format in ("fused", "tuple"):
+                raise ValueError(f"{quoted(name)} is fused, which no GGUF holds; load without fuse")
+            _check(name, info.shape, info.format, info.quantized)
+    elif isinstance(mapping, dict):
+        for name, tensor in mapping.items():
+            _type_of(name, tensor)
+
+
+def _on_host(name: str, tensor: Any) -> Plain | Array:
+    if isinstance(tensor, QuantizedWeight):
+        return tensor._on_host()
+    if not hasattr(tensor, "__dlpack__"):
+        raise TypeError(
+            f"{quoted(name)} is a {type(tensor).__name__}; "
+            "a GGUF holds only arrays, and weights that are not fused"
+        )
+    return on_host(tensor, quoted(name))
+
+
+def _type_of(name: str, tensor: QuantizedWeight | Plain | Array) -> int:
+    if isinstance(tensor, Plain):
+        return _check(name, tensor.shape, tensor.format.name, is_weight=True)
+    if isinstance(tensor, QuantizedWeight):
+        return _check(name, tensor.shape, tensor.format, is_weight=True)
+    array: Array = _on_host(name, tensor)
+    return _check(name, array.shape, array.dtype.name, is_weight=False)
+
+
+def _check(name: str, shape: Shape, format: str, is_weight: bool) -> int:
+    """Gives the number of its type."""
+    if len(name.encode()) > _MOST_NAME_BYTES:
+        raise ValueError(
+            f"a name is {quoted(name)}; in a GGUF it has {_MOST_NAME_BYTES} bytes at most"
+        )
+    if len(shape) > _MOST_AXES:
+        raise ValueError(f"{quoted(name)} has shape {shape}; a GGUF holds up to {_MOST_AXES} axes")
+    # The format int8 has scales, unlike the dtype.
+    held = [*GGML_FORMATS, *FLOAT_NAMES] if is_weight else [n for n in _NUMBERS if n[0] != "q"]
+    if format not in held:
+        what = "weights" if is_weight else "arrays"
+        raise ValueError(
+            f"{quoted(name)} is in {format}, but a GGUF holds {what} only in {', '.join(held)}"
+        )
+    return _NUMBERS[format]
+
+
+def _pieces(tensor: Plain | Array) -> Iterator[Array]:
+    if not isinstance(tensor, Plain):
+        yield tensor.astype(tensor.dtype.newbyteorder("="), copy=False)
+        return
+    k = tensor.shape[-1]
+    for rows in row_slices(math.prod(tensor.shape[:-1]), k, np):
+        streams = {name: stream[rows] for name, stream in tensor.streams.items()}
+        yield (
+            streams["codes"] if tensor.format.is_float else put_together(tensor.format, streams, k)
+        )

@@ -1,0 +1,124 @@
+"""GGUFs from `save` and `cuqmv quantize`, as the gguf package reads them."""
+
+import numpy as np
+import pytest
+
+import cuqmv
+from cuqmv._checkpoints import quantizing
+from cuqmv._cli import main
+from cuqmv._formats.format import GGML_FORMATS
+from tests.support import BFLOAT16, gaussian
+from tests.support.checkpoint_files import write
+
+gguf = pytest.importorskip("gguf")
+
+
+def write_source(path, tensors, add_keys=lambda writer: None):
+    """A tensor is an array, or blocks with their type."""
+    writer = gguf.GGUFWriter(path, "llama")
+    add_keys(writer)
+    for name, tensor in tensors.items():
+        data, type = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, data, raw_dtype=type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def add_keys_of_every_type(writer):
+    writer.add_custom_alignment(64)
+    for kind in gguf.GGUFValueType:
+        value = {"STRING": b"\xff\xc3\xa9", "BOOL": True, "FLOAT64": 0.1}.get(kind.name, 3)
+        if kind != gguf.GGUFValueType.ARRAY:
+            writer.add_key_value(kind.name, value, kind)
+            writer.add_key_value(f"{kind.name}s", [value] * 2, gguf.GGUFValueType.ARRAY, kind)
+
+
+@pytest.mark.parametrize("format", GGML_FORMATS)
+def test_a_file_comes_back_byte_for_byte(library, format, tmp_path):
+    type = gguf.GGMLQuantizationType[format.upper()]
+    size = gguf.GGML_QUANT_SIZES[type][1]
+    blocks = np.random.default_rng(0).integers(0, 256, (2, 19, 3 * size), np.uint8)
+    tensors = {"experts": (blocks, type), "matrix": (blocks[1], type), "norm": gaussian(5)}
+    source = write_source(tmp_path / "in.gguf", tensors, add_keys_of_every_type)
+    model = cuqmv.load(source, device=library)
+    for mapping, metadata in (model, None), (dict(model), model.metadata):
+        cuqmv.save(tmp_path / "out.GGUF", mapping, metadata=metadata)
+        assert (tmp_path / "out.GGUF").read_bytes() == source.read_bytes()
+
+
+def test_new_weights_arrays_and_keys(tmp_path):
+    dense = gaussian((6, 256))
+    weights = {f: cuqmv.quantize(dense, f) for f in (*GGML_FORMATS, "float16", "bfloat16")}
+    arrays = {"flipped": dense.T, "brain": dense.astype(BFLOAT16), "ids": np.int8([-1, 2])}
+    keys = {"count": 2, "less": -2, "eps": 1e-5, "types": [1, 3], "scores": [0, 0.5], "on": False}
+    cuqmv.save(tmp_path / "m.gguf", weights | arrays, metadata=keys | {"split.count": 3})
+    reader = gguf.GGUFReader(tmp_path / "m.gguf")
+    assert [tensor.name for tensor in reader.tensors] == [*weights, *arrays]
+    for tensor in reader.tensors:
+        found = (
+            tensor.data
+            if tensor.name == "ids"
+            else gguf.dequantize(tensor.data, tensor.tensor_type)
+        )
+        np.testing.assert_array_equal(
+            found, np.asarray((weights | arrays)[tensor.name], np.float32)
+        )
+    types = [field.types[-1].name for key, field in reader.fields.items() if key[:5] != "GGUF."]
+    assert types == ["UINT32", "INT32", "FLOAT32", "INT32", "FLOAT32", "BOOL"]
+
+
+W = cuqmv.quantize(gaussian((2, 32)), "q8_0")
+REFUSED = {
+    "'a' is in int8, but a GGUF holds weights": (
+        {"a": cuqmv.quantize(gaussian((2, 32)), "int8")},
+        {},
+    ),
+    "'a' is in uint8, but a GGUF holds arrays": ({"a": np.uint8([1])}, {}),
+    "not fused": ({"a": cuqmv.fuse(W, W)}, {}),
+    "63 bytes": ({"é" * 32: W}, {}),
+    "up to 4 axes": ({"a": gaussian((1,) * 5)}, {}),
+    "'rope' is {": ({"a": W}, {"rope": {"theta": 1}}),
+    "'mixed' is": ({"a": W}, {"mixed": [1, "one"]}),
+    "'huge' is": ({"a": W}, {"huge": 1 << 64}),
+    "general.alignment is 24": ({"a": W}, {"general.alignment": 24}),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_a_gguf_cannot_hold(tmp_path, message):
+    (path := tmp_path / "m.gguf").write_text("old")
+    mapping, metadata = REFUSED[message]
+    with pytest.raises((TypeError, ValueError), match=message):
+        cuqmv.save(path, mapping, metadata=metadata)
+    assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(path, "old")]
+
+
+def test_it_is_refused_before_any_work(tmp_path, monkeypatch, capsys):
+    source = write(tmp_path / "in", {"a.weight": gaussian((4, 32)), "z" * 64: gaussian(4)})
+    monkeypatch.setattr(quantizing, "quantize", lambda *_: pytest.fail("it has begun"))
+    assert main(["quantize", str(source), str(tmp_path / "m.gguf"), "--format", "q4_0"]) == 1
+    assert "63 bytes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_command_writes_a_mix(tmp_path, tied):
+    names = ["token_embd", *([] if tied else ["output"])]
+    names += [f"blk.{i}.{own}" for i in range(16) for own in ("attn_q", "attn_v", "ffn_down")]
+    tensors = {f"{name}.weight": gaussian((2, 256)) for name in names}
+    tensors |= {"blk.0.ffn_up.weight": gaussian((2, 64)), "blk.1.ffn_up.weight": gaussian((2, 40))}
+    source = write_source(tmp_path / "in.gguf", tensors, lambda w: w.add_uint64("llama.big", 7))
+    target = tmp_path / "out.gguf"
+    assert main(["quantize", str(source), str(target), "--format=Q4_K_M", "--device=cpu"]) == 0
+
+    reader = gguf.GGUFReader(target)
+    finer = {
+        f"blk.{i}.{own}" for i in (0, 1, 4, 7, 10, 13, 14, 15) for own in ("attn_v", "ffn_down")
+    }
+    finer.add("token_embd" if tied else "output")
+    expected = ["Q6_K" if name in finer else "Q4_K" for name in names]
+    assert [tensor.tensor_type.name for tensor in reader.tensors] == [*expected, "Q5_0", "F32"]
+    assert reader.fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q4_K_M
+    assert reader.fields["llama.big"].types == [gguf.GGUFValueType.UINT64]
