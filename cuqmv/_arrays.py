@@ -80,3 +80,9 @@ def row_slices(rows: int, length: int, xp: Any) -> Iterator[slice]:
     step = max((1 << 20 if xp is np else 1 << 25) // length, 1)
     for start in range(0, rows, step):
         yield slice(start, min(start + step, rows))
+
+
+def file_bytes(array: Array) -> memoryview:
+    """A host array as files hold it: row by row, in the machine's byte order."""
+    native = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+    return np.ascontiguousarray(native).reshape(-1).view(np.uint8).data

@@ -8,8 +8,6 @@ from cuqmv._formats.plain import Plain
 from cuqmv._interop.memory import making_room
 from cuqmv._weights.weight import QuantizedWeight, check_matrix, check_shape, from_plain
 
-_ALIKE = "shape", "device", "format", "group size", "scales, zeros and offsets"
-
 
 def stack(weights: Iterable[QuantizedWeight]) -> QuantizedWeight:
     """An (E, N, K) weight that is an exact copy of E matrices of one shape, format and device."""
@@ -18,22 +16,28 @@ def stack(weights: Iterable[QuantizedWeight]) -> QuantizedWeight:
     matrices = [check_matrix(w, f"weight {index}") for index, w in enumerate(weights)]
     if not matrices:
         raise ValueError("stack was given no weights; it needs at least one")
+    first = _traits(matrices[0])
     for index, w in enumerate(matrices):
         if w._stored.order:
             raise ValueError(f"weight {index} has an act-order, which experts cannot have")
-        for what, own, first in zip(_ALIKE, _traits(w), _traits(matrices[0]), strict=True):
-            if own != first:
+        for what, own in _traits(w).items():
+            if own != first[what]:
                 raise ValueError(
-                    f"weight {index} has the {what} {own} and weight 0 has {first}; "
+                    f"weight {index} has the {what} {own} and weight 0 has {first[what]}; "
                     "experts must have the same"
                 )
     check_shape((len(matrices), *matrices[0].shape), "the stack")
     return _copy(matrices)
 
 
-def _traits(w: QuantizedWeight) -> tuple[object, ...]:
-    fields = ", ".join(map(str, w._stored.format.fields.values()))
-    return w.shape, w.device, w.format, w.group_size, fields
+def _traits(w: QuantizedWeight) -> dict[str, object]:
+    return {
+        "shape": w.shape,
+        "device": w.device,
+        "format": w.format,
+        "group size": w.group_size,
+        "scales, zeros and offsets": ", ".join(map(str, w._stored.format.fields.values())),
+    }
 
 
 @making_room

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from cuqmv._arrays import Array, Shape, row_slices
+from cuqmv._arrays import Array, Shape, file_bytes, row_slices
 from cuqmv._checkpoints.checkpoint import Checkpoint
 from cuqmv._checkpoints.containers.ggml_blocks import put_together
 from cuqmv._checkpoints.containers.gguf import TYPES
@@ -15,7 +15,6 @@ from cuqmv._checkpoints.containers.gguf_header import MAX_ENTRIES
 from cuqmv._checkpoints.containers.gguf_keys import Keys, Typed, with_types
 from cuqmv._checkpoints.files import CheckpointError, quoted
 from cuqmv._formats.format import FLOAT_NAMES, GGML_FORMATS
-from cuqmv._formats.plain import Plain
 from cuqmv._interop.caller import on_host
 from cuqmv._weights.weight import QuantizedWeight
 
@@ -44,11 +43,11 @@ def write_data(
         sub_type = None if item_kind is None else gguf.GGUFValueType(item_kind)
         writer.add_key_value(key, value, gguf.GGUFValueType(kind), sub_type)
     for name in mapping:
-        tensor, start = _on_host(name, mapping[name]), data.tell()
-        number = gguf.GGMLQuantizationType(_type_of(name, tensor))
+        tensor, number = _checked(name, mapping[name])
+        tensor_type, start = gguf.GGMLQuantizationType(number), data.tell()
         for piece in _pieces(tensor):
-            data.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
-        writer.tensors[0][name] = gguf.TensorInfo(tensor.shape, number, data.tell() - start)
+            data.write(file_bytes(piece))
+        writer.tensors[0][name] = gguf.TensorInfo(tensor.shape, tensor_type, data.tell() - start)
         data.write(bytes(-data.tell() % alignment))
     try:
         writer.write_header_to_file()
@@ -84,27 +83,20 @@ def _check_all(mapping: Mapping[str, Any], keys: Mapping[str, Typed]) -> None:
             _check(name, info.shape, info.format, info.quantized)
     elif isinstance(mapping, dict):
         for name, tensor in mapping.items():
-            _type_of(name, tensor)
+            _checked(name, tensor)
 
 
-def _on_host(name: str, tensor: Any) -> Plain | Array:
+def _checked(name: str, tensor: Any) -> tuple[QuantizedWeight | Array, int]:
+    """The weight, or the array on the host; and the number of its type."""
     if isinstance(tensor, QuantizedWeight):
-        return tensor._on_host()
+        return tensor, _check(name, tensor.shape, tensor.format, is_weight=True)
     if not hasattr(tensor, "__dlpack__"):
         raise TypeError(
             f"{quoted(name)} is a {type(tensor).__name__}; "
             "a GGUF holds only arrays, and weights that are not fused"
         )
-    return on_host(tensor, quoted(name))
-
-
-def _type_of(name: str, tensor: QuantizedWeight | Plain | Array) -> int:
-    if isinstance(tensor, Plain):
-        return _check(name, tensor.shape, tensor.format.name, is_weight=True)
-    if isinstance(tensor, QuantizedWeight):
-        return _check(name, tensor.shape, tensor.format, is_weight=True)
-    array: Array = _on_host(name, tensor)
-    return _check(name, array.shape, array.dtype.name, is_weight=False)
+    array = on_host(tensor, quoted(name))
+    return array, _check(name, array.shape, array.dtype.name, is_weight=False)
 
 
 def _check(name: str, shape: Shape, format: str, is_weight: bool) -> int:
@@ -125,13 +117,12 @@ def _check(name: str, shape: Shape, format: str, is_weight: bool) -> int:
     return _NUMBERS[format]
 
 
-def _pieces(tensor: Plain | Array) -> Iterator[Array]:
-    if not isinstance(tensor, Plain):
-        yield tensor.astype(tensor.dtype.newbyteorder("="), copy=False)
+def _pieces(tensor: QuantizedWeight | Array) -> Iterator[Array]:
+    if not isinstance(tensor, QuantizedWeight):
+        yield tensor
         return
-    k = tensor.shape[-1]
-    for rows in row_slices(math.prod(tensor.shape[:-1]), k, np):
-        streams = {name: stream[rows] for name, stream in tensor.streams.items()}
-        yield (
-            streams["codes"] if tensor.format.is_float else put_together(tensor.format, streams, k)
-        )
+    plain = tensor._on_host()
+    format, k = plain.format, plain.shape[-1]
+    for rows in row_slices(math.prod(plain.shape[:-1]), k, np):
+        streams = {name: stream[rows] for name, stream in plain.streams.items()}
+        yield streams["codes"] if format.is_float else put_together(format, streams, k)

@@ -4,8 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import IO, Any
 
-import numpy as np
-
+from cuqmv._arrays import file_bytes
 from cuqmv._checkpoints.checkpoint import Checkpoint
 from cuqmv._checkpoints.containers import json_text
 from cuqmv._checkpoints.containers.safetensors import DTYPES, MAX_RANK
@@ -102,8 +101,7 @@ class _Writer:
         if tensor in self._tensors or (tensor != name and tensor in self._names):
             raise ValueError(f"{name!r} needs the name {tensor!r}, which is taken; rename one")
         start = self._data.tell()
-        native = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
-        self._data.write(np.ascontiguousarray(native).reshape(-1).view(np.uint8).data)
+        self._data.write(file_bytes(array))
         self._tensors[tensor] = {
             "dtype": _TYPES[array.dtype.name],
             "shape": array.shape,
