@@ -5,9 +5,10 @@ import typing as _typing
 
 from cuqmv import testing
 from cuqmv._formats.format import FORMATS
-from cuqmv._ops.experts import gather_linear
+from cuqmv._ops.experts import gather_linear, moe
 from cuqmv._ops.linear import glu, linear
 from cuqmv._ops.norm import RmsNorm
+from cuqmv._ops.routing import route
 from cuqmv._ops.rows import dequantize, take
 from cuqmv._ops.warmup import warmup
 from cuqmv._quantize.executorch import from_executorch
@@ -34,8 +35,10 @@ __all__ = [
     "linear",
     "load",
     "models",
+    "moe",
     "pack",
     "quantize",
+    "route",
     "save",
     "stack",
     "take",

@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
@@ -72,12 +74,27 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+_MOST_SLICE, _LEAST_SLICE = 1 << 25, 1 << 16  # Elements, on a GPU.
+_TEMPORARY_BYTES = 32  # For each element of a slice. Quantizing takes up to 25.
+_gpu_slice = ContextVar("gpu_slice", default=_MOST_SLICE)
+
+
+@contextmanager
+def temporaries_within(size: float) -> Iterator[None]:
+    """Makes row_slices() cut so finely that a GPU's temporaries take about so many bytes."""
+    token = _gpu_slice.set(min(max(int(size) // _TEMPORARY_BYTES, _LEAST_SLICE), _MOST_SLICE))
+    try:
+        yield
+    finally:
+        _gpu_slice.reset(token)
+
+
 def row_slices(rows: int, length: int, xp: Any) -> Iterator[slice]:
     """Cut `rows` rows of `length` elements into pieces that keep temporaries small.
 
     On the CPU a piece stays in cache; on the GPU it is large enough to hide the launches.
     """
-    step = max((1 << 20 if xp is np else 1 << 25) // length, 1)
+    step = max((1 << 20 if xp is np else _gpu_slice.get()) // length, 1)
     for start in range(0, rows, step):
         yield slice(start, min(start + step, rows))
 

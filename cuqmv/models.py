@@ -1,4 +1,4 @@
-"""Whole language models: Llama 2 and 3, Mistral, Qwen2 and Qwen3, for one stream of text."""
+"""Whole language models: Llama, Mistral, Mixtral, Qwen2, Qwen3 and Qwen3-MoE, for one stream."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -33,7 +33,7 @@ def open_device(name, monkeypatch):
         if os.environ.get("CUQMV_TEST_NEEDS_GPU"):
             raise
         pytest.skip(f"no GPU: {error}")
-    if name == "pre-hopper":
+    if name == "pre-hopper":  # The facts select the kernels' branches too: see Facts.macros.
         monkeypatch.setattr(gpu, "facts", gpu.facts._replace(capability=80))
     return gpu
 

@@ -1,5 +1,6 @@
 """Launch every kind of kernel and plan, for compute-sanitizer: see `make sanitize`."""
 
+import sys
 import tempfile
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 import cuqmv
 from cuqmv._arrays import FLOAT32
 from cuqmv._models.architectures import Heads
+from cuqmv._runtime.facts import Override
 from cuqmv._runtime.lookup import find_gpu
 from cuqmv.testing import assert_snr
 from tests.models.test_sampling import pick
@@ -25,6 +27,7 @@ from tests.support import (
 )
 from tests.support.attention import check_attention
 from tests.support.checkpoint_files import gptq, write
+from tests.support.experts import Layer
 
 
 def launch_each_plan(gpu):
@@ -101,6 +104,24 @@ def launch_norms(gpu, w, dense):
         assert_snr(y, np.maximum(normed(x, gain) @ dense.T, 0), 45)
 
 
+def launch_experts(gpu):
+    """With two SMs, a persistent block has several output tiles."""
+    facts, layer = gpu.facts, Layer(gpu, k=520)
+    for capability, rank in (80, 1), (80, 2), *((facts.capability, rank) for rank in (0, 1, 3)):
+        override = facts.override._replace(batch_rank=rank)
+        gpu.facts = facts._replace(capability=capability, processors=2, override=override)
+        x, ids, weights = layer.inputs(30 if rank else 1)
+        layer.check(x, ids - 1, weights)
+    gpu.facts = facts
+    x, ids, weights = layer.inputs(2100)
+    layer.check(x, np.where(np.arange(2100)[:, None] % 50, -1, ids), weights)
+    norm, router = cuqmv.RmsNorm(gpu.upload(gains(520))), gpu.upload(gaussian((37, 520), seed=1))
+    for tokens in 2, 35:
+        assert (
+            abs(cuqmv.route(gpu.upload(x[:tokens]), router, 3, norm=norm)[1].sum() - tokens) < 1e-3
+        )
+
+
 def launch_a_models_own(gpu):
     """With two SMs, each warp fills its stages again."""
     facts = gpu.facts
@@ -113,9 +134,13 @@ def launch_a_models_own(gpu):
 
 
 def main():
+    """The argument names the tool, since racecheck needs a build of its own."""
+    gpu = find_gpu()
+    gpu.facts = gpu.facts._replace(override=Override(racecheck="racecheck" in sys.argv[1:]))
     cupy.cuda.set_allocator(None)  # A pool would hide reads past the end of an array.
     launch_each_plan(find_gpu())
     launch_each_option(find_gpu())
+    launch_experts(find_gpu())
     launch_a_models_own(find_gpu())
 
 

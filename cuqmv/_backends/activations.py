@@ -15,3 +15,15 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu_tanh": lambda x: x / (1 + np.exp(-math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))),
     "relu": lambda x: np.maximum(x, 0),
 }
+
+
+def _swiglu_oai(gate: Array, up: Array) -> Array:
+    gate = np.minimum(gate, 7)
+    return gate / (1 + np.exp(-1.702 * gate)) * (np.clip(up, -7, 7) + 1)
+
+
+def _gate_of(activate: Callable[[Array], Array]) -> Callable[[Array, Array], Array]:
+    return lambda gate, up: activate(gate) * up
+
+
+GATES = {name: _gate_of(each) for name, each in ACTIVATIONS.items()} | {"swiglu_oai": _swiglu_oai}

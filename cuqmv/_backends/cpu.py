@@ -1,9 +1,11 @@
 """Calls on the CPU. Only a slice of a weight is dense at any time."""
 
+import functools
+
 import numpy as np
 
 from cuqmv._arrays import Array, row_slices
-from cuqmv._backends.activations import ACTIVATIONS
+from cuqmv._backends.activations import ACTIVATIONS, GATES
 from cuqmv._backends.call import Call
 from cuqmv._formats.plain import Plain
 
@@ -14,18 +16,57 @@ def run(call: Call) -> None:
         _write_rows(call.weights[0], call.ids, call.results[0])
         return
     x = call.x if call.gain is None else _normed(call.x, call.gain, call.eps)
-    sums = [_product(x, w, call.ids, call.invariant_up_to is not None) for w in call.weights]
-    for total, bias in zip(sums, call.biases, strict=False):
-        if bias is not None:
-            total += bias.astype(np.float32, copy=False)
-    if call.activation:
-        activate = ACTIVATIONS[call.activation]
-        sums = [activate(sums[0]) * sums[1]] if call.is_gated else list(map(activate, sums))
+    if call.router is not None:
+        _route(x, call)
+        return
+    sums = _sums(x, call) if call.mix is None else [_mixture(x, call)]
     if call.residual is not None:
         sums[0] += call.residual.astype(np.float32, copy=False)
     # Last, as they may overlap the inputs.
     for out, result in zip(call.results, sums, strict=True):
         out[...] = result
+
+
+def _sums(x: Array, call: Call) -> list[Array]:
+    sums = [_product(x, w, call.ids, call.invariant_up_to is not None) for w in call.weights]
+    for total, bias in zip(sums, call.biases, strict=False):
+        if bias is not None:
+            total += bias.astype(np.float32, copy=False)
+    if not call.activation:
+        return sums
+    if call.is_gated:
+        return [GATES[call.activation](*sums)]
+    return list(map(ACTIVATIONS[call.activation], sums))
+
+
+def _mixture(x: Array, call: Call) -> Array:
+    """An expert at a time, so that each is dequantized once."""
+    ids, mix = (a.reshape(-1, a.shape[-1]) for a in (call.ids, call.mix.astype(np.float32)))
+    tokens, n = x.reshape(len(ids), -1), call.weights[2].shape[1]
+    terms = np.zeros((*ids.shape, n), np.float32)
+    for expert in np.unique(ids[ids >= 0]):
+        chosen, weights = np.nonzero(ids == expert), [w.expert(int(expert)) for w in call.weights]
+        biases = tuple(bias if bias is None else bias[expert] for bias in call.biases)
+        own = call._replace(weights=tuple(weights[:2]), biases=biases[:2], ids=None)
+        (hidden,) = _sums(tokens[chosen[0]], own)
+        own = own._replace(weights=(weights[2],), biases=biases[2:], activation=None)
+        terms[chosen] = mix[chosen][:, None] * _sums(hidden, own)[0]
+    return functools.reduce(np.add, terms.swapaxes(0, 1)).reshape(*x.shape[:-1], n)
+
+
+def _route(x: Array, call: Call) -> None:
+    """In float64, so that the order of BLAS's sums hardly ever shows."""
+    (ids, weights), (bias,) = call.results, call.biases
+    logits = x.astype(np.float64) @ call.router.astype(np.float64).T
+    logits = (logits if bias is None else logits + bias.astype(np.float64)).astype(np.float32)
+    ids[...] = np.argsort(-np.fmin(logits, np.inf), kind="stable")[..., : ids.shape[-1]]
+    # The logarithms of the scores, which cannot underflow.
+    scores = -np.logaddexp(0, -logits) if call.activation == "sigmoid" else logits
+    chosen = np.take_along_axis(scores, ids, axis=-1).astype(np.float64)
+    if call.normalizes or call.activation == "softmax":
+        among = chosen if call.normalizes else scores.astype(np.float64)
+        chosen -= np.logaddexp.reduce(among, axis=-1, keepdims=True)
+    weights[...] = np.exp(chosen)
 
 
 def _normed(x: Array, gain: Array, eps: float) -> Array:

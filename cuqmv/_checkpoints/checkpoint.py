@@ -21,6 +21,7 @@ class Entry(NamedTuple):
     quantized: bool  # Whether `read` gives a single QuantizedWeight.
     read: Callable[[Device], Any]
     problem: Exception | None = None
+    widened_bits: float | None = None  # For each weight, if it takes more memory than in the file.
 
     @classmethod
     def unsupported(cls, shape: Shape, type: str, size: int, problem: Exception) -> "Entry":
@@ -30,14 +31,26 @@ class Entry(NamedTuple):
         return cls(shape, type, size, False, refuse, problem)
 
 
-class TensorInfo(NamedTuple):
-    """What a file's header says of a tensor."""
-
+class _TensorFields(NamedTuple):
     shape: Shape
     format: str  # That of a weight, or the name of a dtype.
     nbytes: int  # In the file, or 0 if that is not known.
     quantized: bool  # Whether a look-up gives a QuantizedWeight.
     problem: str | None  # Why a look-up would fail, if the header shows that.
+
+
+class TensorInfo(_TensorFields):
+    """What a file's header says of a tensor."""
+
+    # The bits for each weight in memory, if it is widened as it is read. It is no item of the
+    # tuple, so that programs can unpack the other five.
+    widened_bits: float | None = None
+
+
+def _describe(e: Entry) -> TensorInfo:
+    info = TensorInfo(e.shape, e.type, e.size, e.quantized, str(e.problem or "") or None)
+    info.widened_bits = e.widened_bits
+    return info
 
 
 class Checkpoint(Mapping[str, Any]):
@@ -59,10 +72,7 @@ class Checkpoint(Mapping[str, Any]):
     @cached_property
     def tensors(self) -> dict[str, TensorInfo]:
         """The shape, format, nbytes, quantized and problem of each tensor. It reads none."""
-        return {
-            name: TensorInfo(e.shape, e.type, e.size, e.quantized, str(e.problem or "") or None)
-            for name, e in self._entries.items()
-        }
+        return {name: _describe(entry) for name, entry in self._entries.items()}
 
     @making_room
     def __getitem__(self, name: str) -> Any:

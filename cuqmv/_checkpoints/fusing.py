@@ -70,7 +70,8 @@ def _fuse_group(entries: dict[str, Entry], group: str, members: list[str]) -> No
 
 
 def fused_entry(weights: list[Entry]) -> Entry:
-    shape = sum(w.shape[0] for w in weights), weights[0].shape[1]
+    first = weights[0].shape
+    shape = *first[:-2], sum(w.shape[-2] for w in weights), first[-1]
     return Entry(
         shape, "fused", sum(w.size for w in weights), False, partial(_read_weights, weights)
     )

@@ -7,6 +7,7 @@ from typing import Any
 from cuqmv._checkpoints.checkpoint import Checkpoint, Entry, make_checkpoint
 from cuqmv._checkpoints.containers import gguf, safetensors
 from cuqmv._checkpoints.containers.finding import find_beside, find_files, kind_of
+from cuqmv._checkpoints.experts import stack_entries
 from cuqmv._checkpoints.files import File
 from cuqmv._checkpoints.fusing import fuse_entries
 from cuqmv._checkpoints.native import read as saved
@@ -21,6 +22,7 @@ def load(
     *,
     device: DeviceLike = None,
     fuse: bool = False,
+    stack_experts: bool = False,
     format: str | None = None,
     group_size: int | None = None,
     symmetric: bool | None = None,
@@ -28,8 +30,8 @@ def load(
     """Open a model as a mapping from names to tensors.
 
     `path` is a GGUF file or any part of a split one, a safetensors file, an index of shards, or a
-    folder. safetensors may be from `save`, GPTQ, AWQ, AutoRound, compressed-tensors, MLX or HQQ, or
-    plain; a quantized layer is then `<layer>.weight`.
+    folder. safetensors may be from `save`, GPTQ, AWQ, AutoRound, compressed-tensors, MLX, HQQ,
+    bitsandbytes, modelopt or gpt-oss, or plain; a quantized layer is then `<layer>.weight`.
 
     Each look-up reads the file and gives a new QuantizedWeight, or an array for a float tensor,
     on `device`: 'cpu', 'cuda', 'cuda:1', or None for the current GPU if there is one. The keys of a
@@ -41,10 +43,14 @@ def load(
     `gate_up_proj.weight`. Their biases come as a tuple, under the same name with `.bias`.
     Cross-attention is not fused.
 
+    With `stack_experts`, each layer's quantized experts come as `moe` takes them: a FusedWeight
+    named `ffn_gate_up_exps.weight` or `experts.gate_up_proj.weight`, and `ffn_down_exps.weight` or
+    `experts.down_proj.weight`.
+
     With a `format`, the float matrices of linear layers and embeddings are quantized as they are
     looked up. Each comes as (N, K), even if the file holds it as (K, N), as GPT-2's does.
     `group_size` and `symmetric` are those of `quantize`. The mixes 'q4_k_m' and 'q5_k_m' give
-    'q6_k' to the matrices that need it most.
+    more bits to the matrices that need it most.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path is {path!r}; it must be a string or a path")
@@ -56,6 +62,7 @@ def load(
         entries |= quantized_entries(
             entries, metadata, format, group_size=group_size, symmetric=symmetric
         )
+    entries = stack_entries(entries, metadata) if stack_experts else entries
     entries = fuse_entries(entries, metadata) if fuse else entries
     return make_checkpoint(metadata, entries, target, (file.path for file in files))
 

@@ -7,24 +7,25 @@ from typing import Any
 from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._checkpoints.files import CheckpointError, quoted
 from cuqmv._checkpoints.matrices import find_matrices
-from cuqmv._checkpoints.mixes import FINER, MIXES, find_sensitive
+from cuqmv._checkpoints.mixes import MIXES, find_exceptions
 from cuqmv._formats.format import GGML_FORMATS, block_size
 from cuqmv._quantize.quantize import check_format, quantize
 from cuqmv._runtime.device import Device
 from cuqmv._weights.weight import QuantizedWeight
 
 _SHORTER_BLOCKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}  # As llama.cpp chooses.
+_SHORTER_BLOCKS |= {"q2_k": "q4_0", "q3_k": "q4_0", "iq4_xs": "iq4_nl"}
 
 
 def quantized_entries(
     entries: dict[str, Entry], metadata: Mapping[str, Any], format: str, **options: Any
 ) -> dict[str, Entry]:
     """New entries for the float matrices among these. `options` go to `quantize`."""
-    mix = MIXES.get(format.lower()) if isinstance(format, str) else None
-    format, found = mix or check_format(format), {}
-    finer = find_sensitive(entries) if mix else set()
+    format, found = check_format(format, MIXES), {}
+    exceptions = find_exceptions(entries, metadata) if format in MIXES else {}
+    format = MIXES.get(format, format)
     for name, entry in find_matrices(entries, metadata).items():
-        type = _fitting(FINER if name in finer else format, entry.shape[-1])
+        type = _fitting(exceptions.get(name, format), entry.shape[-1])
         read = partial(_read, name, entry, type, options if type == format else {})
         found[name] = entry._replace(type=type, quantized=True, read=read)
     return found

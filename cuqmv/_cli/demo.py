@@ -1,9 +1,9 @@
 """`cuqmv demo`. NumPy makes the inputs and the reference, so it needs no cuRAND or cuBLAS."""
 
 import math
-import statistics
 import time
 from collections.abc import Iterator
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -15,7 +15,7 @@ from rich.table import Column, Table
 import cuqmv
 from cuqmv import QuantizedWeight
 from cuqmv._cli import terminal
-from cuqmv._cli.gpu import current_gpu
+from cuqmv._cli.gpu import current_gpu, time_in_graph
 
 _TOKENS = (1, 2, 3, 4)
 _CHECKED_CHANNELS = 2048
@@ -85,22 +85,6 @@ def _measure(w: QuantizedWeight, device: str) -> Iterator[tuple[int, float, floa
         y: Any = cuqmv.linear(on_device, w)
         seconds = time.perf_counter() - start
         if device != "cpu":
-            seconds, y = _time_on_gpu(on_device, w, y), y.get()
+            seconds = time_in_graph(partial(cuqmv.linear, on_device, w, out=y), _GRAPH_CALLS)
+            y = y.get()
         yield tokens, cuqmv.testing.snr_db(y[:, checked], x.astype(np.float64) @ dense.T), seconds
-
-
-def _time_on_gpu(x: Any, w: QuantizedWeight, y: Any) -> float:
-    cuda = import_module("cupy").cuda
-    cuda.Device().synchronize()
-    with cuda.Stream(non_blocking=True) as stream:
-        stream.begin_capture()
-        for _ in range(_GRAPH_CALLS):
-            cuqmv.linear(x, w, out=y)
-        graph = stream.end_capture()
-        marks = [cuda.Event() for _ in range(8)]
-        for mark in marks:
-            graph.launch(stream)
-            mark.record(stream)
-        stream.synchronize()
-    milliseconds = statistics.median(map(cuda.get_elapsed_time, marks, marks[1:]))
-    return float(milliseconds) / 1e3 / _GRAPH_CALLS

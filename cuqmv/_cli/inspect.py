@@ -22,12 +22,11 @@ def run(path: str, as_json: bool) -> None:
     columns = Column("tensor", overflow="fold"), "shape", "format", Column("bits", justify="right")
     table = Table(*columns, box=box.SIMPLE)
     for tensor in tensors:
-        bits = tensor["bits_per_weight"]
         table.add_row(
             plain(tensor["name"], out),
             " x ".join(map(str, tensor["shape"])),
             plain(tensor["format"], out),
-            "unsupported" if tensor["unsupported"] else "" if bits is None else f"{bits:.5g}",
+            _show_bits(tensor),
         )
     out.print(table)
     counts = Counter(tensor["format"] for tensor in tensors).most_common()
@@ -37,13 +36,22 @@ def run(path: str, as_json: bool) -> None:
             out.print(plain(f"Unsupported: {tensor['unsupported']}", out), soft_wrap=True)
 
 
+def _show_bits(tensor: dict[str, Any]) -> str:
+    bits, in_file = tensor["bits_per_weight"], tensor.get("bits_per_weight_in_file")
+    if tensor["unsupported"] or bits is None:
+        return "unsupported" if tensor["unsupported"] else ""
+    return f"{bits:.5g} (file: {in_file:.5g})" if in_file else f"{bits:.5g}"
+
+
 def _describe(model: cuqmv.Checkpoint, name: str) -> dict[str, Any]:
     tensor = model.tensors[name]
     weights = math.prod(tensor.shape)
+    in_file = 8 * tensor.nbytes / weights if tensor.nbytes and weights else None
     return {
         "name": name,
         "shape": tensor.shape,
         "format": tensor.format,
-        "bits_per_weight": 8 * tensor.nbytes / weights if tensor.nbytes and weights else None,
+        "bits_per_weight": tensor.widened_bits or in_file,
+        **({"bits_per_weight_in_file": in_file} if tensor.widened_bits else {}),
         "unsupported": tensor.problem,
     }

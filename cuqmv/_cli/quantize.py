@@ -21,8 +21,8 @@ def run(source: str, target: str, format: str, device: str | None, **options: An
     _check_not_an_input(Path(target), Path(source), model.files)
     formats = {n: t.format for n, t in model.tensors.items() if t.quantized != before[n].quantized}
     # Rows that fill no block would get an int format, which no GGUF holds. They stay in float.
-    if is_gguf and format.startswith("q"):
-        formats = {name: own for name, own in formats.items() if own.startswith("q")}
+    if is_gguf and not format.startswith("int"):
+        formats = {name: own for name, own in formats.items() if not own.startswith("int")}
     if not formats:
         raise ValueError(f"{source!r} has no float matrix to quantize")
 
@@ -46,8 +46,9 @@ def run(source: str, target: str, format: str, device: str | None, **options: An
     summary.append(f"{len(model) - len(formats)} unchanged")
     size = os.path.getsize(target) / 1e6
     out.print(plain(f"Wrote {target} ({size:.1f} MB): {', '.join(summary)}.", out))
-    wanted = (format.removesuffix("_m"), "q6_k") if format.endswith("_m") else (format,)
-    if others := [name for name, own in formats.items() if own not in wanted]:
+    # A mix has several formats by design, so only rows that fill no block of 256 count.
+    suspects = [name for name in formats if model.tensors[name].shape[-1] % 256]
+    if others := [name for name in suspects if formats[name] != format]:
         out.print(plain(f"Rows such as those of {others[0]} do not fill {format}'s blocks.", out))
     if is_gguf and "general.architecture" not in model.metadata:
         out.print(
@@ -59,7 +60,10 @@ def _describe_for_llama_cpp(format: str) -> dict[str, int]:
     import gguf
 
     # It knows a single K-quant only as its small mix.
-    names = {"q4_k": "Q4_K_S", "q5_k": "Q5_K_S", "float16": "F16", "bfloat16": "BF16"}
+    names = {f"q{bits}_k": f"Q{bits}_K_S" for bits in (3, 4, 5)} | {
+        "float16": "F16",
+        "bfloat16": "BF16",
+    }
     kind = gguf.LlamaFileType.__members__.get(f"MOSTLY_{names.get(format, format.upper())}")
     version = {"general.quantization_version": gguf.GGML_QUANT_VERSION}
     return version | ({} if kind is None else {"general.file_type": kind.value})

@@ -1,133 +1,43 @@
-"""Weight formats: weight = scale * (code - zero) + offset.
+"""Weight formats: weight = scale * (value - zero) + offset.
 
 A format is a code width, a group size, and a field that says how each of the three numbers of a
-group is stored. Every field class has a twin of the same name in kernels_cu/format/fields.cuh.
-Each lists its planes, decodes them to float32 on the CPU, and bounds its values on any device.
+group is stored. The value is the code itself, or the code's entry in a table.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from cuqmv._arrays import FLOAT16, Array, DType, ceil_div, named_dtype, number
-from cuqmv._formats.bitstream import from_bytes, from_stream, stream_bytes
+from cuqmv._arrays import FLOAT16, FLOAT32, named_dtype, number
+from cuqmv._formats.fields import (
+    E4M3,
+    E8M0,
+    NO_OFFSET,
+    TILE_K,
+    WHOLE_ROW,
+    Field,
+    Fixed,
+    Floats,
+    Integers,
+    Plane,
+    Stepped,
+)
+from cuqmv._formats.tables import FP4, IQ4, NF4, TWICE_E2M1, ByteTable, FloatTable
+
+# Old pickles look for the fields here.
+__all__ = ["E4M3", "E8M0", "NO_OFFSET", "TILE_K", "WHOLE_ROW", "Field", "Fixed", "Floats"]
+__all__ += ["Integers", "Plane", "Stepped"]
 
 STRIP_CHANNELS = 16
-TILE_K = 256
-WHOLE_ROW = -1
-WIDTHS = (4, 5, 6, 8)
+WIDTHS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (16, 32, 64, 128, 256, WHOLE_ROW)
 
-
-class Plane(NamedTuple):
-    """One stored array of a weight: a value of `bits` bits for every `covers` columns."""
-
-    name: str
-    bits: int
-    covers: int
-
-    def length(self, k: int) -> int:
-        return 1 if self.covers == WHOLE_ROW else ceil_div(k, self.covers)
-
-    def row_bytes(self, k: int) -> int:
-        return stream_bytes(self.length(k), self.bits)
-
-
-@dataclass(frozen=True)
-class Fixed:
-    """The same integer in every group."""
-
-    value: int
-
-    def __str__(self) -> str:
-        return f"Fixed<{self.value}>"
-
-    def planes(self, name: str, group_size: int) -> list[Plane]:
-        return []
-
-    def decode(self, streams: Mapping[str, Array], name: str, group_size: int, k: int) -> Array:
-        return np.full((1, 1), self.value, np.float32)
-
-    def bound(self, streams: Mapping[str, Array], name: str) -> float:
-        return self.value
-
-
-@dataclass(frozen=True)
-class Floats:
-    dtype: DType
-
-    def __str__(self) -> str:
-        return f"Floats<{number(self.dtype)}>"
-
-    def planes(self, name: str, group_size: int) -> list[Plane]:
-        return [Plane(name, 8 * self.dtype.itemsize, group_size)]
-
-    def decode(self, streams: Mapping[str, Array], name: str, group_size: int, k: int) -> Array:
-        return from_bytes(streams[name], self.dtype).astype(np.float32)
-
-    def bound(self, streams: Mapping[str, Array], name: str) -> float:
-        # As integers, since on a GPU CuPy takes subnormals for zero. A value that is not finite
-        # spoils only its own channel, and must not decide how the others are scaled.
-        bits = from_bytes(streams[name], f"u{self.dtype.itemsize}")
-        sizes, infinity = bits << 1, int(np.array(np.inf, self.dtype).view(bits.dtype)) << 1
-        if (largest := int(sizes.max())) >= infinity:
-            largest = int((sizes * (sizes < infinity)).max())
-        return float(np.array(largest >> 1, bits.dtype).view(self.dtype))
-
-
-@dataclass(frozen=True)
-class Integers:
-    bits: int
-    signed: bool = False
-
-    @property
-    def element(self) -> str:
-        return f"{'I' if self.signed else 'U'}{self.bits}"
-
-    def __str__(self) -> str:
-        return f"Integers<{self.element}>"
-
-    def planes(self, name: str, group_size: int) -> list[Plane]:
-        return [Plane(name, self.bits, group_size)]
-
-    def decode(self, streams: Mapping[str, Array], name: str, group_size: int, k: int) -> Array:
-        (plane,) = self.planes(name, group_size)
-        values = from_stream(streams[name], self.bits, plane.length(k))
-        return (values.view(np.int8) if self.signed else values).astype(np.float32)
-
-    def bound(self, streams: Mapping[str, Array], name: str) -> float:
-        return 1 << self.bits
-
-
-@dataclass(frozen=True)
-class Stepped:
-    """An integer for each group, times a float16 step for each 256 columns."""
-
-    integers: Integers
-
-    def __str__(self) -> str:
-        return f"Stepped<{self.integers.element}>"
-
-    def planes(self, name: str, group_size: int) -> list[Plane]:
-        return [*self.integers.planes(name, group_size), Plane(f"{name}_steps", 16, TILE_K)]
-
-    def decode(self, streams: Mapping[str, Array], name: str, group_size: int, k: int) -> Array:
-        values = self.integers.decode(streams, name, group_size, k)
-        steps = Floats(FLOAT16).decode(streams, f"{name}_steps", TILE_K, k)
-        return values * steps.repeat(TILE_K // group_size, axis=1)[:, : values.shape[1]]
-
-    def bound(self, streams: Mapping[str, Array], name: str) -> float:
-        return self.integers.bound(streams, name) * Floats(FLOAT16).bound(streams, f"{name}_steps")
-
-
-Field: TypeAlias = Fixed | Floats | Integers | Stepped
-NO_OFFSET = Fixed(0)
 FLOAT_NAMES = "float16", "bfloat16"
 _NO_FIELDS = TILE_K, Fixed(1), Fixed(0), NO_OFFSET  # With the group size.
-_INTEGERS = "U4", "U6", "U8", "I8"  # Those of kernels_cu/format/fields.cuh.
+_INTEGERS = "U4", "U6", "I6", "U8", "I8"  # Those of kernels_cu/format/fields.cuh.
 
 
 @dataclass(frozen=True)
@@ -138,10 +48,15 @@ class Format:
     scales: Field
     zeros: Field
     offsets: Field = NO_OFFSET
+    table: ByteTable | FloatTable | None = None
 
     def __post_init__(self) -> None:
         if problem := next(self._problems(), None):
             raise ValueError(f"the kernels cannot run {self}: {problem}")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle also holds the cached properties of the release that made it.
+        vars(self).update({name: state[name] for name in state.keys() & self.__dataclass_fields__})
 
     def _problems(self) -> Iterator[str]:
         if self.is_float:
@@ -159,21 +74,34 @@ class Format:
             yield "scales must be stored"
         if isinstance(self.offsets, Fixed) and self.offsets != NO_OFFSET:
             yield "an offset is stored, or else it is 0"
+        if self.table:
+            yield from self._table_problems(self.table)
         # The GEMM needs code - zero to be exact in bfloat16.
-        if isinstance(self.zeros, Fixed) and not 0 <= self.zeros.value < 1 << self.bits:
+        elif isinstance(self.zeros, Fixed) and not 0 <= self.zeros.value < 1 << self.bits:
             yield "a fixed zero is one of the codes"
         if isinstance(self.zeros, Integers) and self.zeros.signed:
             yield "integer zeros are unsigned"
         for name, field in self.fields.items():
             if isinstance(field, Floats) and not number(field.dtype):
                 yield f"{name} are float16, bfloat16 or float32, if they are floats"
-            if isinstance(field, Stepped) and self.group_size == WHOLE_ROW:
+            if isinstance(field, E8M0 | E4M3) and name != "scales":
+                yield f"{name} are not 8-bit floats"
+            if isinstance(field, Stepped | E4M3) and self.group_size == WHOLE_ROW:
                 yield f"{name} with a step for each {TILE_K} columns need groups within those"
             integers = field.integers if isinstance(field, Stepped) else field
             if isinstance(integers, Integers) and integers.element not in _INTEGERS:
                 yield f"{name} are {' or '.join(_INTEGERS)}, if they are integers"
-            if isinstance(integers, Integers) and integers.bits == 6 and self.tile_groups != 8:
-                yield f"6-bit {name} are laid out for groups of 32 only"
+            if isinstance(integers, Integers) and integers.bits == 6 and self.tile_groups < 8:
+                yield f"6-bit {name} are laid out for groups of 16 and 32 only"
+
+    def _table_problems(self, table: ByteTable | FloatTable) -> Iterator[str]:
+        if self.bits not in (3, 4) or len(table.entries) != 1 << self.bits:
+            yield "a table has an entry for each code, of 3 or 4 bits"
+        elif not table.can_be_decoded:
+            yield "a table's entries are out of its decoder's range"
+        most = max(table.entries) if isinstance(table, ByteTable) else 0
+        if self.has_shift or not (isinstance(self.zeros, Fixed) and 0 <= self.zeros.value <= most):
+            yield "a table has a fixed zero within its integers, or else 0, and no offset"
 
     @property
     def is_float(self) -> bool:
@@ -192,10 +120,13 @@ class Format:
     @cached_property
     def planes(self) -> tuple[Plane, ...]:
         """In the order in which they lie in a tile."""
-        planes = [Plane("codes", self.bits, 1)]
+        planes = [Plane("codes", self.bits, 1, is_index=self.table is not None)]
         for name, field in self.fields.items():
             planes += field.planes(name, self.group_size)
         return tuple(planes)
+
+    def row_bits(self, k: int) -> int:
+        return sum(plane.bits * plane.length(k) for plane in self.planes)
 
     @property
     def tile_groups(self) -> int:
@@ -207,7 +138,8 @@ class Format:
         if self.is_float:
             return f"FloatFormat<{number(named_dtype(self.name))}>"
         fields = f"{self.scales}, {self.zeros}, {self.offsets}"
-        return f"Format<{self.bits}, {self.group_size}, {fields}, {str(self.has_shift).lower()}>"
+        decoder = self.table or f"Codes<{self.bits}>"
+        return f"Format<{decoder}, {self.group_size}, {fields}, {str(self.has_shift).lower()}>"
 
     def __hash__(self) -> int:
         return hash(self.cuda)  # Every call hashes its format, and a string remembers its hash.
@@ -215,29 +147,72 @@ class Format:
 
 _HALF = Floats(FLOAT16)
 _SIX_BIT = Stepped(Integers(6))
+_FOUR_BIT = Stepped(Integers(4))
+_SIGNED_SIX_BIT = Stepped(Integers(6, signed=True))
 
-# The K-quants subtract their minimums; here the offsets' step carries that sign.
-GGML_FORMATS = {
-    format.name: format
-    for format in (
-        Format("q4_0", 4, 32, _HALF, Fixed(8)),
-        Format("q4_1", 4, 32, _HALF, Fixed(0), _HALF),
-        Format("q5_0", 5, 32, _HALF, Fixed(16)),
-        Format("q5_1", 5, 32, _HALF, Fixed(0), _HALF),
-        Format("q8_0", 8, 32, _HALF, Fixed(128)),
-        Format("q4_k", 4, 32, _SIX_BIT, Fixed(0), _SIX_BIT),
-        Format("q5_k", 5, 32, _SIX_BIT, Fixed(0), _SIX_BIT),
-        Format("q6_k", 6, 16, Stepped(Integers(8, signed=True)), Fixed(32)),
-    )
-}
+
+def _by_name(*formats: Format) -> dict[str, Format]:
+    return {format.name: format for format in formats}
+
+
+def _mirrored(name: str, group_size: int, scales: Field, *sizes: int) -> Format:
+    """A table of these sizes, and then of their negatives."""
+    table = ByteTable.around(max(sizes), *sizes, *(-size for size in sizes))
+    return Format(name, len(sizes).bit_length(), group_size, scales, Fixed(max(sizes)), table=table)
+
+
+# ggml's types that `quantize` makes. The K-quants subtract their minimums; here the offsets' step
+# carries that sign.
+GGML_FORMATS = _by_name(
+    Format("q4_0", 4, 32, _HALF, Fixed(8)),
+    Format("q4_1", 4, 32, _HALF, Fixed(0), _HALF),
+    Format("q5_0", 5, 32, _HALF, Fixed(16)),
+    Format("q5_1", 5, 32, _HALF, Fixed(0), _HALF),
+    Format("q8_0", 8, 32, _HALF, Fixed(128)),
+    Format("q4_k", 4, 32, _SIX_BIT, Fixed(0), _SIX_BIT),
+    Format("q5_k", 5, 32, _SIX_BIT, Fixed(0), _SIX_BIT),
+    Format("q6_k", 6, 16, Stepped(Integers(8, signed=True)), Fixed(32)),
+    Format("q2_k", 2, 16, _FOUR_BIT, Fixed(0), _FOUR_BIT),
+    Format("q3_k", 3, 16, _SIGNED_SIX_BIT, Fixed(4)),
+    Format("iq4_nl", 4, 32, _HALF, Fixed(128), table=IQ4),
+    Format("iq4_xs", 4, 32, _SIGNED_SIX_BIT, Fixed(128), table=IQ4),
+)
+MXFP4 = Format("mxfp4", 4, 32, E8M0(), Fixed(12), table=TWICE_E2M1)
+NVFP4 = Format("nvfp4", 4, 16, E4M3(), Fixed(12), table=TWICE_E2M1)
+# These look up several weights at once in a grid, or count in base 3. Here each weight has a code.
+WIDENED_FORMATS = _by_name(
+    _mirrored("iq3_s", 32, _SIX_BIT, 1, 3, 5, 7, 9, 11, 13, 15),
+    _mirrored("iq3_xxs", 32, Stepped(Integers(6), 4), 4, 12, 20, 28, 36, 44, 52, 62),
+    _mirrored("iq2_s", 16, Stepped(Integers(6), 8), 8, 25, 43, 43),
+    _mirrored("iq2_xs", 16, Stepped(Integers(6), 8), 8, 25, 43, 43),
+    _mirrored("iq2_xxs", 32, Stepped(Integers(6), 8), 8, 25, 43, 43),
+    _mirrored("iq1_m", 16, Stepped(Integers(4), 8), -7, 1, 9, 9),
+    Format("iq1_s", 2, 32, _FOUR_BIT, _FOUR_BIT),
+    Format("tq1_0", 2, 256, _HALF, Fixed(1)),
+)
+GGUF_FORMATS = (
+    GGML_FORMATS
+    | _by_name(MXFP4, NVFP4, Format("tq2_0", 2, 256, _HALF, Fixed(1)))
+    | WIDENED_FORMATS
+)
+# With their usual group size.
+BITSANDBYTES_FORMATS = _by_name(
+    Format("nf4", 4, 64, Floats(FLOAT32), Fixed(0), table=NF4),
+    Format("fp4", 4, 64, Floats(FLOAT32), Fixed(0), table=FP4),
+)
 INT_FORMATS = {f"int{bits}": bits for bits in WIDTHS}
 FLOAT_FORMATS = {name: Format(name, 16, *_NO_FIELDS) for name in FLOAT_NAMES}
 FORMATS = (*INT_FORMATS, *GGML_FORMATS, *FLOAT_FORMATS)  # Those that `quantize` makes.
 
 
+def nvfp4(power: int) -> Format:
+    """With scales that are multiplied (1) or divided (-1) by a factor, or have none (0)."""
+    return replace(NVFP4, scales=E4M3(power))
+
+
 def block_size(format: Format) -> int:
-    """The columns that one block of a ggml format spans."""
-    return max(plane.covers for plane in format.planes)
+    """The fewest columns that can be cut off with their fields: a block, in a ggml format."""
+    return max(plane.covers for plane in format.planes if not plane.is_repeated)
 
 
 def check_group_size(group_size: object, k: int) -> int:

@@ -46,6 +46,8 @@ class Plain:
             slices = row_slices(len(codes), self.shape[-1], namespace(codes))
             return max(floats.bound({"codes": codes[some]}, "codes") for some in slices)
         scale, zero, offset = (f.bound(self.streams, n) for n, f in self.format.fields.items())
+        if table := self.format.table:
+            return scale * max(abs(entry - zero) for entry in table.entries)
         return scale * ((1 << self.format.bits) + zero) + offset
 
     def converted(self, convert: Callable[[Array], Array]) -> "Plain":
@@ -76,6 +78,8 @@ class Plain:
             for name, field in format.fields.items()
         )
         codes = from_stream(streams["codes"], format.bits, k)
+        if format.table:
+            codes = np.array(format.table.entries, np.float32)[codes]
         dense = in_blocks(codes, k if format.group_size == WHOLE_ROW else format.group_size) - zeros
         dense *= scales
         if format.offsets != NO_OFFSET:

@@ -67,9 +67,10 @@ def positions(plane: Plane) -> Array:
     count = values_in_tile(plane)
     row, index, bit = np.indices((STRIP_CHANNELS, count, plane.bits))
     if plane.covers == 1:
-        position = _code_position(row, index, bit, plane.bits)
+        position = _code_position(row, index, bit, plane)
     else:
-        position = _field_position((row // 2 * count + index) * 2 + row % 2, bit, plane.bits)
+        index = (row // 2 * count + index) * 2 + row % 2
+        position = _field_position(index, bit, plane.bits, STRIP_CHANNELS * count)
     return position.reshape(STRIP_CHANNELS, -1).astype(np.uint16)
 
 
@@ -82,20 +83,39 @@ def sources(plane: Plane) -> Array:
     return source.reshape(-1, 32).T.astype(np.uint16, order="C")
 
 
-def _code_position(row: Array, k: Array, bit: Array, bits: int) -> Array:
+def _code_position(row: Array, k: Array, bit: Array, plane: Plane) -> Array:
     """Codes lie as the A operand of mma.m16n8k16: see WeightFragment in common/types.cuh."""
-    lane = row // 2 * 4 + k % 8 // 2
+    lane, bits = row // 2 * 4 + k % 8 // 2, plane.bits
     pair = k % 64 // 8 * 2 + row % 2
-    word, shift = _pair_position(pair, bit, bits)
+    if plane.is_index:
+        word, shift = _index_position(2 * pair + k % 2, bit, bits)
+    else:
+        word, shift = _pair_position(pair, bit, bits)
+        shift = shift + k % 2 * 16
     if bits == 16:  # Each step's words lie together.
         word = word // 4 * 128 + lane * 4 + word % 4
     else:
-        word = np.where(word < 4, lane * 4 + word, 128 + lane * (bits - 4) + word - 4)
-    return (k // 64 * 32 * bits + word) * 32 + k % 2 * 16 + shift
+        wide = 4 if bits >= 4 else 2
+        word = np.where(
+            word < wide, lane * wide + word, 32 * wide + lane * (bits - wide) + word - wide
+        )
+    return (k // 64 * 32 * bits + word) * 32 + shift
+
+
+def _index_position(code: Array, bit: Array, bits: int) -> tuple[Array, Array]:
+    """The word of a unit, and the bit in it, that the decoders of tables read."""
+    step, nibble = np.divmod(code, 8)
+    return np.where(step < bits, step, bit), 4 * nibble + np.where(step < bits, bit, 3)
 
 
 def _pair_position(pair: Array, bit: Array, bits: int) -> tuple[Array, Array]:
     """The word of a unit, and the bit in each half of it, that Width<bits>::align reads."""
+    if bits == 3:
+        couple, at = (pair - 12) // 2, pair % 2 * 3 + bit
+        return (
+            np.where(pair < 12, pair // 4, np.where(at < 4, couple, 2)),
+            np.where(pair < 12, pair % 4 * 3 + bit, at + np.where(at < 4, 12, 8 + 2 * couple)),
+        )
     whole = 16 // bits
     word, shift = pair // whole, pair % whole * (16 // whole) + bit
     spare = pair - whole * bits
@@ -109,10 +129,10 @@ def _pair_position(pair: Array, bit: Array, bits: int) -> tuple[Array, Array]:
     return word, shift
 
 
-def _field_position(index: Array, bit: Array, bits: int) -> Array:
+def _field_position(index: Array, bit: Array, bits: int, count: int) -> Array:
     if bits != 6:
         return index * bits + bit
     four, byte = np.divmod(index, 4)
     low = four // 2 * 32 + four % 2 * 4 + bit
-    top = 512 + four // 4 * 32 + four % 4 * 2 + bit - 4
+    top = 4 * count + four // 4 * 32 + four % 4 * 2 + bit - 4
     return byte * 8 + np.where(bit < 4, low, top)

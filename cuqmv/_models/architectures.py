@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from cuqmv._arrays import Array
 from cuqmv._checkpoints.tools.settings import Settings
+from cuqmv._ops.routing import MOST_EXPERTS
 
 MOST_HEAD = 128
 
@@ -14,17 +15,23 @@ class Architecture(NamedTuple):
     qkv_biases: bool = False
     head_norms: bool = False  # Of Q and K, before RoPE.
     head: int | None = None  # Or else the width over the number of heads.
-    windows: str = "none"  # Which layers `sliding_window` is for: "all", "late" or "none".
+    # Which layers `sliding_window` is for: "none", "all" or "all, if given"; or, along with
+    # `use_sliding_window`, the "late" ones or all that are so "switched".
+    windows: str = "none"
     interleaved_in_gguf: bool = False  # llama.cpp's converter permutes the rows of Q and K.
+    has_experts: bool = False
 
 
-# By `model_type`, or by `general.architecture`. In a GGUF, Mistral is a llama.
+# By `model_type`, or by `general.architecture`. In a GGUF, Mistral and Mixtral are llamas.
 ARCHITECTURES = {
     "llama": Architecture(interleaved_in_gguf=True),
     "mistral": Architecture(windows="all", interleaved_in_gguf=True),
     "qwen2": Architecture(qkv_biases=True, windows="late"),
     "qwen3": Architecture(head_norms=True, head=128, windows="late"),
+    "mixtral": Architecture(windows="all, if given", interleaved_in_gguf=True, has_experts=True),
+    "qwen3_moe": Architecture(head_norms=True, windows="switched", has_experts=True),
 }
+GGUF_NAMES = {"qwen3moe": "qwen3_moe"}  # Where they differ.
 
 
 class Heads(NamedTuple):
@@ -45,6 +52,14 @@ class Rope(NamedTuple):
     magnitude: float = 1
 
 
+class Experts(NamedTuple):
+    number: int
+    choices: int
+    hidden: int  # Of each.
+    normalizes: bool = True  # Whether a token's weights are divided by their sum.
+    dense_layers: frozenset[int] = frozenset()  # These have an ordinary MLP.
+
+
 class Config(NamedTuple):
     width: int
     hidden: int  # Of the MLP.
@@ -57,6 +72,12 @@ class Config(NamedTuple):
     may_tie: bool  # Whether the embedding may serve as the output head.
     end_tokens: frozenset[int]
     activation: str = "silu"
+    experts: Experts | None = None
+
+
+def read_experts(settings: Settings, count_key: str, choices_key: str, hidden: int) -> Experts:
+    count = settings.count(count_key, most=MOST_EXPERTS)
+    return Experts(count, settings.count(choices_key, most=count), hidden)
 
 
 def read_heads(

@@ -14,7 +14,7 @@ from cuqmv._models.attention import STEP_TOKENS, Attend
 from cuqmv._models.attention_launches import cache_shape
 from cuqmv._models.runner import Operation
 from cuqmv._models.sampling import Pick, Sampling
-from cuqmv._models.weights import Projection, Weights
+from cuqmv._models.weights import Mlp, Projection, Weights
 from cuqmv._runtime.device import Device, Gpu
 from cuqmv._runtime.queue import Queue
 
@@ -40,6 +40,8 @@ class Decoder:
         self._qkv = device.empty((rows, sum(widths)), FLOAT32)
         self._attended = device.empty((rows, widths[0]), dtype)
         self._hidden = device.empty((rows, config.hidden), dtype)
+        routes = rows, config.experts.choices if config.experts else 1
+        self._choices, self._mix = device.empty(routes, np.int32), device.empty(routes, FLOAT32)
         self.logits = device.empty((STEP_TOKENS, self.vocabulary), FLOAT32)
 
         self.input = device.empty((1 + rows,), np.int32)  # The first position, and then the ids.
@@ -51,9 +53,7 @@ class Decoder:
     def layers(self, tokens: int) -> Iterator[Operation]:
         """From the ids to the residual stream after the last layer."""
         config, start = self._config, self.input[:1]
-        x, qkv, attended, hidden = (
-            array[:tokens] for array in (self._x, self._qkv, self._attended, self._hidden)
-        )
+        x, qkv, attended = (array[:tokens] for array in (self._x, self._qkv, self._attended))
         first_k, kv, _ = config.heads.widths
         q, k, v = qkv[:, :first_k], qkv[:, first_k:-kv], qkv[:, -kv:]
 
@@ -73,10 +73,22 @@ class Decoder:
                 self._attention_counters,
             )
             yield self._product(attended, layer.o, x, residual=x)
-            yield self._product(
-                x, layer.gate_up, hidden, activation=config.activation, is_gated=True
-            )
-            yield self._product(hidden, layer.down, x, residual=x)
+            yield from self._mlp(x, layer.mlp)
+
+    def _mlp(self, x: Array, mlp: Mlp) -> Iterator[Call]:
+        config, gate_up, tokens = self._config, mlp.gate_up, len(x)
+        gated = {"activation": config.activation, "is_gated": True}
+        if mlp.router is None or not config.experts:
+            yield self._product(x, gate_up, self._hidden[:tokens], **gated)
+            yield self._product(self._hidden[:tokens], mlp.down, x, residual=x)
+            return
+        ids, mix = self._choices[:tokens], self._mix[:tokens]
+        routing = Call((), x, (ids, mix), (None,), activation="softmax", gain=gate_up.gain)
+        yield routing._replace(
+            eps=config.eps, router=mlp.router, normalizes=config.experts.normalizes
+        )
+        experts = Projection(gate_up.parts + mlp.down.parts, (None,) * 3, gate_up.gain)
+        yield self._product(x, experts, x, residual=x, ids=ids, mix=mix, **gated)
 
     def head(self, tokens: int, logits: Array) -> Call:
         """For as many of the last tokens as `logits` has rows."""

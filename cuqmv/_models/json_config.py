@@ -3,15 +3,26 @@
 from cuqmv._checkpoints.files import quoted
 from cuqmv._checkpoints.tools.settings import Settings
 from cuqmv._models import rope
-from cuqmv._models.architectures import ARCHITECTURES, Architecture, Config, Rope, read_heads
+from cuqmv._models.architectures import (
+    ARCHITECTURES,
+    Architecture,
+    Config,
+    Experts,
+    Rope,
+    read_experts,
+    read_heads,
+)
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu"}
 _ACTIVATIONS |= {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 
+_EXPERT_COUNTS = "num_experts", "num_local_experts"
+
 # Settings of related models, with the value at which they do nothing.
 _NOT_BUILT = {
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"), 0),
-    **dict.fromkeys(("num_experts", "num_local_experts", "attention_chunk_size"), 0),
+    **dict.fromkeys(("attention_chunk_size", "shared_expert_intermediate_size"), 0),
+    **dict.fromkeys(("n_shared_experts", "num_shared_experts", *_EXPERT_COUNTS), 0),
     **dict.fromkeys(("rope_interleaved", "rope_traditional", "use_mrope", "alibi"), False),
     **dict.fromkeys(("use_bidirectional_attention", "parallel_attn"), False),
     **dict.fromkeys(("partial_rotary_factor", "rotary_pct", "logit_scale", "logits_scaling"), 1),
@@ -34,7 +45,8 @@ _ROPES = {
 
 def read(config: Settings, generation: Settings | None, context: int, most_layers: int) -> Config:
     architecture = ARCHITECTURES[config.choice("model_type", ARCHITECTURES)]
-    config.refuse(_NOT_BUILT, _NOT_BUILT)
+    built = _EXPERT_COUNTS if architecture.has_experts else ()
+    config.refuse((key for key in _NOT_BUILT if key not in built), _NOT_BUILT)
     width = config.count("hidden_size")
     keys = "num_attention_heads", "num_key_value_heads", "head_dim"
     heads = read_heads(config, keys, width, architecture.head, interleaved=False)
@@ -56,7 +68,23 @@ def read(config: Settings, generation: Settings | None, context: int, most_layer
         may_tie=config.get("tie_word_embeddings", bool, True),
         end_tokens=frozenset(_end_tokens(config) + _end_tokens(generation)),
         activation=_ACTIVATIONS[config.choice("hidden_act", _ACTIVATIONS, "silu")],
+        experts=_experts(config, layers) if architecture.has_experts else None,
     )
+
+
+def _experts(config: Settings, layers: int) -> Experts:
+    keys = [key for key in _EXPERT_COUNTS if key in config] or [_EXPERT_COUNTS[1]]
+    if len({config.count(key) for key in keys}) > 1:
+        raise config.file.error(f"{' and '.join(keys)} differ; both give the number of experts")
+    is_qwen = config.get("model_type", str) == "qwen3_moe"
+    hidden = config.count("moe_intermediate_size" if is_qwen else "intermediate_size")
+    experts = read_experts(config, keys[0], "num_experts_per_tok", hidden)
+    if not is_qwen:
+        return experts
+    step, listed = config.count("decoder_sparse_step", 1), config.get("mlp_only_layers", list, [])
+    dense = frozenset(i for i in range(layers) if (i + 1) % step or i in listed)
+    normalizes = config.get("norm_topk_prob", bool, False)
+    return experts._replace(normalizes=normalizes, dense_layers=dense)
 
 
 def _windows(
@@ -64,9 +92,10 @@ def _windows(
 ) -> tuple[int | None, ...]:
     # Here alone null is not the same as absent.
     is_absent = "sliding_window" not in map(str.lower, config.as_written)
-    usual = 4096 if is_absent and architecture.windows != "none" else None
+    usual = 4096 if is_absent and architecture.windows in ("all", "late", "switched") else None
     window = config.count("sliding_window", usual)
-    if architecture.windows == "late" and not config.get("use_sliding_window", bool, False):
+    has_switch = architecture.windows in ("late", "switched")
+    if has_switch and not config.get("use_sliding_window", bool, False):
         window = None
     if architecture.windows == "none" and window and window < context:
         raise config.unsupported(f"sliding_window is {window}, but this model_type has no window")

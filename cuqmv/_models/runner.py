@@ -63,7 +63,7 @@ class GpuRunner:
             elif isinstance(operation, Pick):
                 yield from pick_launches(operation, self._gpu)
             else:
-                yield from ready_launches(operation, self._scratch)
+                yield from ready_launches(operation, self._gpu, self._scratch)
 
     def _compile(self, launches: list[Ready]) -> list[Ready]:
         new = {each.launch.kernel for each in launches} - self._compiled

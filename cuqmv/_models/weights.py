@@ -1,15 +1,19 @@
 """Reading a model's tensors. One that is missing, misshapen or left over is an error."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from cuqmv._arrays import Array, Shape, is_float
-from cuqmv._checkpoints.checkpoint import Checkpoint
+from cuqmv._arrays import Array, Shape, is_float, number
+from cuqmv._checkpoints.checkpoint import Checkpoint, Entry, make_checkpoint
+from cuqmv._checkpoints.experts import is_expert, stack_entries
 from cuqmv._checkpoints.files import CheckpointError, File, quoted
 from cuqmv._models.architectures import Config
+from cuqmv._ops.rows import dequantize
 from cuqmv._quantize.quantize import quantize
+from cuqmv._runtime.device import Device
 from cuqmv._weights.fused import FusedWeight
 from cuqmv._weights.weight import QuantizedWeight
 
@@ -35,6 +39,14 @@ _NAMES = {
         role: (f"blk.{{}}.ffn_{role}", f"model.layers.{{}}.mlp.{role}_proj")
         for role in ("gate", "up", "gate_up", "down")
     },
+    "router": ("blk.{}.ffn_gate_inp", "model.layers.{}.mlp.gate"),
+    **{
+        f"{role} of experts": (
+            f"blk.{{}}.ffn_{role}_exps",
+            f"model.layers.{{}}.mlp.experts.{role}_proj",
+        )
+        for role in ("gate_up", "down")
+    },
 }
 _FUSED = {("q", "k", "v"): "qkv", ("gate", "up"): "gate_up"}  # As `save` keeps them.
 _ROPE_DIVISORS = "rope_freqs.weight"
@@ -49,12 +61,17 @@ class Projection(NamedTuple):
     gain: Array | None
 
 
+class Mlp(NamedTuple):
+    gate_up: Projection
+    down: Projection
+    router: Array | None = None  # With one, the two above are experts.
+
+
 class Layer(NamedTuple):
     qkv: Projection
     head_gains: tuple[Array, Array] | None  # Of Q and of K.
     o: Projection
-    gate_up: Projection
-    down: Projection
+    mlp: Mlp
 
 
 class Weights(NamedTuple):
@@ -67,6 +84,7 @@ class Weights(NamedTuple):
 class Reader:
     def __init__(self, checkpoint: Checkpoint, file: File, is_gguf: bool, config: Config) -> None:
         """Errors name `file`."""
+        checkpoint = _with_stacked_experts(checkpoint, file) if config.experts else checkpoint
         self._checkpoint, self._file, self._config = checkpoint, file, config
         self._names = {role: names[not is_gguf] for role, names in _NAMES.items()}
         self._left = {name for name in checkpoint if not name.endswith(_DERIVED)}
@@ -90,7 +108,7 @@ class Reader:
 
     def _layer(self, index: int) -> Layer:
         config, widths = self._config, self._config.heads.widths
-        width, hidden, head_gains = config.width, config.hidden, None
+        width, head_gains = config.width, None
         if config.head_norms:
             q, k = (self._gain(role, index, config.heads.size) for role in ("q_norm", "k_norm"))
             head_gains = q, k
@@ -99,9 +117,37 @@ class Reader:
             self._projection(index, qkv, width, "attention norm"),
             head_gains,
             self._projection(index, {"o": width}, widths[0]),
-            self._projection(index, {"gate": hidden, "up": hidden}, width, "mlp norm"),
-            self._projection(index, {"down": width}, hidden),
+            self._mlp(index),
         )
+
+    def _mlp(self, index: int) -> Mlp:
+        width, hidden, experts = self._config.width, self._config.hidden, self._config.experts
+        if not experts or index in experts.dense_layers:
+            gate_up = self._projection(index, {"gate": hidden, "up": hidden}, width, "mlp norm")
+            return Mlp(gate_up, self._projection(index, {"down": width}, hidden))
+        roles = "router", "gate_up of experts", "down of experts"
+        router, pair, down = (f"{self._names[role].format(index)}.weight" for role in roles)
+        parts, shape = (
+            getattr(self._take(pair), "parts", ()),
+            (experts.number, experts.hidden, width),
+        )
+        self._check_shape(pair, [w.shape for w in parts], [shape] * 2)
+        last = self._matrix(down, self._take(down), (experts.number, width, experts.hidden))
+        return Mlp(
+            Projection(parts, (None, None), self._gain("mlp norm", index, width)),
+            Projection((last,), (None,), None),
+            self._router(router, (experts.number, width)),
+        )
+
+    def _router(self, name: str, shape: Shape) -> Array:
+        self._check_shape(name, (tensor := self._take(name)).shape, shape)
+        if isinstance(tensor, QuantizedWeight):
+            return dequantize(tensor)
+        if not number(tensor.dtype):
+            raise self._file.error(
+                f"tensor {name!r} is {tensor.dtype}; it must be 16- or 32-bit floats"
+            )
+        return tensor
 
     def _whole(self, layers: list[Layer]) -> Weights:
         config, checkpoint = self._config, self._checkpoint
@@ -168,13 +214,7 @@ class Reader:
 
     def _matrix(self, name: str, tensor: Any, shape: Shape) -> QuantizedWeight:
         self._check_shape(name, tensor.shape, shape)
-        if isinstance(tensor, QuantizedWeight):
-            return tensor
-        format = "bfloat16" if tensor.dtype.name == "bfloat16" else "float16"
-        try:
-            return quantize(tensor, format).to(self._checkpoint._device)
-        except (TypeError, ValueError) as error:
-            raise self._file.error(f"tensor {name!r} cannot be a weight: {error}") from error
+        return _as_weight(name, tensor, self._checkpoint._device, self._file)
 
     def _vector(self, name: str, tensor: Any, size: int) -> Array:
         return self._checkpoint._device.upload(self._on_host(name, tensor, size))
@@ -191,3 +231,29 @@ class Reader:
             raise self._file.error(
                 f"tensor {name!r} has shape {shape}, but the model's settings call for {wanted}"
             )
+
+
+def _as_weight(name: str, tensor: Any, device: Device, file: File) -> QuantizedWeight:
+    if isinstance(tensor, QuantizedWeight):
+        return tensor
+    format = "bfloat16" if tensor.dtype.name == "bfloat16" else "float16"
+    try:
+        return quantize(tensor, format).to(device)
+    except (TypeError, ValueError) as error:
+        raise file.error(f"tensor {quoted(name)} cannot be a weight: {error}") from error
+
+
+def _with_stacked_experts(checkpoint: Checkpoint, file: File) -> Checkpoint:
+    """Float experts too, as 16-bit weights. Mixtral's are renamed, as transformers does."""
+
+    def read(name: str, entry: Entry, device: Device) -> QuantizedWeight:
+        return _as_weight(name, entry.read(device), device, file)
+
+    entries: dict[str, Entry] = {}
+    for name, entry in checkpoint._entries.items():
+        if is_expert(name, entry) and not entry.problem:
+            entry = entry._replace(quantized=True, read=partial(read, name, entry))
+        renamed = name.replace(".block_sparse_moe.", ".mlp.")
+        entries[name if renamed in checkpoint else renamed] = entry
+    stacked = stack_entries(entries, checkpoint.metadata)
+    return make_checkpoint(checkpoint.metadata, stacked, checkpoint._device, checkpoint.files)

@@ -1,11 +1,15 @@
 """Checks of the operations' arguments."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from cuqmv._arrays import Array, Shape, check_number
-from cuqmv._backends.activations import ACTIVATIONS
+from cuqmv._arrays import Array, DType, Shape, check_number
+from cuqmv._backends.activations import ACTIVATIONS, GATES
+from cuqmv._backends.call import Call
+from cuqmv._interop.frameworks import number_type
 from cuqmv._runtime.device import CPU, Device
 from cuqmv._weights.weight import QuantizedWeight
 
@@ -28,11 +32,11 @@ def check_x(x: Array, w: QuantizedWeight) -> None:
         )
 
 
-def check_each(values: object, name: str, parts: int) -> tuple[Array | None, ...]:
+def check_each(values: object, name: str, parts: int, rule: str = "") -> tuple[Array | None, ...]:
     """An argument that has an entry for each part of a fused weight."""
     if values is None:
         return (None,) * parts
-    rule = f"with a fused weight it must be a tuple of {parts}, one for each part"
+    rule = rule or f"with a fused weight it must be a tuple of {parts}, one for each part"
     if not isinstance(values, tuple | list):
         raise TypeError(f"{name} is a {type(values).__name__}; {rule}")
     if len(values) != parts:
@@ -43,14 +47,35 @@ def check_each(values: object, name: str, parts: int) -> tuple[Array | None, ...
 def check_biases(biases: Sequence[Array | None], parts: Sequence[QuantizedWeight]) -> None:
     for bias, part in zip(biases, parts, strict=True):
         if bias is not None:
-            check_floats(bias, "bias", part.shape[:1])
+            check_floats(bias, "bias", part.shape[:-1])
 
 
-def check_activation(activation: object) -> None:
-    if not isinstance(activation, str) or activation not in ACTIVATIONS:
+def check_activation(activation: object, is_gated: bool = False) -> None:
+    known = GATES if is_gated else ACTIVATIONS
+    if not isinstance(activation, str) or activation not in known:
+        raise ValueError(f"activation is {activation!r}; it must be one of {', '.join(known)}")
+
+
+def check_shared_options(call: Call, shape: Shape) -> None:
+    """The norm, the bound on the tokens, and the residual, which has `shape`."""
+    if call.gain is not None:
+        check_floats(call.gain, "the norm's gain", call.x.shape[-1:])
+    tokens = math.prod(call.x.shape[:-1])
+    if call.invariant_up_to and tokens > call.invariant_up_to:
         raise ValueError(
-            f"activation is {activation!r}; it must be one of {', '.join(ACTIVATIONS)}"
+            f"x has {tokens} rows, but invariant_up_to is {call.invariant_up_to}; "
+            "it must be at least the number of rows"
         )
+    if call.residual is not None:
+        check_floats(call.residual, "residual", shape)
+
+
+def result_type(call: Call, out_dtype: Any) -> DType:
+    if out_dtype is not None:
+        return number_type(out_dtype, "out_dtype")
+    brought = (check_number(out.dtype, "out") for out in call.results if out is not None)
+    dtype: DType = next(brought, call.x.dtype)
+    return dtype
 
 
 def check_count(count: object, name: str) -> int:
@@ -61,11 +86,11 @@ def check_count(count: object, name: str) -> int:
     return int(count)
 
 
-def check_ids(device: Device, ids: Array, count: int, of: str) -> None:
+def check_ids(device: Device, ids: Array, count: int, of: str, least: int = 0) -> None:
     """Their range is checked only on the CPU: a GPU call must not wait for them."""
     if ids.dtype not in (np.int32, np.int64):
         raise TypeError(f"ids is {ids.dtype}; it must be int32 or int64")
     if device is CPU and ids.size:
         for id in ids.min(), ids.max():
-            if not 0 <= id < count:
-                raise IdError(f"ids holds {id}; with {count} {of} an id is 0 to {count - 1}")
+            if not least <= id < count:
+                raise IdError(f"ids holds {id}; with {count} {of} an id is {least} to {count - 1}")

@@ -1,13 +1,23 @@
 """Products in which each token picks its matrices."""
 
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
 from cuqmv._arrays import AnyArray, Array
 from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.replay import replay
 from cuqmv._interop.dynamo import eager
 from cuqmv._interop.frameworks import framework_of
 from cuqmv._ops import checks
+from cuqmv._ops.norm import RmsNorm
+from cuqmv._ops.options import check_options
 from cuqmv._ops.running import Results, run
+from cuqmv._weights.fused import FusedWeight
 from cuqmv._weights.weight import QuantizedWeight, check_weight
+
+_NO_BIASES = None, None, None
+_OF_BIASES = "it must be a tuple of 3: those of gate, up and down"
 
 
 @eager
@@ -25,12 +35,13 @@ def gather_linear(
         if len(w.shape) != 3:
             raise ValueError(f"experts has shape {w.shape}; it must be (E, N, K)")
         framework_of(ids, "ids")  # Raises unless it is an array.
-        results = run(Call((w,), x, (out,), ids=ids), "x", _check, w._replays, "gather_linear")
+        call = Call((w,), x, (out,), ids=ids)
+        results = run(call, "x", _check_gathering, w._replays, "gather_linear")
     y: AnyArray = results[0]
     return y
 
 
-def _check(call: Call) -> Results:
+def _check_gathering(call: Call) -> Results:
     (w,), x, ids = call.weights, call.x, call.ids
     checks.check_x(x, w)
     checks.check_ids(w._device, ids, w.shape[0], "experts")
@@ -39,4 +50,80 @@ def _check(call: Call) -> Results:
             f"x has shape {x.shape} and ids {ids.shape}; "
             "ids must be (T, k), and x (T, K) or (T, k, K)"
         )
-    return Results([(*ids.shape, w.shape[1])], x.dtype)
+    return Results([(*ids.shape, w.shape[1])], [x.dtype])
+
+
+@eager
+def moe(
+    x: AnyArray,
+    gate_up: FusedWeight,
+    down: QuantizedWeight,
+    ids: Array,
+    weights: Array,
+    *,
+    residual: Array | None = None,
+    out: Array | None = None,
+    norm: RmsNorm | None = None,
+    activation: str = "silu",
+    biases: Sequence[Array | None] | None = None,
+    invariant_up_to: int | None = None,
+) -> AnyArray:
+    """A mixture-of-experts layer: with `e = ids[t, j]`,
+
+        y[t] = residual[t] + sum over j of weights[t, j] * linear(glu(x[t], gate_up[e]), down[e])
+
+    `gate_up` is `fuse(gate, up)`, of two (E, H, K) weights, and `down` is (E, N, H). x is (..., K),
+    and `ids` and `weights` are (..., k). `biases` holds those of gate, up and down: each (E, H) or
+    (E, N), or None. The result has the dtype of `out`, or else of x. The other arguments are those
+    of `linear` and `glu`.
+
+    An id of -1 adds nothing. Any other out of range raises on the CPU. On a GPU it gives its token
+    a row of NaN.
+    """
+    if not isinstance(gate_up, FusedWeight):
+        raise TypeError(f"gate_up is a {type(gate_up).__name__}; it must be fuse(gate, up)")
+    gain, options = check_options(norm, activation, True, None, invariant_up_to)
+    each = _NO_BIASES if biases is None else checks.check_each(biases, "biases", 3, _OF_BIASES)
+    # A program holds down's addresses, and so its key names down.
+    operation = options, weakref.ref(check_weight(down, "down"))
+    results = replay(gate_up._replays, operation, (x, ids, residual, gain, *each, weights, out))
+    if not results:
+        _check_experts(gate_up.parts, down)
+        framework_of(ids, "ids"), framework_of(weights, "weights")  # Raises unless an array.
+        call = Call((*gate_up.parts, down), x, (out,), each, residual, ids, gain=gain, mix=weights)
+        results = run(options.describe(call), "x", _check_mixing, gate_up._replays, operation)
+    y: AnyArray = results[0]
+    return y
+
+
+def _check_experts(gate_up: Sequence[QuantizedWeight], down: QuantizedWeight) -> None:
+    shapes = [w.shape for w in gate_up]
+    if len(shapes) != 2 or shapes[0] != shapes[1] or len(shapes[0]) != 3:
+        raise ValueError(f"gate_up's parts have shapes {shapes}; it needs two, both (E, H, K)")
+    experts, hidden, _ = shapes[0]
+    if down.shape[::2] != (experts, hidden):
+        raise ValueError(
+            f"down has shape {down.shape}; gate is {shapes[0]}, so it must be "
+            f"({experts}, N, {hidden})"
+        )
+    if down.device != gate_up[0].device:
+        raise ValueError(
+            f"down is on {down.device} but gate_up is on {gate_up[0].device}; "
+            f"move it with .to({gate_up[0].device!r})"
+        )
+
+
+def _check_mixing(call: Call) -> Results:
+    (gate, _, down), x, ids = call.weights, call.x, call.ids
+    checks.check_x(x, gate)
+    checks.check_ids(gate._device, ids, gate.shape[0], "experts", least=-1)
+    if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1] or not ids.shape[-1]:
+        raise ValueError(
+            f"x has shape {x.shape} and ids {ids.shape}; for x of (..., K), ids must be (..., k), "
+            "with k at least 1"
+        )
+    checks.check_floats(call.mix, "weights", ids.shape)
+    checks.check_biases(call.biases, call.weights)
+    shape: Any = (*x.shape[:-1], down.shape[1])
+    checks.check_shared_options(call, shape)
+    return Results([shape], [checks.result_type(call, None)])

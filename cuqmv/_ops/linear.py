@@ -1,33 +1,24 @@
 """Products with one matrix, or with several that share an input."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
-from cuqmv._arrays import AnyArray, Array, check_number
+from cuqmv._arrays import AnyArray, Array
 from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.replay import replay
 from cuqmv._interop.caller import Caller
 from cuqmv._interop.dynamo import eager
-from cuqmv._interop.frameworks import FloatType, number_type
+from cuqmv._interop.frameworks import FloatType
 from cuqmv._interop.memory import making_room
 from cuqmv._ops import checks
 from cuqmv._ops.norm import RmsNorm
+from cuqmv._ops.options import Options, check_options
 from cuqmv._ops.running import Results, run
 from cuqmv._weights.fused import FusedWeight
 from cuqmv._weights.weight import QuantizedWeight, check_matrix, check_weight
 
-
-class _Options(NamedTuple):
-    eps: float = 0.0
-    activation: str | None = None
-    is_gated: bool = False
-    out_dtype: Any = None
-    invariant_up_to: int | None = None
-
-
-_PLAIN = _Options()
+_PLAIN = Options()
 
 
 @overload
@@ -89,7 +80,7 @@ def linear(
     """
     gain, options = None, _PLAIN
     if not (norm is None and activation is None and out_dtype is None and invariant_up_to is None):
-        gain, options = _options(norm, activation, False, out_dtype, invariant_up_to)
+        gain, options = check_options(norm, activation, False, out_dtype, invariant_up_to)
     if isinstance(w, QuantizedWeight):
         if results := replay(w._replays, options, (x, None, residual, gain, bias, out)):
             return results[0]
@@ -118,38 +109,20 @@ def glu(
 ) -> AnyArray:
     """`activation(x @ gate.T + bias[0]) * (x @ up.T + bias[1])`, for `w = fuse(gate, up)`.
 
-    The activation acts on the float32 sums. The other arguments are those of `linear`.
+    The activation acts on the float32 sums. It may also be 'swiglu_oai', gpt-oss's clamped unit.
+    The other arguments are those of `linear`.
     """
     if not isinstance(w, FusedWeight):
         raise TypeError(f"the weight is a {type(w).__name__}; glu needs fuse(gate, up)")
-    gain, options = _options(norm, activation, True, out_dtype, invariant_up_to)
+    gain, options = check_options(norm, activation, True, out_dtype, invariant_up_to)
     biases = checks.check_each(bias, "bias", 2)
     results = replay(w._replays, options, (x, None, None, gain, *biases, out))
     y: AnyArray = (results or _run(w, Call(w.parts, x, (out,), biases, gain=gain), options))[0]
     return y
 
 
-def _options(
-    norm: object, activation: Any, is_gated: bool, out_dtype: Any, invariant_up_to: Any
-) -> tuple[Array | None, _Options]:
-    """The norm's gain, and the arguments that are no arrays."""
-    if not (norm is None or isinstance(norm, RmsNorm)):
-        raise TypeError(f"norm is a {type(norm).__name__}; it must be a cuqmv.RmsNorm")
-    if is_gated or activation is not None:
-        checks.check_activation(activation)
-    if invariant_up_to is not None:
-        invariant_up_to = checks.check_count(invariant_up_to, "invariant_up_to")
-    gain, eps = (None, 0.0) if norm is None else (norm._gain, norm._eps)
-    return gain, _Options(eps, activation, is_gated, out_dtype, invariant_up_to)
-
-
-def _run(w: QuantizedWeight | FusedWeight, arrays: Call, options: _Options) -> list[Any]:
-    call = arrays._replace(
-        eps=options.eps,
-        activation=options.activation,
-        is_gated=options.is_gated,
-        invariant_up_to=options.invariant_up_to,
-    )
+def _run(w: QuantizedWeight | FusedWeight, arrays: Call, options: Options) -> list[Any]:
+    call = options.describe(arrays)
     return run(call, "x", partial(_check, options.out_dtype), w._replays, options)
 
 
@@ -159,21 +132,9 @@ def _check(out_dtype: Any, call: Call) -> Results:
         raise ValueError(f"the parts have shapes {shapes}; glu needs two, of the same shape")
     checks.check_x(x, call.weights[0])
     checks.check_biases(call.biases, call.weights)
-    if call.gain is not None:
-        checks.check_floats(call.gain, "the norm's gain", x.shape[-1:])
-    tokens = math.prod(x.shape[:-1])
-    if call.invariant_up_to and tokens > call.invariant_up_to:
-        raise ValueError(
-            f"x has {tokens} rows, but invariant_up_to is {call.invariant_up_to}; "
-            "it must be at least the number of rows"
-        )
     shapes = [(*x.shape[:-1], n) for n, _ in shapes[: len(call.results)]]
-    if call.residual is not None:
-        checks.check_floats(call.residual, "residual", shapes[0])
-    if out_dtype is not None:
-        return Results(shapes, number_type(out_dtype, "out_dtype"))
-    brought = (check_number(out.dtype, "out") for out in call.results if out is not None)
-    return Results(shapes, next(brought, x.dtype))
+    checks.check_shared_options(call, shapes[0])
+    return Results(shapes, [checks.result_type(call, out_dtype)] * len(shapes))
 
 
 @eager

@@ -4,6 +4,7 @@ from numbers import Real
 
 from cuqmv._arrays import FLOAT32, Array, is_float, number
 from cuqmv._interop.caller import Caller
+from cuqmv._interop.dynamo import is_compiling
 from cuqmv._runtime.device import Gpu
 
 
@@ -15,11 +16,11 @@ class RmsNorm:
     """
 
     def __init__(self, gain: Array, *, eps: float = 1e-5) -> None:
-        if isinstance(eps, bool) or not isinstance(eps, Real):
+        if isinstance(eps, bool) or not isinstance(eps, (float, Real)):
             raise TypeError(f"eps is {eps!r}; it must be a number")
         if not 0 <= float(eps) <= 2.0**100:
             raise ValueError(f"eps is {eps}; it must be 0 or more, and at most 2**100")
-        self._gain: Array = _checked(gain)
+        self._gain: Array = gain if is_compiling(gain) else _checked(gain)
         self._eps: float = float(eps)
 
     @property

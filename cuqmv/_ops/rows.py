@@ -39,7 +39,7 @@ def take(w: QuantizedWeight, ids: Array, *, dtype: FloatType = np.float32) -> Ar
 
     def check(call: Call) -> Results:
         checks.check_ids(w._device, call.ids, n, "rows")
-        return Results([(*call.ids.shape, k)], number_type(dtype))
+        return Results([(*call.ids.shape, k)], [number_type(dtype)])
 
     return run(Call((w,), None, (None,), ids=ids), "ids", check, w._replays, operation)[0]
 

@@ -17,7 +17,7 @@ class Results(NamedTuple):
     """What a call's checks say of its results."""
 
     shapes: Sequence[Shape]
-    dtype: DType
+    dtypes: Sequence[DType]
 
 
 @making_room
@@ -29,21 +29,21 @@ def run(
     The results come from the library of the array named `lead`. `check` gets the call with views
     of its arrays. The program is kept in `replays`, for the next call of this `operation`.
     """
-    device = given.weights[0]._device
+    device = given.weights[0]._device if given.weights else None
     with Caller(given.arrays[lead], lead, device) as caller:
         call = given.with_inputs(caller.view)
-        shapes, dtype = check(
+        shapes, dtypes = check(
             call._replace(results=tuple(caller.optional(y, "out") for y in given.results))
         )
-        outs = dict(zip(given.outputs, zip(given.results, shapes, strict=True), strict=True))
-        results = tuple(caller.result(out, shape, dtype) for out, shape in outs.values())
+        outs = list(zip(given.results, shapes, dtypes, strict=True))
+        results = tuple(caller.result(*out) for out in outs)
         call = call._replace(weights=tuple(w._stored for w in given.weights), results=results)
 
-        brought = [slot for slot, (out, _) in outs.items() if out is not None]
+        brought = [slot for slot, out in given.outputs.items() if out is not None]
         program = run_views(call, caller, brought)
         if program and caller.framework.direct:
             allocators = [
-                caller.allocator(s, dtype) if out is None else None for out, s in outs.values()
+                caller.allocator(s, dtype) if out is None else None for out, s, dtype in outs
             ]
             made = Replay(program, caller.framework, caller.guests, allocators)
             keep(replays, operation, list(given.arrays.values()), made)
@@ -57,7 +57,7 @@ def run_views(call: Call, caller: Caller, brought: Sequence[str] = ()) -> Progra
     if not isinstance(gpu := caller.device, Gpu):
         cpu.run(call)
         return None
-    program = Program(call, brought, caller.scratch_allocator())
+    program = Program(gpu, call, brought, caller.scratch_allocator())
     addresses = [0 if array is None else gpu.address(array) for array in call.arrays.values()]
     program.run(addresses, gpu.stream())
     return program

@@ -1,5 +1,6 @@
 """Compiling in advance, by preparing the calls that a weight can get."""
 
+import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from cuqmv._backends.gpu.prepare import prepare
 from cuqmv._interop.frameworks import FloatType, number_type
 from cuqmv._ops import checks
 from cuqmv._plan import matvec
+from cuqmv._plan.batching import MOST_SIZES
 from cuqmv._plan.choice import kernels
 from cuqmv._plan.gemm import GemmPlan
 from cuqmv._runtime.device import Gpu
@@ -23,6 +25,7 @@ from cuqmv._weights.fused import FusedWeight
 from cuqmv._weights.weight import QuantizedWeight, check_weight
 
 _IDS = np.dtype(np.int64)
+_PLENTY_TOKENS = 8192  # More need no other kernels for experts.
 # The second needs every kernel that stages x or a result.
 _PLACEMENTS = Placement(), Placement(frozenset({"x"}), frozenset({("out 0", "residual")}))
 
@@ -50,11 +53,12 @@ def warmup(
 
     `weights` is a weight, a torch module, or a collection or mapping of them. Arrays among them are
     passed over. Kernels compile in parallel. Each set of the other options, which are those of
-    `linear`, needs kernels of its own; `norm` only says whether there is one.
+    `linear`, needs kernels of its own; `norm` only says whether there is one. Experts are
+    prepared for `gather_linear`, and for `moe` along with any fused pair of experts that fits them.
     """
     most = checks.check_count(max_tokens, "max_tokens")
     if activation is not None:
-        checks.check_activation(activation)
+        checks.check_activation(activation, is_gated=True)
     if invariant_up_to is not None:
         invariant_up_to = checks.check_count(invariant_up_to, "invariant_up_to")
         most = min(most, invariant_up_to)
@@ -67,40 +71,46 @@ def warmup(
         for parts in _find_weights(weights)
         if isinstance(gpu := parts[0]._device, Gpu)
     }
+    kinds |= {
+        (gpu, (*pair, down))
+        for gpu, pair in kinds
+        for other, (down, *rest) in kinds
+        if other is gpu and not rest and _make_a_layer(pair, down)
+    }
     jobs = {(gpu, kernel) for gpu, layouts in kinds for kernel in _kernels(layouts, use, gpu.facts)}
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda job: job[0].compile(job[1]), jobs))
 
 
+def _make_a_layer(pair: tuple[WeightLayout, ...], down: WeightLayout) -> bool:
+    return down.has_experts and [w.shape[:-1] for w in pair] == [down.shape[::2]] * 2
+
+
 def _kernels(weights: tuple[WeightLayout, ...], use: _Use, facts: Facts) -> Iterator[Kernel]:
-    for call in _calls(weights, use):
-        for step in (
-            step for placement in _PLACEMENTS for step in prepare(call, placement, facts).steps
-        ):
+    calls, each_facts = _calls(weights, use), [facts]
+    if weights[0].has_experts:  # Any size of batch may be chosen.
+        calls = _calls_of_experts(weights, use)
+        each_facts = [
+            facts._replace(override=facts.override._replace(batch_rank=i))
+            for i in range(MOST_SIZES)
+        ]
+    for call, placement, forced in itertools.product(calls, _PLACEMENTS, each_facts):
+        for step in prepare(call, placement, forced).steps:
             yield step.launch.kernel
             if step.plans and isinstance(step.plans[0], GemmPlan):  # Fewer rows, other tilings.
                 found = kernels([plan.work for plan in step.plans], facts)
-                yield from (
-                    kernel for kernel in found if kernel.header == step.launch.kernel.header
-                )
+                yield from (k for k in found if k.header == step.launch.kernel.header)
 
 
 def _calls(weights: tuple[WeightLayout, ...], use: _Use) -> Iterator[Call]:
     """One weight may be a table for `take`, and two a gate and an up."""
     make, dtype = Layout.contiguous, use.dtype
     first, sizes = weights[0], [w.shape[-2] for w in weights]
-    # With experts, each token may have an id for every one.
-    experts = first.shape[0] if len(first.shape) == 3 else 0
-    most = min(use.max_tokens * max(experts, 1), 1 << 30)
+    most = min(use.max_tokens, 1 << 30)
     for tokens in {*range(1, min(most, matvec.most_tokens(dtype)) + 1), most}:
-        x = make((tokens, first.k), dtype)
-        if experts:
-            y, ids = make((tokens, 1, sizes[0]), dtype), make((tokens, 1), _IDS)
-            yield Call(weights, x, (y,), ids=ids)
-            continue
         call = Call(
             weights,
-            x,
+            make((tokens, first.k), dtype),
             tuple(make((tokens, n), use.result) for n in sizes),
             activation=use.activation,
             gain=make((first.k,), dtype) if use.norms else None,
@@ -109,8 +119,28 @@ def _calls(weights: tuple[WeightLayout, ...], use: _Use) -> Iterator[Call]:
         yield call
         if len(sizes) == 2 and sizes[0] == sizes[1]:
             yield call._replace(results=call.results[:1], activation="silu", is_gated=True)
-    if len(weights) == 1 and not experts:
+    if len(weights) == 1:
         yield Call(weights, None, (make((1, first.k), dtype),), ids=make((1,), _IDS))
+
+
+def _calls_of_experts(weights: tuple[WeightLayout, ...], use: _Use) -> Iterator[Call]:
+    """One row, and the most: each token may have an id for every expert."""
+    make, dtype, first, n = Layout.contiguous, use.dtype, weights[0], weights[-1].shape[1]
+    for tokens, choices in (1, 1), (min(use.max_tokens, _PLENTY_TOKENS), first.shape[0]):
+        x, ids = make((tokens, first.k), dtype), make((tokens, choices), _IDS)
+        if len(weights) == 1:
+            yield Call(weights, x, (make((*ids.shape, n), dtype),), ids=ids)
+        elif len(weights) == 3 and _make_a_layer(weights[:2], weights[2]):
+            yield Call(
+                weights,
+                x,
+                (make((tokens, n), use.result),),
+                ids=ids,
+                activation="silu",
+                is_gated=True,
+                gain=make((first.k,), dtype) if use.norms else None,
+                mix=make(ids.shape, dtype),
+            )
 
 
 def _find_weights(value: Any) -> Iterator[tuple[QuantizedWeight, ...]]:
@@ -118,8 +148,12 @@ def _find_weights(value: Any) -> Iterator[tuple[QuantizedWeight, ...]]:
     if isinstance(value, FusedWeight):
         yield value.parts
     elif _is_module(value):
-        held = (each for module in value.modules() for each in vars(module).values())
-        yield from _find_weights([w for w in held if isinstance(w, QuantizedWeight | FusedWeight)])
+        for module in value.modules():
+            held = [*vars(module).values(), *getattr(module, "_launched_weights", list)()]
+            kinds = QuantizedWeight, FusedWeight
+            yield from _find_weights([w for w in held if isinstance(w, kinds)])
+    elif isinstance(value, QuantizedWeight):  # That of a module has a dtype, as arrays do.
+        yield (value,)
     elif value is None or hasattr(value, "dtype"):
         return
     elif isinstance(value, Iterable) and not isinstance(value, str):

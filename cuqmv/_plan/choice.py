@@ -1,21 +1,18 @@
 """Choosing a plan: list those that fit, and take the cheapest."""
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
+from types import ModuleType
 from typing import NamedTuple, TypeAlias
 
 from cuqmv._formats.tile_layout import tile_bytes
-from cuqmv._plan import gemm, matvec, registers
+from cuqmv._plan import gemm, grouped, matvec, traits
 from cuqmv._plan.work import Work, XSource
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel, Launch
 
-Plan: TypeAlias = matvec.MatvecPlan | gemm.GemmPlan
+Plan: TypeAlias = matvec.MatvecPlan | grouped.GroupedPlan | gemm.GemmPlan
 
-_GROUPING_BYTES = 16 << 20  # What could be read in the time that grouping by expert takes.
-_GEMM_READING_FACTOR = 1.3  # The GEMM reads an expert this much more slowly than the matvec.
-_MOST_UNGROUPED = 1024  # Beyond this, a block for each token costs more than its reading.
 _MOST_SCATTERED = 1 << 15  # Elements of x, which every block has to go through.
 
 
@@ -37,8 +34,7 @@ def choose(works: tuple[Work, ...], facts: Facts) -> Choice | None:
 def choices(works: Sequence[Work], facts: Facts) -> list[Choice]:
     """All that `choose` weighs, the cheapest first."""
     whole = _as_one(works)
-    planner = gemm if _needs_gemm(whole, facts) else matvec
-    found = (_choice(plan, works) for plan in planner.plans(whole, facts))
+    found = (_choice(plan, works) for plan in _planner(whole).plans(whole, facts))
     return sorted(filter(None, found), key=lambda choice: choice.cost)
 
 
@@ -72,21 +68,22 @@ def with_x_source(
     own = tuple(work._replace(x_source=source, norms=norms) for work in works)
     work = _as_one(own)
     is_large = work.tokens > 8 and work.tokens * work.k > _MOST_SCATTERED
-    can = not _needs_gemm(work, facts) and (norms or not (work.terms > 1 or is_large))
-    if can and not work.experts and choose(own, facts):
+    can = _planner(work) is matvec and (norms or not (work.terms > 1 or is_large))
+    if can and choose(own, facts):
         return own
     return tuple(work._replace(x_source=XSource.PREPARED) for work in works)
 
 
-def for_fewer_tokens(choice: Choice, tokens: int, facts: Facts) -> Choice:
+def with_tokens(choice: Choice, tokens: int, facts: Facts) -> Choice:
     """A launch that gives each row the bits that `choice` gives it."""
     first = choice.plans[0]
     if first.work.tokens == tokens:
         return choice
     if isinstance(first, matvec.MatvecPlan):
-        plans = [p.for_fewer_tokens(tokens) for p in choice.plans if isinstance(p, type(first))]
+        plans = [p.with_tokens(tokens) for p in choice.plans if isinstance(p, type(first))]
         return Choice(_together(plans[0], plans), tuple(plans), choice.cost)
-    splits = first.warp_splits, first.block_splits  # A GEMM's sums depend on nothing else.
+    # A GEMM's sums depend on nothing else, and a grouped matvec's on no plan at all.
+    splits = (first.warp_splits, first.block_splits) if isinstance(first, gemm.GemmPlan) else None
     works = tuple(plan.work._replace(tokens=tokens, splits=splits) for plan in choice.plans)
     smaller = choose(works, facts)
     assert smaller, "the smallest output tile fits wherever a larger one does"
@@ -96,7 +93,11 @@ def for_fewer_tokens(choice: Choice, tokens: int, facts: Facts) -> Choice:
 def kernels(works: Sequence[Work], facts: Facts) -> list[Kernel]:
     """All that can be chosen for these segments, for any shape and up to their count of tokens."""
     work = _as_one(works)
-    most = matvec.most_tokens(work.dtype)
+    if _planner(work) is grouped:
+        return [grouped.kernel(work, facts)]
+    if work.experts and not work.batch_tokens:
+        return [matvec.kernel(works, facts)]
+    most = 0 if work.experts else matvec.most_tokens(work.dtype)
     found = [
         matvec.kernel([w._replace(tokens=tokens) for w in works], facts)
         for tokens in range(1, min(work.tokens, most) + 1)
@@ -111,27 +112,15 @@ def _as_one(works: Sequence[Work]) -> Work:
 
     def demands(work: Work) -> tuple[int, ...]:
         format = work.format
-        return registers.has_heavy_fields(format), registers.is_bulky(format), tile_bytes(format)
+        return traits.has_heavy_fields(format), traits.is_bulky(format), tile_bytes(format)
 
     strips = sum(work.strips for work in works)
     return max(works, key=demands)._replace(strips=strips, mixed=len(works) > 1)
 
 
-def _needs_gemm(work: Work, facts: Facts) -> bool:
-    if work.splits:
-        return True
-    if work.tokens <= matvec.most_tokens(work.dtype):
-        return False
+def _planner(work: Work) -> ModuleType:
     if not work.experts:
-        return True
-    if grouping_bytes(work.experts) > facts.shared_bytes:
-        return False
-    # The matvec reads an expert for each token, and the GEMM each expert once.
-    distinct = work.experts * -math.expm1(-work.tokens / work.experts)
-    saved = (work.tokens - _GEMM_READING_FACTOR * distinct) * work.matrix_bytes
-    return saved > _GROUPING_BYTES or work.tokens > _MOST_UNGROUPED or facts.override.gemm
-
-
-def grouping_bytes(experts: int) -> int:
-    """The shared memory of kernels_cu/utility/group_by_expert.cuh."""
-    return 4 * (experts + 1)
+        return gemm if work.splits or work.tokens > matvec.most_tokens(work.dtype) else matvec
+    if not work.batch_tokens:
+        return matvec
+    return grouped if work.batch_tokens * work.terms == grouped.ROWS else gemm

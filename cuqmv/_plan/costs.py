@@ -17,6 +17,8 @@ class FewRowsCosts(NamedTuple):
 
     tile_ns: float = 40  # A tile's share of the SM's instruction slots,
     shift_ns: float = 0.34  # and more for each row and group, if the format has a shift.
+    table_share: float = 1.35  # A table of integers takes so much longer,
+    float_table_share: float = 1.8  # and one of floats.
     round_ns: float = 290  # A round's latency,
     round_tiles: float = 4  # and so many tiles' shares more.
     in_flight_bytes: float = 2750  # With so many on their way, the memory idles half of the time.
@@ -33,6 +35,9 @@ class FewRowsCosts(NamedTuple):
     strip_ns: float = 27  # Finishing a strip,
     split_strip_ns: float = 51  # and the same with split-K.
     paired_share: float = 0.97  # Of their time, what routed blocks take when two share an SM.
+    grouping_ns: float = 6000  # Sorting a few rows by expert, and the overlap that it loses.
+    grouped_tile_ns: float = 48  # In the grouped matvec: a tile,
+    grouped_start_ns: float = 1500  # and the first and the last round.
 
 
 class ManyRowsCosts(NamedTuple):
@@ -57,9 +62,12 @@ class GemmCosts(NamedTuple):
     floats_instructions: float = 565  # or in float32,
     wide_instructions: float = 75  # and more for codes of over 4 bits,
     group_instructions: float = 7  # and for each group.
+    bare_instructions: float = 200  # The first two, for codes that stay bare.
     float_format_instructions: float = 150  # All of them, for a tile of 16-bit floats.
     instruction_ns: float = 0.164
     half_speed_warps_squared: float = 11.4  # Few consumers cannot hide their latencies.
+    bare_warps_squared: float = 30  # That loop waits for each group.
+    routed_share: float = 1.25  # Of that time, with experts.
     wgmma_row_ns: float = 1.02  # A tile's wgmma, for each row,
     wgmma_stolen_row_ns: float = 0.56  # and what it takes from the dequantizing beside it.
     mma_row_ns: float = 1.5  # A tile's mma.sync, for each row,

@@ -8,9 +8,9 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from cuqmv._arrays import ceil_div, number
-from cuqmv._formats.format import NO_OFFSET, TILE_K, Fixed, Integers
+from cuqmv._formats.format import TILE_K
 from cuqmv._formats.tile_layout import tile_bytes
-from cuqmv._plan import registers
+from cuqmv._plan import registers, traits
 from cuqmv._plan.costs import COSTS, Costs, GemmCosts, at_once, reading_time
 from cuqmv._plan.shared_memory import Pipeline, PipelineLayout, SharedMemory
 from cuqmv._plan.work import Work, log2, product_kernel
@@ -26,7 +26,7 @@ _MMA_WARPS = 12
 
 # Stages of weights and of x, the best first. One of weights lasts as long as four of x.
 _DEPTHS = ((8, 32), (6, 24), (4, 16), (3, 12), (4, 8), (3, 8), (2, 8), (4, 4), (3, 4), (2, 4))
-_MMA_DEPTHS = ((4, 16), (4, 12), (3, 12), (3, 8), (2, 8), (2, 6), (2, 5), (2, 4), (2, 3), (1, 4))
+_MMA_DEPTHS = ((4, 16), (4, 12), (3, 12), (3, 8), (2, 8), (2, 6), (2, 4), (1, 4))
 
 
 @twin()
@@ -47,7 +47,7 @@ class GemmSchedule(Struct):
     block_splits: Int
     warp_split_bits: Int
     share: Int
-    consumers: Int
+    reads_once: Int
 
 
 class Tiling(NamedTuple):
@@ -74,7 +74,8 @@ class _Memory(NamedTuple):
 
 
 _WGMMA_TILINGS = [Tiling(rows) for rows in range(32, 257, 32)]
-_MMA_TILINGS = [Tiling(32), Tiling(64), Tiling(96), Tiling(64, 2)]
+_WGMMA_TILINGS_OF_EXPERTS = [Tiling(rows) for rows in (32, 64, 96, 128, 144)]  # More would spill.
+_MMA_TILINGS = [Tiling(32), Tiling(64), Tiling(96), Tiling(32, 2), Tiling(64, 2)]
 
 
 @dataclass(frozen=True)
@@ -100,16 +101,13 @@ class GemmPlan:
 
     @property
     def token_tiles(self) -> int:
-        work, most = self.work, self.tiling.rows // self.work.terms
-        if work.experts:  # Each expert, and the ids out of range, may end in a short tile.
-            return min(work.tokens // most + work.experts + 1, work.tokens)
-        return ceil_div(work.tokens, most)
+        if self.work.experts:
+            return self.work.most_batches
+        return ceil_div(self.work.tokens, self.tiling.rows // self.work.terms)
 
     @property
     def tile_tokens(self) -> int:
-        if self.work.experts:
-            return self.tiling.rows // self.work.terms
-        return ceil_div(self.work.tokens, self.token_tiles)
+        return self.work.batch_tokens or ceil_div(self.work.tokens, self.token_tiles)
 
     @property
     def box_rows(self) -> int:
@@ -161,7 +159,7 @@ class GemmPlan:
             block_splits=self.block_splits,
             warp_split_bits=log2(self.warp_splits),
             share=self._share,
-            consumers=self.consumers,
+            reads_once=self._expected_token_tiles < 1.5 * self._matrices,
         )
 
     @cached_property
@@ -183,22 +181,17 @@ class GemmPlan:
         return [_fit(work, self.facts, self.tiling, *block) for work in works]
 
     def cost(self, costs: Costs = COSTS) -> float:
-        work, c, token_tiles, tokens = self.work, costs.gemm, self.token_tiles, self.tile_tokens
-        if work.experts:  # Expect even routing, in which most experts are near the mean.
-            mean = work.tokens / work.experts
-            tokens = math.ceil(mean + math.sqrt(mean))
-            token_tiles = min(work.experts, work.tokens) * ceil_div(tokens, self.tile_tokens)
-        tiles = self.strip_tiles * token_tiles
+        work, c = self.work, costs.gemm
+        tiles = self.strip_tiles * math.ceil(self._expected_token_tiles)
         waves, k_tiles = ceil_div(tiles, self._room), ceil_div(work.k_tiles, self.block_splits)
         # With wgmma, warps that split K have k tiles of their own.
         side_by_side = self.warp_splits if _uses_wgmma(work, self.facts) else 1
         steps = ceil_div(k_tiles, side_by_side)
 
         multiplying = self.block_strips * side_by_side * steps * self._weight_tile_time(c)
-        x_bytes = 2 * TILE_K * min(self.tiling.rows, tokens * work.terms)
+        x_bytes = 2 * TILE_K * self.tile_tokens * work.terms
         fetched = k_tiles * (self.block_strips * tile_bytes(work.format) + x_bytes)
-        matrices = min(work.experts, token_tiles) or 1
-        reading = reading_time(matrices * work.matrix_bytes, self.facts) / waves
+        reading = reading_time(self._matrices * work.matrix_bytes, self.facts) / waves
         busy = at_once(multiplying, fetched / self._bytes_per_ns(tiles, c), reading)
         busy += c.k_tile_ns * k_tiles
         if self.weight_stages == side_by_side:  # A warp waits while its only stage is filled again.
@@ -210,12 +203,12 @@ class GemmPlan:
 
     def _weight_tile_time(self, c: GemmCosts) -> float:
         """An SM's time for one tile. While wgmma runs, other instructions go at half speed."""
-        work, (rows, warp_strips) = self.work, self.tiling
-        instructions = c.pairs_instructions if _in_pairs(work) else c.floats_instructions
-        instructions += c.wide_instructions if work.format.bits > 4 else 0
-        instructions += c.group_instructions * work.format.tile_groups
-        instructions = c.float_format_instructions if work.format.is_float else instructions
-        slowdown = 1 + c.half_speed_warps_squared / self.consumers**2
+        work, rows, warp_strips = self.work, self._used_rows, self.tiling.warp_strips
+        instructions = traits.dequantizing_instructions(work, c)
+        latency = c.half_speed_warps_squared
+        if _is_bare(work, self.tiling, self.facts):
+            instructions, latency = traits.bare_instructions(work, rows, c), c.bare_warps_squared
+        slowdown = (1 + latency / self.consumers**2) * (c.routed_share if work.experts else 1)
         dequantizing = c.instruction_ns * instructions * slowdown
         if _uses_wgmma(work, self.facts):
             return max(c.wgmma_row_ns * rows, dequantizing + c.wgmma_stolen_row_ns * rows)
@@ -230,7 +223,7 @@ class GemmPlan:
 
     def _finishing_time(self, c: GemmCosts) -> float:
         """What an output tile costs besides its main loop."""
-        results = self.block_strips * self.tiling.rows
+        results = self.block_strips * self._used_rows
         if not self._share:
             return c.store_ns * results
         each = c.reduced_ns - c.local_saving_ns / self.block_splits
@@ -243,6 +236,23 @@ class GemmPlan:
         return c.handover_ns + c.late_ns * late if self.facts.uses_pdl and late > 0 else 0
 
     @property
+    def _expected_token_tiles(self) -> float:
+        return self.work.expected_batches if self.work.experts else self.token_tiles
+
+    @property
+    def _matrices(self) -> float:
+        return self.work.expected_experts if self.work.experts else 1
+
+    @property
+    def _used_rows(self) -> float:
+        """A short batch takes a smaller main loop, and those are mostly 16 rows apart."""
+        if not self.work.experts:
+            return self.tiling.rows
+        mean = self.work.tokens * self.work.terms / self.work.expected_batches
+        rows = max(mean + 8, 16 if self.tiling.rows <= 64 else 32)
+        return min(rows if rows <= 64 else max(rows, self.tiling.rows - 16), self.tiling.rows)
+
+    @property
     def _room(self) -> int:
         """The clusters that the GPU holds at once."""
         return self.facts.room(self.block_splits)
@@ -250,25 +260,29 @@ class GemmPlan:
     @property
     def _sources(self) -> int:
         """The sums that make one result."""
-        return self.block_splits * self.warp_splits * self.work.joined
+        return self.block_splits * self.warp_splits
 
     @property
     def _share(self) -> int:
         """The pieces in each block's reduction, or 0 if sums need not meet."""
         if self._sources == 1:
             return 0
-        pieces = self.block_strips // self.work.joined * self.tiling.rows // _PIECE_ROWS
+        pieces = self.block_strips * self.tiling.rows // _PIECE_ROWS
         return ceil_div(pieces, self.block_splits)
 
 
 def tilings(work: Work, facts: Facts) -> list[Tiling]:
     """Those that are worth weighing for this many tokens or fewer."""
     if _uses_wgmma(work, facts):
-        listed, most = _WGMMA_TILINGS, registers.most_wgmma_rows(work)
+        fitting = _WGMMA_TILINGS_OF_EXPERTS if work.experts else _WGMMA_TILINGS
     else:
-        listed, most = _MMA_TILINGS, registers.most_mma_rows(work, facts)
-    rows = work.tokens * work.terms
-    return [t for t in listed if t.rows * t.warp_strips <= most and t.rows < rows + _PIECE_ROWS]
+        most = registers.most_mma_rows
+        fitting = [t for t in _MMA_TILINGS if t.rows <= most(work, t.warp_strips, facts)]
+    if work.experts:  # Warps that cannot split K need a stage with a tile for each of them.
+        fitting = [t for t in fitting if _may_split(work, t) or _fit(work, facts, t, 8, 1, 1)]
+    if work.batch_tokens:
+        return [t for t in fitting if t.rows == work.batch_tokens * work.terms]
+    return [t for t in fitting if t.rows < work.tokens * work.terms + _PIECE_ROWS]
 
 
 def kernel(works: Sequence[Work], tiling: Tiling, facts: Facts) -> Kernel:
@@ -276,16 +290,21 @@ def kernel(works: Sequence[Work], tiling: Tiling, facts: Facts) -> Kernel:
     uses_wgmma = _uses_wgmma(works[0], facts)
 
     def job(work: Work) -> str:
-        in_pairs = str(_in_pairs(work)).lower()
+        in_pairs = str(traits.in_pairs(work)).lower()
         weights = f"Dequantizer<{work.format.cuda}, {number(work.dtype)}, {in_pairs}>"
         if work.format.is_float:
             weights = f"FloatConverter<{work.format.cuda}, {number(work.dtype)}>"
         loop = f"MmaLoop<{weights}, {tiling.rows}, {tiling.warp_strips}>"
         if uses_wgmma:
-            taken = 0 if work.experts else registers.DONATED_REGISTERS[warps]
+            taken, left = registers.WGMMA_SHARES[warps]
             steps = registers.wgmma_steps(work.format, tiling.rows, taken)
-            loop = f"WgmmaLoop<{weights}, {tiling.rows}, {taken}, {steps}>"
+            loop = f"WgmmaLoop<{weights}, {tiling.rows}, {taken}, {left}, {steps}>"
+            if _is_bare(work, tiling, facts):
+                types = f"{work.format.cuda}, {number(work.dtype)}"
+                loop = f"BareLoop<{types}, {tiling.rows}, {taken}, {left}>"
         source = "XByTma" if _x_by_tma(work, facts) else "XByThreads"
+        if _gathers(work):
+            source = "XGathered"
         return f"Gemm<{loop}, {source}, {work.cuda_routing_and_store}, {facts.card}>"
 
     return product_kernel("gemm/gemm.cuh", warps, map(job, works), needs_sm_90a=uses_wgmma)
@@ -293,12 +312,18 @@ def kernel(works: Sequence[Work], tiling: Tiling, facts: Facts) -> Kernel:
 
 def plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
     # Consumers, and those of them that share a strip.
-    blocks = [(8, 1), (8, 2), *([(12, 1), (16, 1)] if _uses_wgmma(work, facts) else [(8, 4)])]
+    blocks = [
+        (8, 1),
+        (8, 2),
+        *([(12, 1), (16, 1)] if _uses_wgmma(work, facts) else [(8, 4)]),
+    ]
     sizes = [size for size in range(1, min(work.k_tiles, 8) + 1) if facts.room(size)]
     for tiling, (consumers, warp_splits) in itertools.product(tilings(work, facts), blocks):
         if consumers + _PRODUCERS > _most_warps(work, tiling, facts):
             continue
         for size in sizes:
+            if warp_splits * size > 1 and not _may_split(work, tiling):
+                break
             if work.splits not in (None, (warp_splits, size)):
                 continue
             if plan := _fit(work, facts, tiling, consumers, warp_splits, size):
@@ -331,19 +356,32 @@ def _deepest(
     return None
 
 
+def _may_split(work: Work, tiling: Tiling) -> bool:
+    """See kMaySplit."""
+    return not work.experts or tiling.rows <= 64
+
+
 def _uses_wgmma(work: Work, facts: Facts) -> bool:
     return facts.wgmma and facts.capability == 90 and work.terms == 1
 
 
+def _is_bare(work: Work, tiling: Tiling, facts: Facts) -> bool:
+    if not (_uses_wgmma(work, facts) and traits.can_be_bare(work)):
+        return False
+    return tiling.rows <= (64 if work.format.tile_groups < 8 else 32)
+
+
 def _x_by_tma(work: Work, facts: Facts) -> bool:
-    return facts.is_hopper_or_later and not work.experts
+    return facts.is_hopper_or_later and not _gathers(work)
 
 
-def _in_pairs(work: Work) -> bool:
-    """Whether weights are worked out in 16 bits. See kernels_cu/gemm/weights.cuh."""
-    is_integer = isinstance(work.format.zeros, Fixed | Integers)
-    return is_integer and work.format.offsets == NO_OFFSET and work.terms == 1
+def _gathers(work: Work) -> bool:
+    return work.experts > 0 and work.gathers
 
 
 def _most_warps(work: Work, tiling: Tiling, facts: Facts) -> int:
-    return registers.wgmma_warps(work, tiling.rows) if _uses_wgmma(work, facts) else _MMA_WARPS
+    if not _uses_wgmma(work, facts):
+        return _MMA_WARPS
+    if tiling.rows > 32 and _is_bare(work, tiling, facts) and (work.experts or work.mixed):
+        return 16  # It holds its sums twice.
+    return registers.wgmma_warps(work, tiling.rows)

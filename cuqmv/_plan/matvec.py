@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cuqmv._arrays import DType, ceil_div, number
 from cuqmv._formats.format import TILE_K
 from cuqmv._formats.tile_layout import tile_bytes
-from cuqmv._plan import matvec_costs, registers
+from cuqmv._plan import matvec_costs, registers, traits
 from cuqmv._plan.costs import COSTS, Costs, reading_time
 from cuqmv._plan.shared_memory import (
     BARRIER_PAIR_BYTES,
@@ -25,7 +25,7 @@ from cuqmv._runtime.jit import Kernel, Launch
 from cuqmv._runtime.structs import Int, Struct, constant, twin
 
 _TOKEN_BUCKETS = (1, 2, 3, 4, 8, 16)
-_PRODUCERS = constant("kMatvecProducers", 2)
+PRODUCERS = constant("kMatvecProducers", 2)
 _SUMS_BYTES = 20 << 10  # More than this would crowd out the pipelines.
 _X_ROUNDS = 3  # x queues behind the weights, so it too must be asked for well ahead.
 _PLENTY_X_STAGES = 32  # Every stage costs time to set up.
@@ -79,7 +79,8 @@ class MatvecPlan:
 
     @property
     def takes_turns(self) -> bool:
-        return _takes_turns(self.work, self.facts, self.resident)
+        is_one_wave = not self.work.experts or self.blocks <= self.facts.processors
+        return is_one_wave and _takes_turns(self.work, self.facts, self.resident)
 
     @cached_property
     def launch(self) -> Launch:
@@ -88,7 +89,7 @@ class MatvecPlan:
         return Launch(
             self.kernel([self.work]),
             blocks=self.blocks + self._spare_blocks,
-            threads=32 * (self.consumers + _PRODUCERS),
+            threads=32 * (self.consumers + PRODUCERS),
             shared_bytes=shared,
             pdl=self.facts.uses_pdl,
             cluster=self.block_splits,
@@ -153,13 +154,13 @@ class MatvecPlan:
             for work, count in zip(works, clusters, strict=True)
         ]
 
-    def for_fewer_tokens(self, tokens: int) -> "MatvecPlan":
+    def with_tokens(self, tokens: int) -> "MatvecPlan":
         """With the same blocks, warps and folds, and so with the same order of the sums."""
         work = self.work._replace(tokens=tokens, folds=_folds(self.work))
         plan = _fit(
             work, self.facts, self.clusters, self.block_splits, self.consumers, self.resident
         )
-        assert plan, "fewer rows need no more shared memory"
+        assert plan, "neither fewer rows nor more batches need more shared memory"
         return plan
 
     def cost(self, costs: Costs = COSTS) -> float:
@@ -182,7 +183,7 @@ class MatvecPlan:
         waves = ceil_div(self.blocks, facts.processors)
         reading = reading_time(_batches(work) * work.matrix_bytes / waves, facts)
         waiting, working = matvec_costs.times(block, reading, costs)
-        if work.experts and self.resident > 1:  # With no turns to take, two waves run at once.
+        if self.resident > 1 and not self.takes_turns:  # Two waves then run at once.
             paired = costs.few_rows.paired_share * waves * working
             return ceil_div(waves, self.resident) * waiting + paired
         return waves * (waiting + working)
@@ -192,6 +193,7 @@ class MatvecPlan:
         """For harm to the next kernel. One that takes no turns frees its SMs one by one, and the
         blocks of a neighbour that does take turns pile up on those."""
         could = _may_take_turns(self.work, self.facts) and _rows(self.work) <= 8
+        could &= not traits.is_slow_to_decode(self.work.format)  # Then a whole SM gains far more.
         return _ODD_ONE_FACTOR if could and not self.takes_turns else 1
 
     @property
@@ -206,14 +208,18 @@ def most_tokens(dtype: DType) -> int:
     return _TOKEN_BUCKETS[-1] // terms(dtype)
 
 
+def cuda_tile(work: Work, segments: int) -> str:
+    tokens = f"{_fewest_tokens(work)}, {_bucket(work)}"
+    rows = f"MatvecRows<{number(work.dtype)}, {tokens}, {_folds(work)}>"
+    if work.format.is_float:
+        return f"FloatTile<{work.format.cuda}, {rows}>"
+    is_tight = str(traits.is_tight(work, _rows(work), _folds(work), segments)).lower()
+    return f"MatvecTile<{work.format.cuda}, {rows}, {is_tight}>"
+
+
 def kernel(works: Sequence[Work], facts: Facts) -> Kernel:
     def job(work: Work) -> str:
-        tokens = f"{_fewest_tokens(work)}, {_bucket(work)}"
-        rows = f"MatvecRows<{number(work.dtype)}, {tokens}, {_folds(work)}>"
-        is_tight = str(registers.is_tight(work, _rows(work), _folds(work), len(works))).lower()
-        tile = f"MatvecTile<{work.format.cuda}, {rows}, {is_tight}>"
-        if work.format.is_float:
-            tile = f"FloatTile<{work.format.cuda}, {rows}>"
+        tile = cuda_tile(work, len(works))
         source = "XScattered" if _scatters(work) else "XCopied"
         if work.norms:
             source = f"XNormed<{str(_scatters(work)).lower()}>"
@@ -242,13 +248,14 @@ def _plans(work: Work, facts: Facts, blocks: Iterable[tuple[int, int]]) -> Itera
     # Larger clusters leave too many SMs idle.
     sizes = (1, 2) if work.k_tiles > 1 and facts.room(2) else (1,)
     for splits, (consumers, resident) in itertools.product(sizes, blocks):
-        if (consumers + _PRODUCERS) * resident > registers.matvec_warps(work, _rows(work), facts):
+        if (consumers + PRODUCERS) * resident > registers.matvec_warps(work, _rows(work), facts):
             continue
         # Whole waves of blocks, as few as leave room for each block's sums.
         wave, batches = facts.room(splits), _batches(work)
         fewest = ceil_div(work.strips * _strip_sums_bytes(work), _SUMS_BYTES)
         clusters = ceil_div(fewest * batches, wave) * wave // batches
-        if not _takes_turns(work, facts, resident):  # Those that do fill every SM: see hold_room.
+        # Those that take turns fill every SM: see hold_room. Experts do so with spare blocks.
+        if work.experts or not _takes_turns(work, facts, resident):
             clusters = min(clusters, work.strips // work.joined)
         if plan := _fit(work, facts, clusters, splits, consumers, resident):
             yield plan
@@ -288,8 +295,6 @@ def _x_is_resident(work: Work) -> bool:
 
 def _may_take_turns(work: Work, facts: Facts) -> bool:
     """See kernels_cu/pipeline/turns.cuh."""
-    if work.experts:  # It cannot fetch ahead.
-        return False
     if work.x_source is XSource.PREPARED:  # The kernel in between breaks the chain.
         return False
     if _x_is_resident(work) and _rows(work) > 4:  # All of x would leave too little of half an SM.
@@ -328,6 +333,8 @@ def _rows(work: Work) -> int:
 
 def _folds(work: Work) -> int:
     """See kernels_cu/matvec/rows.cuh. With few groups there is too little to save."""
+    if traits.has_stepped_tile(work.format) and _rows(work) > 2:
+        return work.folds or 1
     return work.folds or (max(8 // _rows(work), 1) if work.format.tile_groups >= 8 else 1)
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from cuqmv._arrays import ceil_div
 from cuqmv._formats.format import Format
+from cuqmv._formats.tables import FloatTable
 from cuqmv._formats.tile_layout import tile_bytes
 from cuqmv._plan.costs import Costs, FewRowsCosts, ManyRowsCosts, at_once
 
@@ -51,9 +52,16 @@ def times(block: Block, reading: float, costs: Costs) -> Times:
     return _many_rows(block, reading, costs.many_rows)
 
 
+def decoding_share(format: Format, c: FewRowsCosts) -> float:
+    if isinstance(format.table, FloatTable):
+        return c.float_table_share
+    return c.table_share if format.table else 1
+
+
 def _few_rows(b: Block, reading: float, c: FewRowsCosts) -> Times:
     # A round takes one tile's latency, and each tile its share of the SM's instruction slots.
     tile = c.tile_ns + (c.shift_ns * b.rows * b.format.tile_groups if b.format.has_shift else 0)
+    tile *= decoding_share(b.format, c)
     multiplying = b.rounds * (c.round_ns + c.round_tiles * tile) + b.strips * b.k_tiles * tile
     if b.weight_stages < b.rounds:  # Too few bytes in flight leave the memory idle.
         in_flight = tile_bytes(b.format) * b.consumers * (b.weight_stages - 1)

@@ -1,5 +1,6 @@
-"""What both planners start from: one segment of a product, and the traits of its format."""
+"""What both planners start from: one segment of a product."""
 
+import math
 from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple
@@ -36,9 +37,13 @@ class Work(NamedTuple):
     x_source: XSource = XSource.PLAIN
     norms: bool = False  # Whether the matvec itself works out the RMS norm of x.
     experts: int = 0  # With none, tokens go in order.
+    batch_tokens: int = 0  # The most rows of one expert that go together, or 0 if none are grouped.
+    gathers: bool = True  # With experts: whether x's rows lie apart, or else at their positions,
+    scatters: bool = True  # and likewise y's.
     store: Store = Store.LINEAR
     result: DType | None = None  # If it is not x's dtype.
     mixed: bool = False  # Whether it stands for several segments of one kernel.
+    is_invariant: bool = False  # If so, the GEMM's tilings must all give the same bits.
     # These two pin the order of the sums, to that of a call with more tokens.
     folds: int | None = None  # Of the matvec.
     splits: tuple[int, int] | None = None  # Of the GEMM, which it then takes: by warp and by block.
@@ -61,8 +66,28 @@ class Work(NamedTuple):
         return self.strips * self.k_tiles * tile_bytes(self.format)
 
     @property
+    def most_batches(self) -> int:
+        """Each expert, and the ids out of range, may end in a short one."""
+        return min(self.tokens // self.batch_tokens + self.experts + 1, self.tokens)
+
+    @property
+    def expected_experts(self) -> float:
+        """Those that get any row, if each row draws one at random."""
+        return self.experts * (1 - (1 - 1 / self.experts) ** self.tokens)
+
+    @property
+    def expected_batches(self) -> float:
+        """An expert has one more for each multiple of a batch that its rows exceed."""
+        mean, size = self.tokens / self.experts, self.batch_tokens
+        near = round(mean / size)
+        limits = range(max(near - 2, 1), near + 3)
+        chances = (math.erfc((i * size + 0.5 - mean) / math.sqrt(2 * mean)) / 2 for i in limits)
+        return self.expected_experts + self.experts * (limits.start - 1 + sum(chances))
+
+    @property
     def cuda_routing_and_store(self) -> str:
-        routing = "ByExpert" if self.experts else "InOrder"
+        sides = f"{self.gathers}, {self.scatters}".lower()
+        routing = f"ByExpert<{sides}>" if self.experts else "InOrder"
         return f"{routing}, {self.store}<{number(self.result or self.dtype)}>"
 
 

@@ -67,7 +67,7 @@ def _pack(
     group_size: int | None,
 ) -> QuantizedWeight:
     if not isinstance(bits, int | np.integer) or bits not in WIDTHS:
-        raise ValueError(f"bits is {bits!r}; it must be 4, 5, 6 or 8")
+        raise ValueError(f"bits is {bits!r}; it must be 2, 3, 4, 5, 6 or 8")
     if codes.dtype.kind not in "ui":
         raise TypeError(f"codes is {codes.dtype}; it must hold integers")
     check_shape(codes.shape, "codes")
@@ -113,7 +113,8 @@ def pack_groups(
     }
     if offsets is not None:
         fields["offsets"] = _narrowest_floats(offsets, "offsets")
-    format = Format(f"int{bits}", bits, group_size, *(field for field, _ in fields.values()))
+    scale, zero, offset = (field for field, _ in fields.values())
+    format = Format(f"int{bits}", bits, group_size, scale, zero, offset)
     planes = {name: values for name, (_, values) in fields.items() if values is not None}
     return build_weight(format, shape, device, planes, codes, order)
 

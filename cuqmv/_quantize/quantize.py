@@ -1,5 +1,7 @@
 """Dense weights to quantized ones, with scales from the search in search.py."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from cuqmv._arrays import (
@@ -46,9 +48,9 @@ def quantize(
 ) -> QuantizedWeight:
     """Quantize an (N, K) or (E, N, K) array of floats, on the device that holds it.
 
-    `format` is int4, int5, int6, int8, q4_0, q4_1, q5_0, q5_1, q8_0, q4_k, q5_k or q6_k. The int
-    formats take any K, and default to groups of 128 with an offset (`symmetric=False`). The q
-    formats fix both, and need K to be a multiple of 32, or of 256 if they end in _k.
+    `format` is one of FORMATS. The int formats (int2 to int6, and int8) take any K, and default to
+    groups of 128 with an offset (`symmetric=False`). The q and iq formats fix both, and need K to
+    be a multiple of 32, or of 256 if they end in _k or _xs.
 
     The formats float16 and bfloat16 only round each weight to that type.
     """
@@ -56,12 +58,12 @@ def quantize(
         return _quantize(caller.device, caller.view(dense, "dense"), format, group_size, symmetric)
 
 
-def check_format(format: object) -> str:
-    """Its name in lower case."""
+def check_format(format: object, others: Collection[str] = ()) -> str:
+    """Its name in lower case. The caller takes the `others` too."""
     if not isinstance(format, str):
         raise TypeError(f"format is {format!r}; it must be a name such as 'q4_k'")
-    if format.lower() not in FORMATS:
-        raise ValueError(f"format is {format!r}; it must be one of {', '.join(FORMATS)}")
+    if format.lower() not in (names := [*FORMATS, *others]):
+        raise ValueError(f"format is {format!r}; it must be one of {', '.join(names)}")
     return format.lower()
 
 
@@ -166,12 +168,12 @@ def _round(rows: Array, format: Format, device: Device) -> dict[str, Array]:
         weights[:, -1] = weights[:, -1][:, xp.arange(size) % (k % size)]
     weights = weights.reshape(-1, size)
 
-    low, high = -zero, (1 << format.bits) - 1 - zero
-    groups = Groups(weights, low, high, device)
+    entries = format.table.entries if format.table else range(1 << format.bits)
+    groups = Groups(weights, [entry - zero for entry in entries], device)
     store = _store_floats if isinstance(format.scales, Floats) else _store_stepped
     grid, planes = store(groups, format)
-    codes = xp.rint((weights - grid.offset[:, None]) * reciprocal(grid.scale)[:, None])
-    planes["codes"] = (codes.clip(low, high) + zero).astype(np.uint8).reshape(n, -1)[:, :k]
+    codes = groups.codes((weights - grid.offset[:, None]) * reciprocal(grid.scale)[:, None])
+    planes["codes"] = codes.reshape(n, -1)[:, :k]
     return {name: values.reshape(n, -1) for name, values in planes.items()}
 
 
@@ -225,7 +227,7 @@ class _Levels:
         assert isinstance(field, Stepped)
         xp, signed = namespace(wanted), field.integers.signed
         self._top = (1 << (field.integers.bits - signed)) - 1
-        self._bottom, self._dtype = -self._top * signed, np.int8 if signed else np.uint8
+        self._bottom, self._mask = -self._top * signed, (1 << field.integers.bits) - 1
         blocks = xp.ascontiguousarray(wanted.reshape(-1, TILE_K // group_size).T)
         least, most = blocks.min(axis=0), blocks.max(axis=0)
         ideal = xp.where(most > -least, most, least) / self._top
@@ -240,4 +242,5 @@ class _Levels:
         return (self._nearest + change).clip(self._bottom, self._top) * self._step
 
     def integers(self, values: Array) -> Array:
-        return namespace(values).rint(values * reciprocal(self._step)).astype(self._dtype)
+        integers = namespace(values).rint(values * reciprocal(self._step)).astype(np.int16)
+        return (integers & self._mask).astype(np.uint8)

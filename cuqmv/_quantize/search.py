@@ -4,10 +4,11 @@ A trial rounds a group to the grid `offset + scale * code`. Five means over the 
 error, and also the scale and offset that fit those very codes best.
 """
 
+import ctypes
 import itertools
 import math
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
@@ -32,6 +33,8 @@ class MomentsArguments(Struct):
     size: Int
     low: Float
     high: Float
+    has_table: Int
+    table: Annotated[tuple[float, ...], ctypes.c_float * 16]
 
 
 class Grid(NamedTuple):
@@ -42,19 +45,35 @@ class Grid(NamedTuple):
 
 
 class Groups:
-    """float32 `weights` are (groups, size). Codes run from `low` to `high`.
+    """float32 `weights` are (groups, size). `levels` are the rising integers that codes stand for:
+    all of a range, or the 16 of a table.
 
-    If `low` is negative, the format is symmetric, and all offsets are 0.
+    If the lowest is negative, the format is symmetric, and all offsets are 0.
     """
 
-    def __init__(self, weights: Array, low: int, high: int, device: Device) -> None:
+    def __init__(self, weights: Array, levels: Sequence[float], device: Device) -> None:
         self._xp = xp = namespace(weights)
         self._weights = xp.ascontiguousarray(weights.T)  # So that sums run across memory.
-        self._low, self._high, self._device = low, high, device
+        self._low, self._high, self._device = levels[0], levels[-1], device
+        self._table = (
+            np.array(levels, np.float32) if levels[-1] - levels[0] >= len(levels) else None
+        )
+        if self._table is not None:  # The nearest code changes only at multiples of a half.
+            halves = np.arange(2 * self._low, 2 * self._high + 1)
+            middles = self._table[1:] + self._table[:-1]
+            self._nearest = xp.asarray(np.searchsorted(middles, halves, "right").astype(np.uint8))
         self._least, self._most = self._weights.min(axis=0), self._weights.max(axis=0)
         # Errors are relative to this, so that their squares stay in range.
         peak = xp.maximum(self._most, -self._least)
         self._unit, self._tiny = reciprocal(peak), peak * np.float32(2.0**-32)
+
+    def codes(self, steps: Array) -> Array:
+        """For weights in units of their scale, the number of the nearest level."""
+        xp = self._xp
+        if self._table is None:
+            return (xp.rint(steps).clip(self._low, self._high) - self._low).astype(np.uint8)
+        within = xp.fmin(xp.fmax(steps, self._low), self._high)  # These pass over a NaN.
+        return self._nearest[(2 * (within - self._low)).astype(np.int32)]
 
     def spanning(self, below: float = 0, above: float = 0) -> Grid:
         """The grid whose ends lie so many steps inside the group's extremes."""
@@ -73,7 +92,10 @@ class Groups:
         size, levels = len(self._weights), self._high - self._low + 1
         # A long group with few codes gains by clipping its extremes further. This is in steps.
         reach = max(math.log2(size / 32), 0) * min(levels, 32) ** 0.5 / 9
-        if self._low < 0:
+        if self._table is not None:  # Its ends differ little, so the largest weight tries both.
+            ends = np.outer([self._low, self._high], np.linspace(0.85, 1.2, _TRIAL_SCALES))
+            trials = [(self._low - end, 0.0) for end in ends.ravel().tolist()]
+        elif self._low < 0:
             trials = [
                 (below, 0.0) for below in np.linspace(-1, 1 + 1.5 * reach, _TRIAL_SCALES).tolist()
             ]
@@ -133,12 +155,17 @@ class Groups:
                 size=size,
                 low=self._low,
                 high=self._high,
+                has_table=self._table is not None,
+                table=() if self._table is None else tuple(self._table.tolist()),
             )
             gpu.launch(Launch.of_threads(MOMENTS, count), arguments)
             return moments
         miss = self._weights - grid.offset
         miss *= factors
-        code = np.rint(miss).clip(self._low, self._high)
+        if self._table is None:
+            code = np.rint(miss).clip(self._low, self._high)
+        else:
+            code = self._table[self.codes(miss)]
         miss -= code
         products = (np.einsum("ij,ij->j", *p) for p in ((code, code), (miss, code), (miss, miss)))
         code_squared, miss_code, miss_squared = products

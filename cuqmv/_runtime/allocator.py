@@ -1,4 +1,4 @@
-"""The GPU memory that no array library owns: that of weights, and of a graph's scratch.
+"""The GPU memory of weights, which no array library owns.
 
 The GPU's context must be current in every call.
 """
@@ -60,26 +60,3 @@ class WeightMemory:
                 call(driver.cuMemFree, block)
             if self._pool is not None:
                 call(driver.cuMemPoolTrimTo, self._pool, 0)
-
-
-class GraphScratch:
-    """Memory that a graph allocates and frees by itself, at each launch.
-
-    CuPy's pool would hand a freed block out again while a captured graph still uses it.
-    """
-
-    def __init__(self, index: int) -> None:
-        self._index, self._pool = index, create_pool(index)
-
-    def allocate(self, size: int, stream: int) -> int:
-        if self._pool is None:
-            raise RuntimeError(
-                f"this call needs {size} bytes of scratch memory, which a CUDA graph can have only "
-                f"on a device with memory pools, and cuda:{self._index} has none; make the call "
-                "outside the graph, or give it arrays that need no scratch, such as a contiguous "
-                "16-bit x"
-            )
-        return int(call(driver.cuMemAllocFromPoolAsync, size, self._pool, stream))
-
-    def free(self, address: int, stream: int) -> None:
-        call(driver.cuMemFreeAsync, address, stream)

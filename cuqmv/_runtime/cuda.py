@@ -18,8 +18,8 @@ import numpy as np
 from cuda.bindings import driver
 
 from cuqmv._arrays import Array, DType, Shape
-from cuqmv._runtime import graphs, jit
-from cuqmv._runtime.allocator import GraphScratch, WeightMemory
+from cuqmv._runtime import graphs, imitation, jit
+from cuqmv._runtime.allocator import WeightMemory
 from cuqmv._runtime.device import SPIN, TURNSTILES_SHAPE, Gpu, NoGpuError, Scratch, SpinArguments
 from cuqmv._runtime.driver import (
     attribute,
@@ -30,6 +30,7 @@ from cuqmv._runtime.driver import (
     encode_tensor_map,
 )
 from cuqmv._runtime.facts import Facts
+from cuqmv._runtime.graph_scratch import GraphScratch
 from cuqmv._runtime.holding import Holder
 from cuqmv._runtime.jit import Kernel, Launch
 from cuqmv._runtime.stream_queue import StreamQueue
@@ -105,22 +106,8 @@ class CudaGpu(Gpu):
                 f"{self.name} is an sm_{capability} card; cuqmv needs sm_{_OLDEST_CAPABILITY} "
                 "(Ampere) or later, or device='cpu'"
             )
-        if os.environ.get("CUQMV_PRE_HOPPER") == "1":
-            capability = _OLDEST_CAPABILITY
         self._context = int(call(driver.cuDevicePrimaryCtxRetain, index))
         self._shared_limit = attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        # Graphs do not keep modules alive, so none is ever dropped.
-        self._kernels: dict[Kernel, Any] = {}
-        self._pinned: deque[tuple[Array, Any]] = deque()
-        self._receiving, self._holder = threading.Lock(), Holder(self.current)
-        with self.current():
-            self._weights = WeightMemory(index, self._free_waits())
-            self._graph_scratch = GraphScratch(index)
-            self._turnstiles = self.allocate_weight(TURNSTILES_SHAPE)
-            self._turnstiles.data.memset_async(0, self._turnstiles.nbytes)
-            self.synchronize()
-            clusters = tuple(map(self._count_clusters, range(2, 9))) if capability >= 90 else ()
-        self.turnstiles = self.address(self._turnstiles)
         # The clock is in kHz, the bus is in bits, and each cycle moves data twice.
         peak = (
             attribute(index, "MEMORY_CLOCK_RATE")
@@ -130,13 +117,29 @@ class CudaGpu(Gpu):
         self.facts = Facts(
             capability,
             processors=attribute(index, "MULTIPROCESSOR_COUNT"),
-            clusters=clusters,
+            clusters=(),
             shared_bytes=self._shared_limit,
             peak_bytes_per_ns=peak or _USUAL_PEAK_BYTES_PER_NS,
             pdl=os.environ.get("CUQMV_PDL") != "0",
             # An older NVRTC refuses a second -arch, and CuPy has given the first.
             wgmma=capability == 90 and cupy.cuda.nvrtc.getVersion() >= (12, 9),
         )
+        # Graphs do not keep modules alive, so none is ever dropped.
+        self._kernels: dict[tuple[Kernel, tuple[str, ...]], Any] = {}
+        self._pinned: deque[tuple[Array, Any]] = deque()
+        self._receiving, self._holder = threading.Lock(), Holder(self.current)
+        with self.current():
+            self._weights = WeightMemory(index, self._free_waits())
+            self._graph_scratch = GraphScratch()
+            self._turnstiles = self.allocate_weight(TURNSTILES_SHAPE)
+            self._turnstiles.data.memset_async(0, self._turnstiles.nbytes)
+            self.synchronize()
+            if self.facts.is_hopper_or_later:
+                clusters = tuple(map(self._count_clusters, range(2, 9)))
+                self.facts = self.facts._replace(clusters=clusters)
+        self.turnstiles = self.address(self._turnstiles)
+        self.facts = imitation.as_asked(self.facts)
+        self._shared_limit = self.facts.shared_bytes  # A launch above it fails, as on that card.
 
     # ---- Contexts and streams
 
@@ -247,27 +250,25 @@ class CudaGpu(Gpu):
 
     def take_scratch(self, size: int, stream: int, allocate: Callable[[], Scratch]) -> Scratch:
         if _captures(stream):
-            return None, self._graph_scratch.allocate(size, stream)
+            return None, self._graph_scratch.take(size, stream)
         with despite_capture():  # The library may have to ask the driver for more.
             return allocate()
-
-    def return_scratch(self, scratch: Scratch, stream: int) -> None:
-        if scratch[0] is None:
-            self._graph_scratch.free(scratch[1], stream)
 
     def free_idle_memory(self) -> None:
         with self.current(), despite_capture():
             self._weights.collect()
+            self._graph_scratch.collect()
             cupy.get_default_memory_pool().free_all_blocks()
 
     # ---- Kernels
 
     def compile(self, kernel: Kernel) -> Any:
-        if kernel not in self._kernels:
+        macros = self.facts.macros
+        if (kernel, macros) not in self._kernels:
             with self.current(), despite_capture():
                 module = cupy.RawModule(
                     code=jit.read(kernel.header),
-                    options=kernel.options,
+                    options=kernel.options + macros,
                     name_expressions=[kernel.name],
                 )
                 function = module.get_function(kernel.name)
@@ -276,8 +277,8 @@ class CudaGpu(Gpu):
                 # An SM has to be idle to change this, so kernels that overlap must agree on it.
                 function.preferred_shared_memory_carveout = 100
             # Threads that race here all go on with the first one's.
-            self._kernels.setdefault(kernel, function)
-        return driver.CUfunction(self._kernels[kernel].kernel.ptr)
+            self._kernels.setdefault((kernel, macros), function)
+        return driver.CUfunction(self._kernels[kernel, macros].kernel.ptr)
 
     def bind(self, launch: Launch, arguments: Struct) -> Callable[[int], None]:
         return _BoundLaunch(self.compile(launch.kernel), launch, arguments).run

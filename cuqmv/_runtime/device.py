@@ -115,8 +115,8 @@ class Gpu(Device, ABC):
     def take_scratch(self, size: int, stream: int, allocate: Callable[[], Scratch]) -> Scratch:
         """Memory for launches on the stream. `allocate` gives some from the caller's library."""
 
-    @abstractmethod
-    def return_scratch(self, scratch: Scratch, stream: int) -> None: ...
+    def return_scratch(self, scratch: Scratch) -> None:
+        """After the launches. A real GPU's is freed with its last reference."""
 
     @abstractmethod
     def free_idle_memory(self) -> None: ...

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 
 class Override(NamedTuple):
-    """How tests and benchmarks force a plan."""
+    """How tests and benchmarks force a plan or a build."""
 
     rank: int = 0  # Among the plans by cost. Beyond the last, it is the last.
-    gemm: bool = False  # Whether experts are grouped for the GEMM as soon as they can be.
+    batch_rank: int = 0  # If not 0, likewise among the sizes of experts' batches.
+    racecheck: bool = False  # See kReleasingLanes in kernels_cu/pipeline/pipeline.cuh.
 
 
 class Facts(NamedTuple):
@@ -29,6 +30,12 @@ class Facts(NamedTuple):
     def card(self) -> str:
         """The struct in kernels_cu/pipeline/cards.cuh."""
         return "Hopper" if self.is_hopper_or_later else "Ampere"
+
+    @property
+    def macros(self) -> tuple[str, ...]:
+        """The compiler's options that select this card's branches in the kernels."""
+        arch = f"-DCUQMV_ARCH={10 * self.capability}"
+        return (arch, "-DCUQMV_RACECHECK") if self.override.racecheck else (arch,)
 
     @property
     def uses_pdl(self) -> bool:

@@ -9,9 +9,11 @@ up on one SM and halve its speed. So there a matvec asks for just over half of t
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from cuda.bindings import driver
 
+from cuqmv._runtime.driver import check
 from cuqmv._runtime.jit import Launch
 
 # CUDA 13 dropped the suffixes of the forms that know of edges.
@@ -41,6 +43,13 @@ def capture(launch: Launch, stream: int, start: Callable[[Launch], None]) -> Non
     if len(_latest) >= _MOST_STREAMS:
         _latest.clear()
     _latest[stream] = _leaves(stream), launch.sole_shared_bytes > 0
+
+
+def find_capture(stream: int) -> tuple[int, Any]:
+    """The number and the graph of the capture that the stream is in."""
+    error, _, number, graph, *_ = _capture_info(stream)
+    check(error, _capture_info)
+    return int(number), graph
 
 
 def _leaves(stream: int) -> list[tuple[int, int]]:

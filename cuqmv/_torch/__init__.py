@@ -1,1 +1,1 @@
-"""What cuqmv.torch is built from. It is imported only from there."""
+"""What cuqmv.torch is built from. It is imported from there, or while torch.compile traces."""

@@ -1,95 +1,122 @@
-"""The operator that a traced graph calls in place of `linear`.
+"""The operators that a traced graph calls in place of the operations.
 
-A graph can pass only tensors and plain values, and a CUDA graph of it is replayed whenever its
-tensors have the addresses that they had. So the operator takes a weight's real memory, with a text
-that says how to read it, and depends on nothing else.
+Each checks its arguments when it runs, as the operation does. `memory` and `text` are the weights,
+from operands.take_apart().
 """
 
-import json
-from functools import lru_cache
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from cuqmv._backends.gpu.tiled import Tiled
-from cuqmv._checkpoints.native.read import describe_format, read_format
-from cuqmv._formats.act_order import Order
-from cuqmv._formats.format import Format
-from cuqmv._formats.plain import Plain
-from cuqmv._ops.linear import linear
-from cuqmv._runtime.device import CPU
-from cuqmv._runtime.lookup import find_gpu
-from cuqmv._weights.weight import QuantizedWeight, wrap
-
-_BYTES = np.dtype(np.uint8)
-
-
-def take_apart(w: QuantizedWeight) -> tuple[str, list[torch.Tensor]]:
-    """The text, and tensors that share the weight's memory and keep it alive."""
-    stored = w._stored
-    if isinstance(stored, Tiled):
-        arrays = [stored.tiles, stored.tables]
-    else:
-        arrays = [stored.streams[plane.name] for plane in stored.format.planes]
-        arrays += [stored.order.positions.view(_BYTES)[None].copy()] if stored.order else []
-    described = describe_format(stored.format) | {"shape": stored.shape}
-    described |= {"act_order": stored.order.k if stored.order else 0}
-    described |= {"device": w.device.partition(":")[0], "sizes": [array.shape for array in arrays]}
-    with w._device.current():
-        return json.dumps(described), [torch.from_dlpack(array) for array in arrays]
-
-
-@lru_cache(maxsize=1024)
-def _parse(description: str) -> tuple[Format, dict[str, Any]]:
-    described = json.loads(description)
-    format = read_format(described)
-    assert format, description
-    return format, described
-
-
-def _on_cpu(description: str, memory: list[torch.Tensor]) -> QuantizedWeight:
-    (format, described), arrays = _parse(description), [tensor.numpy() for tensor in memory]
-    order = Order(arrays.pop().tobytes()) if described["act_order"] else None
-    streams = {plane.name: array for plane, array in zip(format.planes, arrays, strict=True)}
-    return wrap(Plain(format, tuple(described["shape"]), streams, order), CPU)
-
-
-@lru_cache(maxsize=1 << 16)  # For the sake of its replays. It owns nothing, and so is never stale.
-def _on_gpu(description: str, index: int, *addresses: int) -> QuantizedWeight:
-    (format, described), gpu = _parse(description), find_gpu(index)
-    tiles, tables = (
-        gpu.wrap(address, (rows, length), _BYTES, (length, 1), owner=gpu)
-        for address, (rows, length) in zip(addresses, described["sizes"], strict=True)
-    )
-    # Kernels read the order from the tables. Of a single weight, the host needs only its length.
-    order = Order(bytes(2 * described["act_order"])) if described["act_order"] else None
-    return wrap(Tiled(format, tuple(described["shape"]), gpu, tiles, tables, order), gpu)
-
-
-def _run(x: Any, memory: list[torch.Tensor], description: str, bias: Any) -> Any:
-    described, device = _parse(description)[1], memory[0].device
-    if device.type != described["device"] or not all(
-        tensor.shape == tuple(size) and tensor.is_contiguous()
-        for tensor, size in zip(memory, described["sizes"], strict=True)
-    ):
-        raise RuntimeError(
-            "the buffers of a cuqmv.torch.Linear were moved or replaced by themselves; "
-            "move the module with .to(), and trace it again"
-        )
-    if device.type == "cpu":
-        w = _on_cpu(description, memory)
-    else:
-        w = _on_gpu(description, device.index, *(tensor.data_ptr() for tensor in memory))
-    with torch.no_grad():
-        return linear(x, w, bias=bias)
-
-
-def _describe_result(x: Any, memory: list[torch.Tensor], description: str, bias: Any) -> Any:
-    return x.new_empty((*x.shape[:-1], _parse(description)[1]["shape"][0]))
-
+from cuqmv._ops import experts, linear, rows
+from cuqmv._ops.norm import RmsNorm
+from cuqmv._torch.operands import put_together, shapes
 
 _library = torch.library.Library("cuqmv", "DEF")
-_library.define("_linear(Tensor x, Tensor[] memory, str description, Tensor? bias) -> Tensor")
-_library.impl("_linear", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("cuqmv::_linear", _describe_result, lib=_library)
+_WEIGHTS = "Tensor[] memory, str text"
+# `biases` are those that exist, and `biased` says which weights they belong to.
+_OPTIONS = (
+    "Tensor[] biases, int[] biased, Tensor? residual, Tensor? gain, float eps, str? activation, "
+    "ScalarType dtype, int? invariant_up_to"
+)
+
+
+def refuse_gradient(tensor: torch.Tensor, name: str) -> None:
+    """An operator runs where autograd cannot see it, so this is asked while tracing."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{name} requires a gradient, and cuqmv computes none; call it under torch.no_grad()"
+        )
+
+
+def options(
+    dtype: torch.dtype,
+    biases: Sequence[Any] = (),
+    residual: Any = None,
+    norm: tuple[Any, float] | None = None,
+    activation: str | None = None,
+    invariant_up_to: int | None = None,
+) -> tuple[Any, ...]:
+    """The last arguments of `_product` and `_moe`. `norm` is a gain and an epsilon."""
+    present = [bias for bias in biases if bias is not None]
+    biased = [i for i, bias in enumerate(biases) if bias is not None]
+    gain, eps = (None, 0.0) if norm is None else norm
+    return present, biased, residual, gain, eps, activation, dtype, invariant_up_to
+
+
+def _norm(gain: torch.Tensor, eps: float) -> RmsNorm:
+    """The constructor's checks take longer than a product, which checks the gain again."""
+    if gain.dtype == torch.float64:
+        return RmsNorm(gain, eps=eps)
+    norm = object.__new__(RmsNorm)
+    norm._gain, norm._eps = gain, eps
+    return norm
+
+
+def _keywords(count: int, *options: Any) -> tuple[tuple[Any, ...], Any, dict[str, Any]]:
+    """A bias or None for each of `count` weights, the result's type, and the other options."""
+    biases, biased, residual, gain, eps, activation, dtype, invariant_up_to = options
+    each = dict(zip(biased, biases, strict=True))
+    keywords = {"activation": activation, "invariant_up_to": invariant_up_to}
+    keywords["norm"] = None if gain is None else _norm(gain, eps)
+    if residual is not None:
+        keywords["residual"] = residual
+    return tuple(map(each.get, range(count))), dtype, keywords
+
+
+def _product(x: Any, memory: Any, text: str, gated: bool, *options: Any) -> Any:
+    count = text.count("|") + 1
+    biases, dtype, keywords = _keywords(count, *options)
+    keywords["out_dtype"] = None if dtype == x.dtype else dtype
+    if count == 1 and not gated:
+        return [linear.linear(x, *put_together(memory, text), bias=biases[0], **keywords)]
+    (w,) = put_together(memory, text, count)
+    if gated:
+        return [linear.glu(x, w, bias=biases, **keywords)]
+    return list(linear.linear(x, w, bias=biases, **keywords))
+
+
+def _product_results(x: Any, memory: Any, text: str, gated: bool, *options: Any) -> Any:
+    parts = shapes(text)[:1] if gated else shapes(text)
+    return [x.new_empty((*x.shape[:-1], shape[0]), dtype=options[-2]) for shape in parts]
+
+
+def _moe(x: Any, memory: Any, text: str, ids: Any, weights: Any, *options: Any) -> Any:
+    biases, dtype, keywords = _keywords(3, *options)
+    gate_up, down = put_together(memory, text, 2)
+    if dtype != x.dtype:
+        keywords["out"] = _moe_result(x, memory, text, ids, weights, *options)
+    return experts.moe(x, gate_up, down, ids, weights, biases=biases, **keywords)
+
+
+def _moe_result(x: Any, memory: Any, text: str, ids: Any, weights: Any, *options: Any) -> Any:
+    return x.new_empty((*x.shape[:-1], shapes(text)[-1][-2]), dtype=options[-2])
+
+
+def _define(schema: str, run: Callable[..., Any], describe_results: Callable[..., Any]) -> None:
+    name = _library.define(schema)
+    _library.impl(name, torch.no_grad()(run), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"cuqmv::{name}", describe_results, lib=_library)
+
+
+_define(
+    f"_product(Tensor x, {_WEIGHTS}, bool gated, {_OPTIONS}) -> Tensor[]",
+    _product,
+    _product_results,
+)
+_define(
+    f"_moe(Tensor x, {_WEIGHTS}, Tensor ids, Tensor weights, {_OPTIONS}) -> Tensor",
+    _moe,
+    _moe_result,
+)
+_define(
+    f"_take(Tensor ids, {_WEIGHTS}, ScalarType dtype) -> Tensor",
+    lambda ids, memory, text, dtype: rows.take(put_together(memory, text)[0], ids, dtype=dtype),
+    lambda ids, memory, text, dtype: ids.new_empty((*ids.shape, shapes(text)[0][-1]), dtype=dtype),
+)
+_define(
+    f"_gather_linear(Tensor x, {_WEIGHTS}, Tensor ids) -> Tensor",
+    lambda x, memory, text, ids: experts.gather_linear(x, put_together(memory, text)[0], ids),
+    lambda x, memory, text, ids: x.new_empty((*ids.shape, shapes(text)[0][-2])),
+)

@@ -34,8 +34,11 @@ def as_tensor(array: Any, name: str) -> torch.Tensor:
 
 
 def _pass_upwards(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
-    """Models are built from their layers up, so this reaches the top of one built by hand."""
-    if child is not None and vars(child).get(_MARK):
+    """Models are built from their layers up, so this reaches the top of one built by hand.
+
+    A forward that slices a ModuleList gets here too, and torch.compile cannot trace adding a hook.
+    """
+    if not torch.compiler.is_compiling() and child is not None and vars(child).get(_MARK):
         accept_arrays(parent)
 
 

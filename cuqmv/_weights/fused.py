@@ -4,11 +4,11 @@ from typing import Any
 
 from cuqmv._backends.gpu.replay import Replays
 from cuqmv._runtime.lookup import DeviceLike
-from cuqmv._weights.weight import QuantizedWeight, check_matrix
+from cuqmv._weights.weight import QuantizedWeight, check_weight
 
 
 class FusedWeight:
-    """Several (N, K) weights that `linear` and `glu` multiply together. It comes from `fuse`."""
+    """Weights that `linear`, `glu` and `moe` multiply together. It comes from `fuse`."""
 
     _parts: tuple[QuantizedWeight, ...]
     _replays: Replays
@@ -45,15 +45,20 @@ class FusedWeight:
 def fuse(*parts: QuantizedWeight) -> FusedWeight:
     """Let weights with the same K and device share one launch. Nothing is copied.
 
-    They may differ in N and in format. `linear` then gives a tuple, with a result for each.
+    They may differ in N and in format. `linear` then gives a tuple, with a result for each. For
+    `moe`, they are the (E, N, K) experts of a gate and an up.
     """
     if not parts:
         raise ValueError("fuse was given no weights; it needs at least one")
     for index, part in enumerate(parts):
-        check_matrix(part, f"part {index}")
-        if part.shape[1] != parts[0].shape[1]:
+        if check_weight(part, f"part {index}").shape[:-2] != parts[0].shape[:-2]:
             raise ValueError(
-                f"part {index} has K = {part.shape[1]} and part 0 has K = {parts[0].shape[1]}; "
+                f"part {index} has shape {part.shape} and part 0 has {parts[0].shape}; each must "
+                "be one (N, K) matrix, or else all must have the same number of experts"
+            )
+        if part.shape[-1] != parts[0].shape[-1]:
+            raise ValueError(
+                f"part {index} has K = {part.shape[-1]} and part 0 has K = {parts[0].shape[-1]}; "
                 "they share x, so K must be the same"
             )
         if part.device != parts[0].device:

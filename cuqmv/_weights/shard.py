@@ -58,8 +58,8 @@ def cut(plain: Plain, axis: int, piece: slice, device: Device) -> Plain:
     if plain.order:
         return _regroup(plain, plain.order.positions[piece].astype(np.int64), device)
     chosen = {
-        p.name: slice(1)
-        if p.covers == WHOLE_ROW
+        p.name: slice(p.length(size))
+        if p.covers == WHOLE_ROW or p.is_repeated
         else slice(piece.start // p.covers, p.length(piece.stop))
         for p in plain.format.planes
     }

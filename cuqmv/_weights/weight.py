@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -30,6 +30,7 @@ class QuantizedWeight:
     _stored: Plain | Tiled
     _device: Device
     _replays: Replays
+    _stand_in: Any = None  # Once a torch module holds it: what a tensor in its place would say.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("a QuantizedWeight comes from load, quantize, pack or from_executorch")
@@ -56,7 +57,7 @@ class QuantizedWeight:
     @property
     def device(self) -> str:
         """'cpu', or a numbered GPU such as 'cuda:0'."""
-        return self._device.name
+        return self._device.name if self._stand_in is None else self._stand_in.device
 
     @property
     def nbytes(self) -> int:
@@ -66,8 +67,7 @@ class QuantizedWeight:
     @property
     def bits_per_weight(self) -> float:
         """The size of the codes and scales, without padding, over the number of weights."""
-        planes, k = self._stored.format.planes, self._stored.shape[-1]
-        return sum(plane.bits * plane.length(k) for plane in planes) / self.shape[-1]
+        return self._stored.format.row_bits(self._stored.shape[-1]) / self.shape[-1]
 
     @property
     def T(self) -> "_Transposed":  # noqa: N802
@@ -144,7 +144,16 @@ class QuantizedWeight:
         raise TypeError(f"a weight of shape {self.shape} multiplies as x @ w.T, not as x @ w")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._on_host(), self.device)
+        return _unpickle, (self._on_host(), self._device.name)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if self._stand_in is None or name not in self._stand_in.ATTRIBUTES:
+                raise AttributeError(
+                    f"a QuantizedWeight is packed and immutable, and has no attribute {name!r}"
+                )
+            return getattr(self._stand_in, name)
 
     def __copy__(self) -> "QuantizedWeight":
         return self

@@ -5,6 +5,11 @@
 DEVICE u32 and_or(u32 a, u32 b, u32 c) { return ptx::logic<(0xf0 & 0xcc) | 0xaa>(a, b, c); }
 DEVICE u32 and_xor(u32 a, u32 b, u32 c) { return ptx::logic<(0xf0 & 0xcc) ^ 0xaa>(a, b, c); }
 
+// The bits of `a` where the mask has ones, and elsewhere those of `b`.
+DEVICE u32 choose_bits(u32 mask, u32 a, u32 b) {
+  return ptx::logic<(0xf0 & 0xcc) | (0x0f & 0xaa)>(mask, a, b);
+}
+
 DEVICE float not_a_number() { return __uint_as_float(0x7fc00000); }
 
 // For a power of two, and far cheaper than a division.
@@ -40,6 +45,12 @@ struct F16 {
   static constexpr int kMantissaBits = 10;
   static constexpr u32 kOnes = 0x3c003c00;
 
+  // A bare byte, times a 6-bit integer times kFactor, is their product times kUnit: a normal
+  // number.
+  struct Products {
+    static constexpr float kFactor = 0x1p10f, kUnit = 0x1p-14f;
+  };
+
   // The form for arithmetic in 16 bits: (kMagic | byte) * kFactor is (kBias + byte) * kUnit.
   struct Bytes {
     static constexpr u32 kMagic = 0x64006400;
@@ -52,9 +63,9 @@ struct F16 {
   static DEVICE SumFragment mma(WeightFragment w, TokenFragment x, SumFragment sums) {
     return ptx::mma_f16(w, x, sums);
   }
-  template <class Sums>
+  template <bool kAdds = true, class Sums>
   static DEVICE void wgmma(Sums& sums, WeightFragment w, u64 x) {
-    ptx::wgmma_f16(sums, w, x);
+    ptx::wgmma_f16<kAdds>(sums, w, x);
   }
 };
 
@@ -75,15 +86,19 @@ struct BF16 {
     static constexpr float kFactor = 0x1p127f, kBias = 0, kUnit = 0x1p-6f;
   };
 
+  struct Products {
+    static constexpr float kFactor = 0x1p122f, kUnit = 0x1p-11f;
+  };
+
   static DEVICE float widen(u32 bits) { return __uint_as_float(bits << 16); }
   static DEVICE u32 round(float low, float high = 0) { return ptx::round_bf16x2(low, high); }
   static DEVICE u32 fma(u32 a, u32 b, u32 c) { return ptx::fma_bf16x2(a, b, c); }
   static DEVICE SumFragment mma(WeightFragment w, TokenFragment x, SumFragment sums) {
     return ptx::mma_bf16(w, x, sums);
   }
-  template <class Sums>
+  template <bool kAdds = true, class Sums>
   static DEVICE void wgmma(Sums& sums, WeightFragment w, u64 x) {
-    ptx::wgmma_bf16(sums, w, x);
+    ptx::wgmma_bf16<kAdds>(sums, w, x);
   }
 };
 

@@ -4,6 +4,12 @@
 // clang-format off
 #include "common/types.cuh"
 
+// Whose branches are taken where cards differ. The host may name another card than the one that it
+// compiles for, so that one card can test the code of all.
+#ifndef CUQMV_ARCH
+#define CUQMV_ARCH __CUDA_ARCH__
+#endif
+
 namespace ptx {
 
 DEVICE Shared shared_start() {
@@ -23,6 +29,11 @@ DEVICE u32 keep(u32 value) {
 
 // Warp. Likewise for a value that all lanes share, which may then live in a uniform register.
 DEVICE u32 keep_uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
+
+// Warp. Likewise for an address.
+DEVICE const u8* keep(const u8* address) {
+  return (const u8*)((u64)keep(u32((u64)address >> 32)) << 32 | keep(u32((u64)address)));
+}
 
 // A branch that is never taken, given a `zero` that the compiler cannot see through. Loads are not
 // moved across it; left free, the compiler runs so many of them ahead that it spills.
@@ -51,6 +62,13 @@ template <int kTable>
 DEVICE u32 logic(u32 a, u32 b, u32 c) {
   asm("lop3.b32 %0, %0, %1, %2, %3;" : "+r"(a) : "r"(b), "r"(c), "n"(kTable));
   return a;
+}
+
+// Byte i of the result is byte `selector >> 4 * i & 7` of {low, high}. Where bit 3 of that nibble is
+// set, it is that byte's sign, eight times. Unlike __byte_perm, it spends nothing on masking.
+DEVICE u32 permute(u32 low, u32 high, u32 selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
 }
 
 // One half of a word in both. An instruction on 16-bit pairs does this for free.
@@ -145,15 +163,16 @@ DEVICE u64 describe(Shared rows, int bytes) {
   return kSwizzle128 | kEightRows | ((rows & kAddressMask) / 16 + (kLeadingOffset + bytes / 16));
 }
 
-#define CUQMV_LIST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define CUQMV_LIST_64 CUQMV_LIST_32 \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define CUQMV_LIST_96 CUQMV_LIST_64 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define CUQMV_LIST_128 CUQMV_LIST_96 \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define CUQMV_LIST_160 CUQMV_LIST_128 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define CUQMV_LIST_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define CUQMV_LIST_32 CUQMV_LIST_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define CUQMV_LIST_48 CUQMV_LIST_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define CUQMV_LIST_64 CUQMV_LIST_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define CUQMV_LIST_80 CUQMV_LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define CUQMV_LIST_96 CUQMV_LIST_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define CUQMV_LIST_112 CUQMV_LIST_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define CUQMV_LIST_128 CUQMV_LIST_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define CUQMV_LIST_144 CUQMV_LIST_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define CUQMV_LIST_160 CUQMV_LIST_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 #define CUQMV_LIST_192 CUQMV_LIST_160 \
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define CUQMV_LIST_224 CUQMV_LIST_192 \
@@ -162,34 +181,46 @@ DEVICE u64 describe(Shared rows, int bytes) {
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define CUQMV_N8(i) \
   "+f"(d[i].value[0]), "+f"(d[i].value[1]), "+f"(d[i].value[2]), "+f"(d[i].value[3])
-#define CUQMV_FOUR(i) CUQMV_N8(i), CUQMV_N8(i + 1), CUQMV_N8(i + 2), CUQMV_N8(i + 3)
-#define CUQMV_SUMS_32 CUQMV_FOUR(0)
-#define CUQMV_SUMS_64 CUQMV_SUMS_32, CUQMV_FOUR(4)
-#define CUQMV_SUMS_96 CUQMV_SUMS_64, CUQMV_FOUR(8)
-#define CUQMV_SUMS_128 CUQMV_SUMS_96, CUQMV_FOUR(12)
-#define CUQMV_SUMS_160 CUQMV_SUMS_128, CUQMV_FOUR(16)
-#define CUQMV_SUMS_192 CUQMV_SUMS_160, CUQMV_FOUR(20)
-#define CUQMV_SUMS_224 CUQMV_SUMS_192, CUQMV_FOUR(24)
-#define CUQMV_SUMS_256 CUQMV_SUMS_224, CUQMV_FOUR(28)
+#define CUQMV_TWO(i) CUQMV_N8(i), CUQMV_N8(i + 1)
+#define CUQMV_SUMS_16 CUQMV_TWO(0)
+#define CUQMV_SUMS_32 CUQMV_SUMS_16, CUQMV_TWO(2)
+#define CUQMV_SUMS_48 CUQMV_SUMS_32, CUQMV_TWO(4)
+#define CUQMV_SUMS_64 CUQMV_SUMS_48, CUQMV_TWO(6)
+#define CUQMV_SUMS_80 CUQMV_SUMS_64, CUQMV_TWO(8)
+#define CUQMV_SUMS_96 CUQMV_SUMS_80, CUQMV_TWO(10)
+#define CUQMV_SUMS_112 CUQMV_SUMS_96, CUQMV_TWO(12)
+#define CUQMV_SUMS_128 CUQMV_SUMS_112, CUQMV_TWO(14)
+#define CUQMV_SUMS_144 CUQMV_SUMS_128, CUQMV_TWO(16)
+#define CUQMV_SUMS_160 CUQMV_SUMS_144, CUQMV_TWO(18)
+#define CUQMV_SUMS_192 CUQMV_SUMS_160, CUQMV_TWO(20), CUQMV_TWO(22)
+#define CUQMV_SUMS_224 CUQMV_SUMS_192, CUQMV_TWO(24), CUQMV_TWO(26)
+#define CUQMV_SUMS_256 CUQMV_SUMS_224, CUQMV_TWO(28), CUQMV_TWO(30)
 #define CUQMV_WGMMA_OF(type, n, operands)                                                       \
+  template <bool kAdds>                                                                         \
   DEVICE void wgmma_##type(SumFragment (&d)[n / 8], WeightFragment a, u64 b) {                  \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." #type "." #type              \
-                 " {" CUQMV_LIST_##n "}, " operands ", 1, 1, 1, 0;"                             \
+                 " {" CUQMV_LIST_##n "}, " operands ", 1, 1, 0;"                                \
                  : CUQMV_SUMS_##n                                                               \
                  : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]),              \
-                   "l"(b));                                                                     \
+                   "l"(b), "n"(int(kAdds)));                                                    \
   }
 #define CUQMV_WGMMA(n, operands) CUQMV_WGMMA_OF(f16, n, operands) CUQMV_WGMMA_OF(bf16, n, operands)
 
 // Warpgroup. wgmma_f16 and wgmma_bf16 start D += A * B, for n rows of B in shared memory.
-CUQMV_WGMMA(32, "{%16, %17, %18, %19}, %20")
-CUQMV_WGMMA(64, "{%32, %33, %34, %35}, %36")
-CUQMV_WGMMA(96, "{%48, %49, %50, %51}, %52")
-CUQMV_WGMMA(128, "{%64, %65, %66, %67}, %68")
-CUQMV_WGMMA(160, "{%80, %81, %82, %83}, %84")
-CUQMV_WGMMA(192, "{%96, %97, %98, %99}, %100")
-CUQMV_WGMMA(224, "{%112, %113, %114, %115}, %116")
-CUQMV_WGMMA(256, "{%128, %129, %130, %131}, %132")
+// Without kAdds, D = A * B.
+CUQMV_WGMMA(16, "{%8, %9, %10, %11}, %12, %13")
+CUQMV_WGMMA(32, "{%16, %17, %18, %19}, %20, %21")
+CUQMV_WGMMA(48, "{%24, %25, %26, %27}, %28, %29")
+CUQMV_WGMMA(64, "{%32, %33, %34, %35}, %36, %37")
+CUQMV_WGMMA(80, "{%40, %41, %42, %43}, %44, %45")
+CUQMV_WGMMA(96, "{%48, %49, %50, %51}, %52, %53")
+CUQMV_WGMMA(112, "{%56, %57, %58, %59}, %60, %61")
+CUQMV_WGMMA(128, "{%64, %65, %66, %67}, %68, %69")
+CUQMV_WGMMA(144, "{%72, %73, %74, %75}, %76, %77")
+CUQMV_WGMMA(160, "{%80, %81, %82, %83}, %84, %85")
+CUQMV_WGMMA(192, "{%96, %97, %98, %99}, %100, %101")
+CUQMV_WGMMA(224, "{%112, %113, %114, %115}, %116, %117")
+CUQMV_WGMMA(256, "{%128, %129, %130, %131}, %132, %133")
 
 // Warpgroup. A batch is a fence, its products, and a commit. Waiting leaves the last few running.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -244,10 +275,24 @@ DEVICE void arrive(Shared barrier) {
     return over;                                                                                \
   }
 CUQMV_PHASE_IS_OVER(phase_is_over_now, "test_wait")
-#if __CUDA_ARCH__ >= 900
-CUQMV_PHASE_IS_OVER(phase_is_over, "try_wait")  // It sleeps a while before it says no.
+
+#if CUQMV_ARCH >= 900
+CUQMV_PHASE_IS_OVER(phase_is_over_soon, "try_wait")  // It sleeps a while before it says no.
+DEVICE void wait_for_phase(Shared barrier, u32 parity) {
+  while (!phase_is_over_soon(barrier, parity)) {}
+}
 #else
-CUQMV_PHASE_IS_OVER(phase_is_over, "test_wait")
+// Warp. Sleeping leaves the SM to the warps that work; it is brief, since nothing cuts it short.
+// The vote and bra.uni show the compiler that the lanes stay together. Written in C++, the loop
+// costs registers, and a second copy of much of the code for a warp that has split.
+DEVICE void wait_for_phase(Shared barrier, u32 parity) {
+  asm volatile("{ .reg .pred p;"
+               " again: mbarrier.test_wait.parity.shared.b64 p, [%0], %1;"
+               " vote.sync.all.pred p, p, -1; @p bra.uni over;"
+               " nanosleep.u32 20; bra.uni again;"
+               " over: }"
+               ::"r"(barrier), "r"(parity) : "memory");
+}
 #endif
 
 // ---- Copies from global to shared memory
@@ -281,7 +326,7 @@ DEVICE void arrive_expecting(Shared barrier, int bytes) {
 }
 
 // The first form needs CUDA 12.8. On sm_120 the second is a call into the driver.
-#if __CUDA_ARCH__ >= 1000
+#if CUQMV_ARCH >= 1000
 #define CUQMV_TO_OWN_BLOCK ".shared::cta.global.mbarrier::complete_tx::bytes"
 #else
 #define CUQMV_TO_OWN_BLOCK ".shared::cluster.global.mbarrier::complete_tx::bytes"

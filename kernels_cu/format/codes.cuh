@@ -1,13 +1,39 @@
-// Code widths: where a lane finds its 16 pairs of codes among the `bits` words of a unit.
-// cuqmv/_formats/tile_layout.py puts them there.
+// Decoders turn a lane's codes of a unit into operands. This one is for codes that stand for
+// themselves, and those of tables.cuh have the same members. In each, (step, i) names word i of a
+// step's WeightFragment: two values.
 //
-// Pair p is word p % 4 of the WeightFragment of step p / 4. Its two codes lie 16 bits apart, and
-// align() brings them down to bits 0 and 16, with other codes' bits still above them.
+//   exact(step, i, half)      one of them
+//   floats<Number>(step, i)   both, times float_unit(i), and precise enough for x of that type
+//   centred<Operand>(...)     (value - zero) * kCentredUnit<Operand>
+//   biased<Operand>(step, i)  kBias<Operand> + value * bias_lift<Operand>(i), which takes no
+//                             arithmetic. centres<Operand>() says which of these two a matvec
+//                             takes.
 #pragma once
 #include "common/numbers.cuh"
 
+// Where a lane finds its 16 pairs of codes among the `bits` words of a unit.
+// cuqmv/_formats/tile_layout.py puts them there.
+//
+// Pair p is word p % 4 of the WeightFragment of step p / 4. Its two codes lie 16 bits apart, and
+// align() brings them down to bits 0 and 16, with other codes' bits still above them. Up to four
+// bits, those right above an even pair are the next pair's.
 template <int kBits>
 struct Width;
+
+template <>
+struct Width<2> {
+  static DEVICE u32 align(const u32* unit, int p) { return unit[p / 8] >> 2 * (p % 8); }
+};
+
+// Four codes to a half word. The spare top bits of the three words make the last step.
+template <>
+struct Width<3> {
+  static DEVICE u32 align(const u32* unit, int p) {
+    if (p < 12) return unit[p / 4] >> 3 * (p % 4);
+    const int couple = (p - 12) / 2;
+    return choose_bits(0x000f000f, unit[couple] >> 12, unit[2] >> (8 + 2 * couple)) >> 3 * (p % 2);
+  }
+};
 
 template <>
 struct Width<4> {
@@ -44,22 +70,18 @@ struct Width<8> {
   static DEVICE u32 align(const u32* unit, int p) { return unit[p / 2] >> 8 * (p % 2); }
 };
 
-// One lane's codes of a unit. The first four words of every lane come first, and then the rest,
-// so that both loads are wide and free of bank conflicts.
+// One lane's codes of a unit. The first four words of every lane come first, or the first two of
+// fewer, and then the rest, so that both loads are wide and free of bank conflicts.
 template <int kBits>
-struct Codes {
+struct UnitWords {
   static constexpr int kUnitBytes = kLanes * kBits * 4;
-  static constexpr u32 kMask = ((1 << kBits) - 1) * 0x00010001;
-
-  // biased<Operand>() holds (kBias<Operand> + code) * Operand::kUnit, exactly.
-  template <class Operand>
-  static constexpr int kBias = kBits <= Operand::kMantissaBits ? Operand::kBias : -Operand::kBias;
 
   u32 word[kBits];
 
   DEVICE void read(const u8* tile, u32 lane, int unit) {
-    read_words<0, 4>(tile + unit * kUnitBytes, lane);
-    if constexpr (kBits > 4) read_words<4, kBits - 4>(tile + unit * kUnitBytes, lane);
+    constexpr int kWide = kBits < 4 ? 2 : 4;
+    read_words<0, kWide>(tile + unit * kUnitBytes, lane);
+    if constexpr (kBits > kWide) read_words<kWide, kBits - kWide>(tile + unit * kUnitBytes, lane);
   }
 
   template <int kFirst, int kCount>
@@ -69,13 +91,89 @@ struct Codes {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) word[kFirst + i] = loaded.word[i];
   }
+};
 
-  // Word i of a step's fragment.
+struct FloatPair {
+  float low, high;
+};
+
+// For a decoder whose values are bytes, which no operand rounds. Its lifted<kMagic>(step, i) is
+// kMagic | value * lift(i), in each half.
+template <class Decoder>
+struct ByteValues {
+  static constexpr bool kRounds = false;
+  template <class Operand>
+  static constexpr float kCentredUnit = Operand::Bytes::kUnit;
+
+  DEVICE float exact(int step, int i, int half) const {
+    return u16(bytes<0>(step, i) >> 16 * half) / Decoder::lift(i);
+  }
+
+  // A bare byte is a subnormal float16, and widening one is cheaper than converting an integer.
+  static DEVICE constexpr float float_unit(int i) { return F16::kUnit * Decoder::lift(i); }
+
+  template <class Number>
+  DEVICE FloatPair floats(int step, int i) const {
+    const u32 pair = bytes<0>(step, i);
+    return {F16::widen(pair), F16::widen(pair >> 16)};
+  }
+
+  // `minus` is minus(zero, i).
+  template <class Operand>
+  DEVICE u32 centred(int step, int i, u32 minus) const {
+    const float factor = Operand::Bytes::kFactor / Decoder::lift(i);
+    return Operand::fma(bytes<Operand::Bytes::kMagic>(step, i), Operand::round(factor, factor),
+                        minus);
+  }
+
+  template <class Operand>
+  static DEVICE u32 minus(float zero, int i) {
+    const float value = (Operand::Bytes::kBias / Decoder::lift(i) + zero) * -Operand::Bytes::kUnit;
+    return Operand::round(value, value);
+  }
+
+ private:
+  template <u32 kMagic>
+  DEVICE u32 bytes(int step, int i) const {
+    return static_cast<const Decoder*>(this)->template lifted<kMagic>(step, i);
+  }
+};
+
+template <int kBits>
+struct Codes : UnitWords<kBits>, ByteValues<Codes<kBits>> {
+  static constexpr int kLargest = (1 << kBits) - 1;
+  static constexpr u32 kMask = kLargest * 0x00010001;
+
+  // Where two codes fit in a byte, the second channel's need no shift if they may stay too large.
+  static DEVICE constexpr int lift(int i) { return kBits <= 4 && i % 2 ? 1 << kBits : 1; }
+
+  template <u32 kMagic>
+  DEVICE u32 lifted(int step, int i) const {
+    const u32 pair = Width<kBits>::align(this->word, 4 * step + i - (lift(i) > 1));
+    return kMagic ? and_or(pair, kMask * lift(i), kMagic) : pair & kMask * lift(i);
+  }
+
+  // float16 always centres: its bias would be 1024, and a subnormal code loses as many bits in the
+  // mma. Otherwise centring is cheaper than a product that serves only to cancel the bias.
+  template <class Operand>
+  static DEVICE constexpr bool centres(bool bias_is_costly) {
+    return kSame<Operand, F16> || bias_is_costly;
+  }
+
+  template <class Operand>
+  static constexpr int kBias = kBits <= Operand::kMantissaBits ? Operand::kBias : -Operand::kBias;
+
+  template <class Operand>
+  static DEVICE constexpr int bias_lift(int i) {
+    return Operand::kMagic && 2 * kBits <= Operand::kMantissaBits ? lift(i) : 1;
+  }
+
   template <class Operand>
   DEVICE u32 biased(int step, int i) const {
-    const u32 pair = Width<kBits>::align(word, 4 * step + i);
+    if (bias_lift<Operand>(i) > 1) return lifted<Operand::kMagic>(step, i);
+    const u32 pair = Width<kBits>::align(this->word, 4 * step + i);
     if constexpr (kBits <= Operand::kMantissaBits) {
-      return Operand::kMagic ? and_or(pair, kMask, Operand::kMagic) : pair & kMask;
+      return and_or(pair, kMask, Operand::kMagic);
     } else {
       // Eight bits overflow bfloat16's mantissa: 128 + the low seven, less 128 or 256.
       static_assert(kBits == 8 && Operand::kMagic == BF16::kMagic,
@@ -86,27 +184,11 @@ struct Codes {
     }
   }
 
-  // Two nibbles share a byte, so the second channel's codes need no shift if they may stay 16 times
-  // too large. The word is then magic | code * lift(i).
-  static DEVICE constexpr int lift(int i) { return kBits == 4 && i % 2 ? 16 : 1; }
-
-  template <u32 kMagic>
-  DEVICE u32 lifted(int step, int i) const {
-    const u32 pair = Width<kBits>::align(word, 4 * step + i - (lift(i) > 1));
-    return kMagic ? and_or(pair, kMask * lift(i), kMagic) : pair & kMask * lift(i);
-  }
-
-  // (code - zero) * Operand::Bytes::kUnit, exactly, where `minus` is minus(zero, i).
-  template <class Operand>
-  DEVICE u32 centred(int step, int i, u32 minus) const {
-    const float factor = Operand::Bytes::kFactor / lift(i);
-    return Operand::fma(lifted<Operand::Bytes::kMagic>(step, i), Operand::round(factor, factor),
-                        minus);
-  }
-
-  template <class Operand>
-  static DEVICE u32 minus(float zero, int i) {
-    const float value = (Operand::Bytes::kBias / lift(i) + zero) * -Operand::Bytes::kUnit;
-    return Operand::round(value, value);
+  // Two of four 16-bit values, which lie in `low` and `high`. Bytes 0 and 2 of a word are brought
+  // together, so that one multiplication turns two pairs into selectors.
+  DEVICE u32 pick(u32 low, u32 high, int step, int i) const {
+    static_assert(kBits == 2, "two words hold four values");
+    const u32 codes = __byte_perm(this->word[step / 2], 0, 0x3120) >> 2 * i & 0x03030303;
+    return ptx::permute(low, high, (codes * 0x22 + 0x10101010) >> 16 * (step % 2));
   }
 };

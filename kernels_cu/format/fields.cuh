@@ -24,10 +24,10 @@ DEVICE float biased_byte(u32 word, int byte) {
 
 template <bool kSigned>
 struct Byte {
-  static constexpr int kBits = 8;
+  static constexpr int kBits = 8, kLargest = kSigned ? 128 : 255;
   static constexpr float kBias = kSigned ? 32768 + 128 : 32768;
 
-  template <int kValues>
+  template <int kGroups, int kValues>
   struct Run {
     Words<kValues> bytes;
 
@@ -41,10 +41,10 @@ using U8 = Byte<false>;
 using I8 = Byte<true>;
 
 struct U4 {
-  static constexpr int kBits = 4;
+  static constexpr int kBits = 4, kLargest = 15;
   static constexpr float kBias = 32768;
 
-  template <int kValues>
+  template <int kGroups, int kValues>
   struct Run {
     Words<kValues / 2> nibbles;
 
@@ -55,31 +55,36 @@ struct U4 {
   };
 };
 
-// For 8 groups to a tile: 64 bytes of low nibbles, then 32 bytes of top bits. Four neighbouring
-// values lie at the same bits of the four bytes of a word of each.
-struct U6 {
-  static constexpr int kBits = 6;
-  static constexpr float kBias = 32768;
+// All low nibbles of a tile, and then all top bits. Four neighbouring values lie at the same bits
+// of the four bytes of a word of each.
+template <bool kSigned>
+struct SixBits {
+  static constexpr int kBits = 6, kLargest = kSigned ? 32 : 63;
+  static constexpr float kBias = kSigned ? 32768 + 32 : 32768;
 
-  template <int kValues>
+  template <int kGroups, int kValues>
   struct Run {
-    static_assert(kValues % 4 == 0, "6-bit values are read four at a time");
+    static_assert(kGroups >= 8 && kValues % 4 == 0, "6-bit values are read four at a time");
     Words<math::max(kValues / 2, 4)> low;
-    u32 top, first_four;
+    Words<math::max(kValues / 4, 4)> top;
+    u32 first_four;
 
     DEVICE void read(const u8* plane, u32 index) {
       low.read(plane + index / 8 * 4);
-      top = *(const u32*)(plane + 64 + index / 16 * 4);
-      first_four = index / 4 % 4;
+      top.read(plane + kStripChannels * kGroups / 2 + index / 16 * 4);
+      first_four = kValues < 16 ? index / 4 % 4 : 0;
     }
     DEVICE float biased(int i) const {
-      const u32 four = first_four + i / 4;
-      const u32 nibbles = low.word[i / 8] >> 4 * (kValues > 4 ? i / 4 % 2 : four % 2) & 0x0f0f0f0f;
-      const u32 bytes = and_or(__funnelshift_l(top, top, 4 - 2 * four), 0x30303030, nibbles);
+      const u32 four = first_four + i / 4 % 4, tops = top.word[i / 16];
+      const u32 lows = low.word[i / 8] >> 4 * (kValues > 4 ? i / 4 % 2 : four % 2);
+      const u32 nibbles = kSigned ? and_or(lows, 0x0f0f0f0f, 0x20202020) : lows & 0x0f0f0f0f;
+      const u32 bytes = and_xor(__funnelshift_l(tops, tops, 4 - 2 * four), 0x30303030, nibbles);
       return biased_byte(bytes, i % 4);
     }
   };
 };
+using U6 = SixBits<false>;
+using I6 = SixBits<true>;
 
 // ---- Fields
 
@@ -87,7 +92,7 @@ struct U6 {
 template <int kConstant>
 struct Fixed {
   static constexpr bool kFixed = true, kIntegers = true;
-  static constexpr int kValue = kConstant;
+  static constexpr int kValue = kConstant, kMostSteps = 0;
 
   static DEVICE constexpr int bytes(int) { return 0; }
 
@@ -102,11 +107,18 @@ struct Fixed {
 struct Stored {
   static constexpr bool kFixed = false, kIntegers = false;
   static constexpr int kValue = 0;
+  static constexpr bool kCostly = false;   // Whether a value takes more to decode than to shuffle.
+  static constexpr bool kDivides = false;  // If so, only a Run's quotient(i) is exact.
+  static constexpr int kMostSteps = 0;     // Of a Stepped field: its largest integer, in size.
+  template <class Number>
+  static constexpr bool kFits = false;  // Whether that type has enough bits for every value.
 };
 
 template <class Number>
 struct Floats : Stored {
   static constexpr int kSize = sizeof(typename Number::Storage);
+  template <class Other>
+  static constexpr bool kFits = kSame<Other, Number>;
 
   static DEVICE constexpr int bytes(int groups) { return plane_bytes(groups, 8 * kSize); }
 
@@ -132,8 +144,7 @@ struct Integers : Stored {
 
   template <int kGroups, int kCount>
   struct Run {
-    static_assert(Integer::kBits != 6 || kGroups == 8, "U6 is laid out for 8 groups to a tile");
-    typename Integer::template Run<2 * kCount> integers;
+    typename Integer::template Run<kGroups, 2 * kCount> integers;
 
     DEVICE void read(const u8* field, u32 pair, u32 first) {
       integers.read(field, (pair * kGroups + first) * 2);
@@ -145,28 +156,87 @@ struct Integers : Stored {
   };
 };
 
-// Two levels, as in K-quants: a small integer for each group, times a float16 step for the tile.
-template <class Integer>
+// Two levels, as in K-quants: a small integer for each group, times a float16 step for the tile,
+// over kDivisor, which is a power of two.
+template <class Integer, int kDivisor = 1>
 struct Stepped : Stored {
+  static constexpr bool kCostly = Integer::kBits == 6;
+  static constexpr int kMostSteps = Integer::kLargest;
+
   static DEVICE constexpr int bytes(int groups) {
     return Integers<Integer>::bytes(groups) + Floats<F16>::bytes(1);
   }
 
   template <int kGroups, int kCount>
   struct Run {
-    static_assert(Integer::kBits != 6 || kGroups == 8, "U6 is laid out for 8 groups to a tile");
-    typename Integer::template Run<2 * kCount> integers;
+    typename Integers<Integer>::template Run<kGroups, kCount> counts;
     Floats<F16>::Run<1, 1> steps;
 
     DEVICE void read(const u8* field, u32 pair, u32 first) {
-      integers.read(field, (pair * kGroups + first) * 2);
+      counts.read(field, pair, first);
       steps.read(field + Integers<Integer>::bytes(kGroups), pair, 0);
     }
+    DEVICE float step(int half, float factor) const { return steps[half] * (factor / kDivisor); }
     // Exact: the bias times the step, and the result, both fit in 24 bits.
-    DEVICE float times(int i, float factor) const {
-      const float step = steps[i % 2] * factor;
-      return fmaf(integers.biased(i), step, -Integer::kBias * step);
-    }
+    DEVICE float times(int i, float factor) const { return counts.times(i, step(i % 2, factor)); }
     DEVICE float operator[](int i) const { return times(i, 1); }
+  };
+};
+
+// ---- The scales of FP4 formats. Their tables hold twice E2M1, so that these are halved.
+
+// A byte e stands for 2^(e - 128), which is finite for every e, and subnormal for 0 and 1.
+struct E8M0 : Stored {
+  static constexpr bool kCostly = true;
+  template <class Number>
+  static constexpr bool kFits = true;
+
+  static DEVICE constexpr int bytes(int groups) { return plane_bytes(groups, 8); }
+
+  template <int kGroups, int kCount>
+  struct Run {
+    Words<2 * kCount> raw;
+
+    DEVICE void read(const u8* field, u32 pair, u32 first) {
+      raw.read(field + (pair * kGroups + first) * 2);
+    }
+    DEVICE float operator[](int i) const {
+      const int e = __byte_perm(raw.word[i / 4], 0, 0x4440 | i % 4);
+      return __uint_as_float(math::max((e - 1) * (1 << 23), (e + 1) * (1 << 21)));
+    }
+    DEVICE float times(int i, float factor) const { return ptx::mul((*this)[i], factor); }
+  };
+};
+
+// A byte is an E4M3 number, whose sign is ignored. With kPower 1 or -1 it is multiplied or divided
+// by a float32 factor, which each tile repeats for each channel.
+template <int kPower>
+struct E4M3 : Stored {
+  static constexpr bool kDivides = kPower < 0;
+
+  static DEVICE constexpr int bytes(int groups) {
+    return plane_bytes(groups, 8) + (kPower ? Floats<F32>::bytes(1) : 0);
+  }
+
+  template <int kGroups, int kCount>
+  struct Run {
+    Words<2 * kCount> raw;
+    Floats<F32>::Run<1, 1> factors;
+
+    DEVICE void read(const u8* field, u32 pair, u32 first) {
+      raw.read(field + (pair * kGroups + first) * 2);
+      if constexpr (kPower != 0) factors.read(field + plane_bytes(kGroups, 8), pair, 0);
+    }
+    // The same bits in a float16 stand for 2^-8 times as much, subnormals included.
+    DEVICE float small(int i) const {
+      const u32 word = raw.word[i / 4];
+      return F16::widen(((i % 2 ? word >> 1 : word << 7) & 0x3f803f80) >> 8 * (i & 2));
+    }
+    DEVICE float operator[](int i) const {
+      if constexpr (kPower == 0) return small(i) * 128;
+      else return small(i) * (kDivides ? __fdividef(128, factors[i % 2]) : 128 * factors[i % 2]);
+    }
+    DEVICE float quotient(int i) const { return small(i) * 128 / factors[i % 2]; }
+    DEVICE float times(int i, float factor) const { return ptx::mul((*this)[i], factor); }
   };
 };

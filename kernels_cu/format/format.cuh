@@ -1,4 +1,5 @@
-// A weight format: weight = scale * (code - zero) + offset, with three fields for each group.
+// A weight format: weight = scale * (value - zero) + offset, with three fields for each group. A
+// decoder gives the value: the code itself, or an entry of a table.
 //
 //   tile    | codes | scales | zeros | offsets |      16 channels x 256 k
 //   k tile  | tile | tile | tile | ...                the tile of every strip for the same 256 k
@@ -10,8 +11,8 @@
 // Where one group spans the whole row, the matrix starts with the fields of every strip, and its
 // tiles hold only codes. In shared memory every tile has its fields behind it.
 #pragma once
-#include "format/codes.cuh"
 #include "format/fields.cuh"
+#include "format/tables.cuh"
 
 constexpr int kWholeRow = -1;
 
@@ -38,9 +39,11 @@ DEVICE TileSource find_source(Strip strip, u32 k_tile, u32 k_tiles) {
           Format::kSharedFields ? matrix + (u64)strip.index * kFirst : codes + Format::kCodeBytes};
 }
 
-template <int kBits, int kGroupSize, class Scale, class Zero, class Offset, bool kHasShift>
+template <class Decoder, int kGroupSize, class Scale, class Zero, class Offset, bool kHasShift>
 struct Format {
-  using LaneCodes = Codes<kBits>;
+  using LaneCodes = Decoder;
+  using Scales = Scale;
+  using Offsets = Offset;
   static constexpr bool kIsFloat = false;
 
   static constexpr bool kSharedFields = kGroupSize == kWholeRow;
@@ -53,7 +56,7 @@ struct Format {
   static constexpr int kCodeBytes = kTileUnits * LaneCodes::kUnitBytes;
   static constexpr int kTileBytes = kCodeBytes + kFieldBytes;
 
-  // The same weight as scale * (code - kPivot) + shift, where a symmetric format has no shift.
+  // The same weight as scale * (value - kPivot) + shift, where a symmetric format has no shift.
   static constexpr bool kShifted = kHasShift;
   static constexpr int kPivot = kShifted ? 0 : Zero::kValue;
   static_assert(kShifted || (Zero::kFixed && Offset::kFixed), "a stored zero or offset is a shift");
@@ -61,9 +64,7 @@ struct Format {
 
   static constexpr bool kZeroIsNought = Zero::kFixed && Zero::kValue == 0;
   // Every weight is a scale times an integer. Integer zeros are at most 2^bits, and below 256.
-  static constexpr bool kScaledIntegers = Zero::kIntegers && Offset::kFixed;
-  template <class Number>
-  static constexpr bool kScalesAre = kSame<Scale, Floats<Number>>;
+  static constexpr bool kScaledIntegers = Zero::kIntegers && Offset::kFixed && !Decoder::kRounds;
 
   // kCount neighbouring groups of channels 2 * pair + half, indexed by 2 * group + half.
   template <int kCount>
@@ -78,14 +79,22 @@ struct Format {
       offset.read(fields + kOffsetsAt, pair, first);
     }
 
+    // The scale of values that are `lift` times too large.
+    DEVICE float scale_over(int i, int lift) const {
+      return lift > 1 ? scale.times(i, 1.f / lift) : scale[i];
+    }
+
     DEVICE float shift(int i) const {
       if constexpr (kZeroIsNought) return offset[i];
       else return ptx::fma(-scale[i], zero[i], offset[i]);
     }
 
     // Each operation rounds by itself, as in the tools that write these formats.
-    DEVICE float weight(int i, float code) const {
-      return ptx::add(ptx::mul(scale[i], ptx::add(code, -zero[i])), offset[i]);
+    DEVICE float weight(int i, float value) const {
+      const float centred = ptx::add(value, -zero[i]);
+      if constexpr (Scale::kDivides)
+        return ptx::add(ptx::mul(scale.quotient(i), centred), offset[i]);
+      else return ptx::add(ptx::mul(scale[i], centred), offset[i]);
     }
   };
 };

@@ -11,17 +11,18 @@
 //
 // With few output tiles there is split-K: among the blocks of a cluster, and among the warps of a
 // block. A block then has one output tile. The sums meet in a reduction, which overlies the drained
-// pipelines, and are added in a fixed order. Gate and up meet there too.
+// pipelines, and are added in a fixed order.
+//
+// With experts, a token tile is one of their batches, and its weights are that expert's.
 #pragma once
-#include "gemm/loops.cuh"
+#include "gemm/bare_loop.cuh"
+#include "gemm/strips.cuh"
 #include "pipeline/cards.cuh"
 #include "pipeline/reduction.cuh"
 #include "product/entry.cuh"
-#include "product/routing.cuh"
-#include "product/stores.cuh"
+#include "product/shortcut.cuh"
 
 constexpr int kGemmProducers = 4;  // A whole warpgroup, which can then give its registers away.
-constexpr int kPieceN8s = 4;       // Results are finished in pieces of one strip by this many n8s.
 
 // What the planner has decided.
 struct GemmSchedule {
@@ -35,7 +36,7 @@ struct GemmSchedule {
   int block_splits;     // The blocks of a cluster.
   int warp_split_bits;  // Its power of two is the warps that share a strip.
   int share;            // The pieces that each block of a cluster finishes, or 0 with no reduction.
-  int consumers;
+  int reads_once;       // Whether most tiles of the weight serve only one token tile.
 };
 
 struct GemmArguments {
@@ -51,9 +52,10 @@ struct Gemm {
   using Number = typename Loop::Number;
   using Sums = typename Loop::Sums;
   static constexpr int kN8s = Loop::kRows / 8, kWarpStrips = Loop::kStrips;
-  static constexpr int kJoined = Store::kStrips, kStripPieces = kN8s / kPieceN8s;
-  using Piece = SumFragment[kPieceN8s];
-  using Results = LaneResults<kJoined, kPieceN8s, Number::kTerms>;
+  static constexpr int kStripPieces = sizeof(Sums) / sizeof(Piece) / kWarpStrips;
+  // Large batches of experts are many, and their several main loops leave no register to spare.
+  static constexpr bool kMaySplit = !Routing::kRouted || Loop::kRows <= 64;
+  using OwnStrip = WarpStrip<Store::kStrips, Number::kTerms>;
 
   const Arguments& arguments;
   const u32 block;
@@ -61,17 +63,18 @@ struct Gemm {
   const GemmSchedule& schedule = arguments.schedule;
   const int lane = ptx::keep(threadIdx.x % kLanes);
   const int warp = ptx::keep_uniform(threadIdx.x / kLanes);
-  // The two are equal. Each kind of kernel takes the one with which NVRTC 13 does not spill.
-  const int consumers = kJoined > 1 ? schedule.consumers : blockDim.x / kLanes - kGemmProducers;
+  const u32 threads = Routing::kRouted ? ptx::keep_uniform(blockDim.x) : blockDim.x;  // See run().
+  const int consumers = threads / kLanes - kGemmProducers;
 
-  const u32 block_splits = Card::kClusters ? schedule.block_splits : 1;
+  const u32 block_splits = Card::kClusters && kMaySplit ? schedule.block_splits : 1;
   const u32 cluster = block / block_splits, rank = block % block_splits;
   const int first_k_tile = rank * problem.k_tiles() / block_splits;
   const int k_tiles = (rank + 1) * problem.k_tiles() / block_splits - first_k_tile;
-  const int warp_split_bits = schedule.warp_split_bits, split_warps = consumers >> warp_split_bits;
+  const int warp_split_bits = kMaySplit ? schedule.warp_split_bits : 0;
+  const int split_warps = consumers >> warp_split_bits;
   const int strips = split_warps * kWarpStrips;
   // Neighbouring warps take the same k, since a warpgroup shares its x.
-  const int warp_rank = ptx::keep_uniform(warp / split_warps);
+  const int warp_rank = kMaySplit ? ptx::keep_uniform(warp / split_warps) : 0;
   const int warp_strip = (warp - warp_rank * split_warps) * kWarpStrips;
 
   struct OutputTile {
@@ -79,19 +82,27 @@ struct Gemm {
     Batch batch;
   };
 
+  // The schedule has room for the worst routing.
+  DEVICE u32 token_tiles() const {
+    return Routing::kRouted ? *problem.routes.batch_count : schedule.token_tiles;
+  }
+  DEVICE u32 tiles() const {
+    return Routing::kRouted ? token_tiles() * schedule.strip_tiles : schedule.tiles;
+  }
+
   // Output tiles run along the strips in bands of 8 token tiles, so that blocks which run together
   // share both their weights and their x in L2.
   DEVICE OutputTile find_tile(u32 index) const {
     constexpr u32 kBand = 8;
     int count = strips, skipped = 0;
-    if (index >= schedule.whole_tiles) {
+    if (!Routing::kRouted && index >= schedule.whole_tiles) {
       const u32 slice = index - schedule.whole_tiles;
       index = schedule.whole_tiles + slice / schedule.slices;
       skipped = slice % schedule.slices * schedule.slice_strips;
       count = math::min(schedule.slice_strips, strips - skipped);
     }
     const u32 band = index / (kBand * schedule.strip_tiles);
-    const u32 height = math::min(kBand, schedule.token_tiles - band * kBand);
+    const u32 height = math::min(kBand, token_tiles() - band * kBand);
     const u32 within = index - band * kBand * schedule.strip_tiles;
     const int first_strip = within / height * strips + skipped;
     return {first_strip, math::min(count, math::max(schedule.strips - first_strip, 0)),
@@ -101,20 +112,15 @@ struct Gemm {
   template <class Body>
   DEVICE void for_each_tile(Body body) const {
 #pragma unroll 1
-    for (u32 index = cluster; index < schedule.tiles; index += schedule.clusters) {
-      const OutputTile tile = find_tile(index);
-      // There is room for the worst routing, so many batches are empty.
-      if (!Routing::kRouted || tile.batch.tokens) body(tile);
-      if (kJoined > 1) break;  // It has a reduction, and so one output tile.
-    }
+    for (u32 index = cluster; index < tiles(); index += schedule.clusters) body(find_tile(index));
   }
 
   DEVICE void run() const {
-    Card::pdl_launch_dependents();  // At once, so that the next kernel can fetch its weights.
+    if constexpr (!Routing::kRouted) Routing::template begin<Card>(problem);
     if (threadIdx.x == 0) XSource::prepare(arguments.x_source);
-    if constexpr (Routing::kRouted) Card::pdl_wait();  // The previous kernel writes the batches.
     set_up();
     __syncthreads();  // Every barrier is ready.
+    if constexpr (Routing::kRouted) Routing::template begin<Card>(problem);  // It may have to wait.
     // Each role works out its own numbers. Any that both kept would have to fit into the few
     // registers that the producers are left with.
     if (warp >= consumers) {
@@ -128,7 +134,7 @@ struct Gemm {
 
   DEVICE void produce() const {
     if (warp == consumers) fetch_weights();
-    else if (warp >= consumers + 2) fetch_x();
+    else fetch_x();
     ptx::wait_for_copies();  // A thread must not end while its cp.async are in flight.
     __syncwarp();            // Some lanes had nothing to fetch.
     if constexpr (Card::kClusters)
@@ -143,13 +149,12 @@ struct Gemm {
   DEVICE void set_up() const {
     Pipeline(schedule.weights)
         .init(Card::kFetchArrivals, Loop::kSplitsShareTiles ? consumers : split_warps);
-    Pipeline(schedule.x).init(XSource::kThreads, split_warps);
+    Pipeline(schedule.x).init(XSource::kArrivals, split_warps);
     Card::publish_barriers();  // TMA arrives at them too.
     if constexpr (Card::kClusters)
       if (block_splits > 1) {
         const u32 senders = (block_splits - 1) << warp_split_bits;
-        Reduction(schedule.reduction)
-            .open(senders * kJoined * own_pieces() * sizeof(Piece) * kLanes);
+        Reduction(schedule.reduction).open(senders * own_pieces() * sizeof(Piece) * kLanes);
       }
   }
 
@@ -164,7 +169,7 @@ struct Gemm {
         pipeline.wait_until_free();  // The consumers are done with what the stage held.
         Card::template fetch_tiles<Format>(pipeline, lane, tile.strips,
                                            find_source<Format>(strip, k_tile, problem.k_tiles()),
-                                           schedule.token_tiles == 1);
+                                           schedule.reads_once);
         if (is_first) {
           pipeline.wait_until_full();  // The first x must not queue behind a whole pipeline.
           is_first = false;
@@ -175,9 +180,9 @@ struct Gemm {
 
   DEVICE void fetch_x() const {
     Pipeline pipeline(schedule.x);
-    if (threadIdx.x % (2 * kLanes) >= XSource::kThreads) return;
+    if (threadIdx.x - (consumers + 1) * kLanes >= XSource::kThreads) return;
+    Card::pdl_wait();  // The previous kernel may still be writing x.
     for_each_tile([&](OutputTile tile) {
-      Card::pdl_wait();  // The previous kernel may still be writing x.
       XSource::template fetch<Number, Routing, kN8s>(
           pipeline, arguments.x_source, problem, tile.batch, first_k_tile, k_tiles,
           Loop::kSplitsShareTiles ? 1 : 1 << warp_split_bits);
@@ -186,7 +191,11 @@ struct Gemm {
 
   DEVICE void consume() const {
     GemmStream<kWarpStrips> stream{Pipeline(schedule.weights), Pipeline(schedule.x)};
-    stream.tiles_at = warp_strip * Format::kTileBytes;
+#pragma unroll
+    for (int i = 0; i < kWarpStrips; ++i) {
+      stream.tile_at[i] = source_strip(i) * Format::kTileBytes;
+      stream.source_lane[i] = OwnStrip::source_lane(warp_strip + i, lane);
+    }
     stream.k_tiles = k_tiles, stream.warp_rank = warp_rank,
     stream.warp_splits = 1 << warp_split_bits;
     for_each_tile([&](OutputTile tile) {
@@ -196,28 +205,46 @@ struct Gemm {
       if (!reduces() && warp / 4 * 4 * kWarpStrips >= tile.strips) return stream.skip();
 #pragma unroll
       for (int i = 0; i < kWarpStrips; ++i)
-        stream.gain[i] = *Store::part_of(problem, tile.first_strip + warp_strip + i).gain;
+        stream.gain[i] = *Store::part_of(problem, tile.first_strip + source_strip(i)).gain;
+      // What each of an expert's main loops works out from this must not be kept for the next tile.
+      if constexpr (Routing::kRouted && Store::kStrips > 1)
+        stream.source_lane[0] = ptx::keep(stream.source_lane[0]);
       // In uniform registers, these cost the main loop nothing.
       tile.first_strip = ptx::keep_uniform(tile.first_strip);
       tile.batch.first = ptx::keep_uniform(tile.batch.first);
       tile.batch.tokens = ptx::keep_uniform(tile.batch.tokens);
-      Sums sums = {};
-      Loop::run(sums, stream, lane);
+      Sums sums;  // Those of rows that the main loop leaves out are never stored.
+      multiply<Loop::kRows>(sums, stream, tile.batch.tokens * Number::kTerms);
       Card::pdl_wait();  // The previous kernel may still write the residual, or read y.
       finish(sums, tile, stream.gain);
     });
   }
 
-  DEVICE bool reduces() const { return kJoined > 1 || schedule.share; }
+  DEVICE int source_strip(int i) const { return OwnStrip::source_strip(warp_strip + i, lane); }
+
+  // An expert's batches differ in size, so there are up to four main loops to choose from. Most
+  // are nearly full. Other small tiles have two.
+  template <int kUsed>
+  DEVICE void multiply(Sums& sums, GemmStream<kWarpStrips>& stream, int rows) const {
+    constexpr bool kIsFirst = kUsed == Loop::kRows;
+    constexpr int kFewer = kIsFirst || Loop::kRows <= 64 ? kUsed - 16 : kUsed > 64 ? 64 : 32;
+    constexpr bool kAdapts =
+        Routing::kRouted ? kUsed > 32 || Loop::kRows <= 64 : kIsFirst && Loop::kRows <= 64;
+    if constexpr (kAdapts && kFewer > 0)
+      if (rows <= kFewer) return multiply<kFewer>(sums, stream, rows);
+    Loop::template run<kUsed>(sums, stream, lane);
+  }
+
+  DEVICE bool reduces() const { return kMaySplit && schedule.share; }
 
   DEVICE void finish(Sums& sums, OutputTile tile, const float (&gain)[kWarpStrips]) const {
-    constexpr bool kHasShortcut = Store::kHasShortcut && !Routing::kRouted && Number::kTerms == 1;
+    constexpr bool kHasShortcut = Store::kHasShortcut && Number::kTerms == 1;
     if constexpr (kHasShortcut)
-      if (!reduces() && Store::allows_shortcut(problem)) {
+      if (!reduces() && allows_shortcut(problem)) {
 #pragma unroll
         for (int i = 0; i < kWarpStrips; ++i)
-          Store::template store_by_shortcut<kN8s>(
-              problem, find_origin(tile, (warp_strip + i) * kStripPieces), sums[i],
+          store_by_shortcut<Store, Routing, kN8s>(
+              problem, tile.batch, find_origin(tile, (warp_strip + i) * kStripPieces), sums[i],
               reciprocal_of_power(gain[i]));
         return;
       }
@@ -227,16 +254,16 @@ struct Gemm {
     Piece* pieces = (Piece*)sums;
     if (reduces()) gather(pieces);
     if constexpr (kHasShortcut)
-      if (Store::allows_shortcut(problem)) return reduce_by_shortcut(pieces[0], tile);
+      if (allows_shortcut(problem)) return reduce_by_shortcut(pieces[0], tile);
     store_pieces(pieces, tile);
   }
 
   DEVICE void reduce_by_shortcut(Piece& sums, OutputTile tile) const {
 #pragma unroll 1
     for (int i = warp; i < own_pieces(); i += consumers) {
-      add_up(sums, i, 0);
-      Store::template store_by_shortcut<kPieceN8s>(
-          problem, find_origin(tile, rank * schedule.share + i), sums, 1);
+      add_up(sums, i);
+      store_by_shortcut<Store, Routing, kPieceN8s>(
+          problem, tile.batch, find_origin(tile, rank * schedule.share + i), sums, 1);
     }
   }
 
@@ -245,23 +272,23 @@ struct Gemm {
     const int count = reduces() ? own_pieces() : kWarpStrips * kStripPieces;
 #pragma unroll 1
     for (int i = reduces() ? warp : 0; i < count; i += reduces() ? consumers : 1) {
-      Results results{find_origin(tile, first + i)};
-      Store::template start<Routing>(problem, results);
-#pragma unroll
-      for (int member = 0; member < kJoined; ++member) {
-        if (reduces()) add_up(pieces[0], i, member);
-        else bring_to_front(pieces, i);
-#pragma unroll
-        for (int n8 = 0; n8 < kPieceN8s; ++n8) results.add(member, n8, pieces[0][n8], 1);
-      }
+      if (Routing::kRouted && first_token(first + i) >= tile.batch.tokens) continue;
+      typename OwnStrip::Results results{find_origin(tile, first + i)};
+      Store::template start<Routing>(problem, tile.batch, results);
+      if (reduces()) add_up(pieces[0], i);
+      else bring_to_front(pieces, i);
+      OwnStrip::add(results, pieces[0], lane);
       Store::template finish<Routing>(problem, tile.batch, results);
     }
   }
 
+  static DEVICE int first_token(u32 piece) {
+    return piece % kStripPieces * 8 * kPieceN8s / Number::kTerms;
+  }
+
   DEVICE Origin find_origin(OutputTile tile, u32 piece) const {
-    const int token = (piece % kStripPieces * 8 * kPieceN8s + lane % 4u * 2) / Number::kTerms;
-    return {int(tile.first_strip + piece / kStripPieces * kJoined), int(lane / 4u * 2),
-            tile.batch.first + token, tile.batch.tokens - token};
+    const int strip = tile.first_strip + piece / kStripPieces, token = first_token(piece);
+    return OwnStrip::origin({strip, 0, tile.batch.first + token, tile.batch.tokens - token}, lane);
   }
 
   // A loop cannot index registers.
@@ -273,17 +300,17 @@ struct Gemm {
         for (int n8 = 0; n8 < kPieceN8s; ++n8) pieces[0][n8] = pieces[later][n8];
   }
 
-  // ---- The reduction holds fragments as [piece][member][source][n8][lane].
+  // ---- The reduction holds fragments as [piece][source][n8][lane].
 
   DEVICE int own_pieces() const {
-    const int left = strips / kJoined * kStripPieces - rank * schedule.share;
+    const int left = strips * kStripPieces - rank * schedule.share;
     return math::min(math::max(left, 0), schedule.share);
   }
 
   DEVICE u32 sources() const { return block_splits << warp_split_bits; }
 
-  DEVICE u32 fragments_at(u32 piece, u32 member, u32 source) const {
-    return ((piece * kJoined + member) * sources() + source) * kPieceN8s * kLanes + lane;
+  DEVICE u32 fragments_at(u32 piece, u32 source) const {
+    return (piece * sources() + source) * kPieceN8s * kLanes + lane;
   }
 
   DEVICE void gather(const Piece* pieces) const {
@@ -303,11 +330,11 @@ struct Gemm {
     const Reduction reduction(schedule.reduction);
 #pragma unroll
     for (int i = 0; i < kWarpStrips; ++i) {
-      const u32 strip = warp_strip + i, first = strip / kJoined * kStripPieces;
+      const u32 first = (warp_strip + i) * kStripPieces;
       u32 owner = first / schedule.share, piece = first % schedule.share;
 #pragma unroll
       for (int j = 0; j < kStripPieces; ++j) {
-        const u32 at = fragments_at(piece, strip % kJoined, (rank << warp_split_bits) + warp_rank);
+        const u32 at = fragments_at(piece, (rank << warp_split_bits) + warp_rank);
         const Piece& sums = pieces[i * kStripPieces + j];
         if (owner == rank)
 #pragma unroll
@@ -320,8 +347,8 @@ struct Gemm {
     }
   }
 
-  DEVICE void add_up(Piece& sums, u32 piece, u32 member) const {
-    const SumFragment* from = Reduction(schedule.reduction).data() + fragments_at(piece, member, 0);
+  DEVICE void add_up(Piece& sums, u32 piece) const {
+    const SumFragment* from = Reduction(schedule.reduction).data() + fragments_at(piece, 0);
 #pragma unroll
     for (int n8 = 0; n8 < kPieceN8s; ++n8) sums[n8] = from[n8 * kLanes];
 #pragma unroll 1

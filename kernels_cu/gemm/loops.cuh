@@ -1,14 +1,14 @@
-// The GEMM's main loops: one consumer warp's warp_rank from the two pipelines to its sums.
+// The GEMM's main loops: one consumer warp's way from the two pipelines to its sums.
+//
+// run<kUsed>() multiplies the first kUsed of an output tile's rows.
 #pragma once
 #include "gemm/weights.cuh"
 #include "gemm/x.cuh"
 
-constexpr int kProducerRegisters = 32;  // What is left to a thread that gives its own away.
-
 template <int kStrips>
 struct GemmStream {
   Pipeline weights, x;
-  u32 tiles_at;  // Of this warp, in a stage.
+  u32 tile_at[kStrips], source_lane[kStrips];  // What this lane reads of a stage: see strips.cuh.
   int k_tiles;
   int warp_rank, warp_splits;  // Split-K among the warps that share these strips.
   float gain[kStrips];
@@ -55,30 +55,33 @@ struct MmaLoop {
 
   // The planner gives x a multiple of `warp_splits` stages, so a warp sees every phase of the
   // stages it uses.
+  template <int kUsed>
   static DEVICE void run(Sums& totals, GemmStream<kStrips>& stream, u32 lane) {
     Sums recent = {};
+#pragma unroll
+    for (int i = 0; i < kStrips * kRows / 8; ++i) totals[i % kStrips][i / kStrips] = {};
     Sums& sums = Number::kTerms > 1 ? recent : totals;
     const u32 line = ptx::keep(offset_in_x_stage(lane % 8, lane / 8 * 8));
     stream.x.advance(stream.warp_rank);
 #pragma unroll 1
     for (int k_tile = 0; k_tile < stream.k_tiles; ++k_tile, stream.weights.advance()) {
-      const u8* tiles = ptx::pointer(stream.weights.data() + stream.tiles_at);
+      const u8* tiles = ptx::pointer(stream.weights.data());
       Weights weights[kStrips];
       stream.weights.wait_until_full();  // The tiles have landed.
 #pragma unroll
       for (int i = 0; i < kStrips; ++i)
-        weights[i].read_groups(tiles + i * Format::kTileBytes, lane, stream.gain[i]);
+        weights[i].read_groups(tiles + stream.tile_at[i], stream.source_lane[i], stream.gain[i]);
 #pragma unroll 1
       for (int unit = stream.warp_rank; unit < kTileUnits; unit += stream.warp_splits) {
 #pragma unroll
         for (int i = 0; i < kStrips; ++i)
-          weights[i].read_codes(tiles + i * Format::kTileBytes, lane, unit);
+          weights[i].read_codes(tiles + stream.tile_at[i], stream.source_lane[i], unit);
         stream.x.wait_until_full();  // As late as can be, since the codes need no x.
 #pragma unroll
         for (int step = 0; step < kUnitSteps; step += 2) {
           if (kRows * kStrips > 96 && step > 0) ptx::hold_loads(lane / kLanes);
-          multiply_two_steps(sums, weights, unit, step,
-                             stream.x.data() + (line ^ 2 * step * kStepK));
+          multiply_two_steps<kUsed>(sums, weights, unit, step,
+                                    stream.x.data() + (line ^ 2 * step * kStepK));
         }
         stream.x.release();  // mma.sync has read it by now.
         stream.x.advance(stream.warp_splits);
@@ -88,6 +91,7 @@ struct MmaLoop {
     }
   }
 
+  template <int kUsed>
   static DEVICE void multiply_two_steps(Sums& sums, Weights* weights, int unit, int step,
                                         Shared line) {
     WeightFragment w[2][kStrips][Number::kTerms];
@@ -95,7 +99,7 @@ struct MmaLoop {
     for (int i = 0; i < 2 * kStrips; ++i)
       weights[i / 2].convert(w[i % 2][i / 2], unit, step + i % 2);
 #pragma unroll
-    for (int n8 = 0; n8 < kRows / 8; ++n8) {
+    for (int n8 = 0; n8 < kUsed / 8; ++n8) {
       TokenFragment x[2];
       ptx::load_matrices(x[0], x[1], line + n8 * 8 * kXRowBytes);
 #pragma unroll
@@ -107,33 +111,36 @@ struct MmaLoop {
   }
 };
 
+// Consumers take kRegisters each, from the producers. sm_90a.
+template <int kRegisters, int kProducerRegisters>
+struct DonatingLoop {
+  static DEVICE void give_registers() { ptx::shrink_registers<kProducerRegisters>(); }
+  static DEVICE void take_registers() { ptx::grow_registers<kRegisters>(); }
+};
+
 // wgmma, for sm_90a. Four warps multiply their strips together, while each of them dequantizes the
-// next steps. Warps split K by k tiles. With kRegisters, consumers take that many each.
+// next steps. Warps split K by k tiles.
 // kSteps products are started together.
-template <class Weights, int kXRows, int kRegisters, int kSteps>
-struct WgmmaLoop {
+template <class Weights, int kXRows, int kRegisters, int kProducerRegisters, int kSteps>
+struct WgmmaLoop : DonatingLoop<kRegisters, kProducerRegisters> {
   using Format = typename Weights::Format;
   using Number = typename Weights::Number;
   static constexpr int kRows = kXRows, kStrips = 1;
   static constexpr bool kSplitsShareTiles = false;
   static_assert(Number::kTerms == 1, "float32 needs the totals of MmaLoop");
-  using Sums = SumFragment[1][kRows / 8];
-
-  static DEVICE void give_registers() {
-    if constexpr (kRegisters) ptx::shrink_registers<kProducerRegisters>();
-  }
-  static DEVICE void take_registers() {
-    if constexpr (kRegisters) ptx::grow_registers<kRegisters>();
-  }
+  using Sums = SumFragment[1][(kRows + 31) / 32 * 4];  // In whole pieces.
 
   // The planner gives both pipelines room for a multiple of `warp_splits` whole k tiles.
-  static DEVICE void run(Sums& sums, GemmStream<1>& stream, u32 lane) {
+  template <int kUsed>
+  static DEVICE void run(Sums& all_sums, GemmStream<1>& stream, u32) {
+    SumFragment sums[kUsed / 8] = {};
+    const u32 lane = stream.source_lane[0];
     stream.weights.advance(stream.warp_rank);
     stream.x.advance(stream.warp_rank * kTileUnits);
     Pipeline x_before = stream.x;
 #pragma unroll 1
     for (int k_tile = stream.warp_rank; k_tile < stream.k_tiles; k_tile += stream.warp_splits) {
-      const u8* tile = ptx::pointer(stream.weights.data() + stream.tiles_at);
+      const u8* tile = ptx::pointer(stream.weights.data() + stream.tile_at[0]);
       Weights weights;
       stream.weights.wait_until_full();  // The tile has landed.
       weights.read_groups(tile, lane, stream.gain[0]);
@@ -148,7 +155,7 @@ struct WgmmaLoop {
 
         // As late as can be, since dequantizing needs no x.
         if (new_unit) stream.x.ahead(unit).wait_until_full();
-        start_steps(sums[0], w, stream.x.data(), step);
+        start_steps(sums, w, stream.x.data(), step);
         ptx::wgmma_wait<1>();  // The batch before this one is done, and its registers are free.
         // Only now has the last product of the unit before finished reading its x.
         if (new_unit) {
@@ -163,10 +170,11 @@ struct WgmmaLoop {
     ptx::wgmma_wait<0>();  // The sums are complete, and the last x has been read.
     if (stream.k_tiles > stream.warp_rank) x_before.release();
 #pragma unroll
-    for (SumFragment& sum : sums[0]) ptx::pin(sum);
+    for (int n8 = 0; n8 < kUsed / 8; ++n8) ptx::pin(sums[n8]), all_sums[0][n8] = sums[n8];
   }
 
-  static DEVICE void start_steps(SumFragment (&sums)[kRows / 8], WeightFragment (&w)[kSteps][1],
+  template <int kN8s>
+  static DEVICE void start_steps(SumFragment (&sums)[kN8s], WeightFragment (&w)[kSteps][1],
                                  Shared x, int step) {
     const int at = step / kUnitSteps * kRows * kXRowBytes + step % kUnitSteps * 2 * kStepK;
 #pragma unroll

@@ -16,7 +16,8 @@ DEVICE void round_to_terms(WeightFragment (&terms)[Number::kTerms], int i, float
         Operand::round(low - Operand::widen(rounded), high - Operand::widen(rounded >> 16));
 }
 
-// With kInPairs it works on two 16-bit values at once, and otherwise in float32.
+// With kInPairs it works on two 16-bit values at once, and otherwise in float32. There a group of
+// 2-bit codes has its four weights worked out beforehand, and each code picks one.
 template <class WeightFormat, class XNumber, bool kInPairs>
 class Dequantizer {
  public:
@@ -30,7 +31,9 @@ class Dequantizer {
     groups.read(tile + Format::kCodeBytes, lane / 4, lane % 4 * kUnitK / Format::kGroupK);
 #pragma unroll
     for (int at = 0; at < 2 * kUnitGroups; ++at)
-      decoded[at] = kInPairs ? for_pairs(groups, at, gain) : for_floats(groups, at, gain);
+      if constexpr (kInPairs) decoded[at] = for_pairs(groups, at, gain);
+      else if constexpr (kPicks) decoded[at] = for_picking(groups, at, gain);
+      else decoded[at] = for_floats(groups, at, gain, LaneCodes::float_unit(at));
   }
 
   DEVICE void read_codes(const u8* tile, u32 lane, int unit) { codes.read(tile, lane, unit); }
@@ -47,6 +50,9 @@ class Dequantizer {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       if constexpr (kInPairs) terms[0].word[i] = in_pairs(step % kUnitSteps, i);
+      else if constexpr (kPicks)
+        terms[0].word[i] =
+            codes.pick(current[i % 2].scale, current[i % 2].shift, step % kUnitSteps, i);
       else in_floats(terms, step % kUnitSteps, i);
   }
 
@@ -57,7 +63,8 @@ class Dequantizer {
   static constexpr int kUnitGroups = ceil_div(kUnitK, Format::kGroupK);
   using Groups = typename Format::template Groups<kUnitGroups>;
 
-  static constexpr bool kSharesShift = !kInPairs || Format::kShifted;
+  static constexpr bool kPicks = LaneCodes::kLargest == 3 && Number::kTerms == 1;
+  static constexpr bool kSharesShift = (!kInPairs && !LaneCodes::kRounds) || Format::kShifted;
 
   // Two floats, or two pairs.
   struct Group {
@@ -79,15 +86,14 @@ class Dequantizer {
     constexpr u32 kMinusZeros = 0x80008000;  // Adding these, the compiler makes a multiplication.
     const auto [scale, shift] = current[i % 2];
     const u32 integers = codes.template centred<Operand>(step, i, shift);
-    const u32 rest = Format::template kScalesAre<Operand>
+    const u32 rest = Format::Scales::template kFits<Operand>
                          ? kMinusZeros
                          : Operand::fma(integers, ptx::twice<1>(scale), kMinusZeros);
     return Operand::fma(integers, ptx::twice<0>(scale), rest);
   }
 
-  // A bare code is a subnormal float16, and widening one is cheaper than converting an integer.
-  static DEVICE Group for_floats(const Groups& groups, int at, float gain) {
-    const float unit = F16::kUnit * LaneCodes::lift(at);
+  // For values that come times `unit`.
+  static DEVICE Group for_floats(const Groups& groups, int at, float gain, float unit) {
     const float scale = groups.scale.times(at, gain / unit);
     float shift = groups.offset.times(at, gain);
     if constexpr (!Format::kZeroIsNought)
@@ -95,12 +101,18 @@ class Dequantizer {
     return {__float_as_uint(scale), __float_as_uint(shift)};
   }
 
+  static DEVICE Group for_picking(const Groups& groups, int at, float gain) {
+    const Group floats = for_floats(groups, at, gain, 1);
+    const auto weight = [=](float code) {
+      return ptx::fma(F32::widen(floats.scale), code, F32::widen(floats.shift));
+    };
+    return {Operand::round(weight(0), weight(1)), Operand::round(weight(2), weight(3))};
+  }
+
   DEVICE void in_floats(WeightFragment (&terms)[Number::kTerms], int step, int i) const {
     const float scale = F32::widen(current[i % 2].scale), shift = F32::widen(current[i % 2].shift);
-    const u32 pair = codes.template lifted<0>(step, i);
-    const float low = ptx::fma(F16::widen(pair), scale, shift);
-    const float high = ptx::fma(F16::widen(pair >> 16), scale, shift);
-    round_to_terms<Number>(terms, i, low, high);
+    const auto [low, high] = codes.template floats<Number>(step, i);
+    round_to_terms<Number>(terms, i, ptx::fma(low, scale, shift), ptx::fma(high, scale, shift));
   }
 };
 

@@ -1,10 +1,11 @@
 // The GEMM's sources of x. A stage holds a unit of each row, in wgmma's 128-byte
 // swizzle, which also suits ldmatrix. Past the end of a row it holds zeros.
 //
-// fetch() is called by kThreads threads, and brings a batch's rows for some k tiles.
+// fetch() is called by kThreads threads, and brings a batch's rows for some k tiles. Of those
+// threads, kArrivals fill any one stage.
 #pragma once
 #include "pipeline/pipeline.cuh"
-#include "product/problem.cuh"
+#include "product/routing.cuh"
 
 constexpr int kXRowBytes = 2 * kUnitK;
 
@@ -19,7 +20,7 @@ struct XArguments {
 
 // By TMA, which leaves the consumers more instructions. sm_90.
 struct XByTma {
-  static constexpr int kThreads = 1;
+  static constexpr int kThreads = 1, kArrivals = 1;
 
   static DEVICE void prepare(const XArguments& x) { ptx::prefetch_map(x.map); }
 
@@ -27,8 +28,7 @@ struct XByTma {
   template <class Number, class Routing, int kN8s>
   static DEVICE void fetch(Pipeline& pipeline, const XArguments& x, const Problem&, Batch batch,
                            int first_k_tile, int k_tiles, int together) {
-    static_assert(!Routing::kRouted,
-                  "a box holds neighbouring rows, and routed ones are scattered");
+    static_assert(!Routing::kGathers, "a box holds neighbouring rows");
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; k_tile += together) {
 #pragma unroll 1
@@ -47,57 +47,89 @@ struct XByTma {
   }
 };
 
-// By two warps, 8 rows at a time: for earlier cards, and for rows that are scattered.
+// By two warps, 4 rows at a time, for earlier cards. Waiting for a stage and handing it over take
+// longer than its copies, so the warps take every other one. The planner gives them an even number.
 struct XByThreads {
-  static constexpr int kThreads = 2 * kLanes;
+  static constexpr int kThreads = 2 * kLanes, kArrivals = kLanes;
 
   static DEVICE void prepare(const XArguments&) {}
 
   template <class Number, class Routing, int kN8s>
   static DEVICE void fetch(Pipeline& pipeline, const XArguments&, const Problem& problem,
                            Batch batch, int first_k_tile, int k_tiles, int) {
-    const int first_row = threadIdx.x % kThreads / 8, piece = threadIdx.x % 8;
-    const int rows = batch.tokens * Number::kTerms - first_row;
+    static_assert(!Routing::kGathers, "its rows are 4 apart");
+    const int first_row = threadIdx.x % kLanes / 8, piece = threadIdx.x % 8;
+    const int own = threadIdx.x / kLanes % 2, rows = batch.tokens * Number::kTerms - first_row;
     const u32 at = ptx::keep(offset_in_x_stage(first_row, 8 * piece));
-    const u8* x = problem.x + 2 * ((i64)first_k_tile * kTileK + 8 * piece);
-    int left = problem.k - first_k_tile * kTileK;
-
-    // Rows in order are 8 apart. Routed ones are looked up once, and kept in registers.
-    const i64 first_at = row_at<Number, Routing>(problem, batch, first_row);
-    i64 routed_at[Routing::kRouted ? kN8s : 1];
-    if constexpr (Routing::kRouted)
-#pragma unroll
-      for (int i = 0; i < kN8s; ++i)
-        routed_at[i] = row_at<Number, Routing>(problem, batch, first_row + 8 * i);
+    const u8* x = problem.x + 16 * piece +
+                  find_x_row<Routing, Number::kTerms>(problem, batch, first_row) * problem.x_stride;
 
 #pragma unroll 1
-    for (int unit = 0; unit < k_tiles * kTileUnits; ++unit, left -= kUnitK, x += kXRowBytes) {
-      pipeline.wait_until_free();  // Its consumers are done with what it held.
-      if (left >= kUnitK) {
-        const u8* from = x + first_at;
-#pragma unroll(Routing::kRouted ? kN8s : 4)
-        for (int i = 0; i < kN8s; ++i, from += 8 * problem.x_stride) {
-          if constexpr (Routing::kRouted) from = x + routed_at[i];
-          if (8 * i < rows) ptx::copy_async(pipeline.data() + at + 8 * i * kXRowBytes, from);
-        }
+    for (int k = first_k_tile * kTileK + own * kUnitK; k < (first_k_tile + k_tiles) * kTileK;
+         k += 2 * kUnitK, pipeline.advance(2)) {
+      const Pipeline stage = pipeline.ahead(own);
+      stage.wait_until_free();  // Its consumers are done with what it held.
+      if (k + kUnitK <= problem.k) {
+        const u8* from = x + 2ll * k;
+#pragma unroll 8
+        for (int i = 0; i < 2 * kN8s; ++i, from += 4 * problem.x_stride)
+          if (4 * i < rows)  // Every other step moves the swizzle on by four rows.
+            ptx::copy_async(stage.data() + (at ^ i % 2 * 64) + 4 * i * kXRowBytes, from);
       } else {
-        const int bytes = 2 * math::min(math::max(left - 8 * piece, 0), 8);
+        const int bytes = 2 * math::min(math::max(problem.k - k - 8 * piece, 0), 8);
 #pragma unroll 1
-        for (int row = 0; row < rows; row += 8)
-          ptx::copy_async(
-              pipeline.data() + at + row * kXRowBytes,
-              bytes ? x + row_at<Number, Routing>(problem, batch, first_row + row) : problem.x,
-              bytes);
+        for (int i = 0; 4 * i < rows; ++i)
+          ptx::copy_async(stage.data() + (at ^ i % 2 * 64) + 4 * i * kXRowBytes,
+                          bytes ? x + 2ll * k + 4 * i * problem.x_stride : problem.x, bytes);
       }
-      ptx::arrive_after_copies(pipeline.full());  // It is full once every thread's have landed.
-      pipeline.advance();
+      ptx::arrive_after_copies(stage.full());  // It is full once every lane's have landed.
     }
   }
+};
 
-  template <class Number, class Routing>
-  static DEVICE i64 row_at(const Problem& problem, Batch batch, int row) {
-    const int position = batch.first + math::min(row / Number::kTerms, batch.tokens - 1);
-    const i64 token = Routing::x_token(problem, position);
-    return (token * Number::kTerms + row % Number::kTerms) * problem.x_stride;
+// By three warps, 12 rows at a time, for rows that lie apart. Those are looked up once,
+// and the four lanes of a quad keep them for each other. The host keeps x's stride within 32 bits,
+// so that an address takes one instruction.
+struct XGathered {
+  static constexpr int kThreads = 3 * kLanes, kArrivals = kThreads, kStep = kThreads / 8;
+
+  static DEVICE void prepare(const XArguments&) {}
+
+  template <class Number, class Routing, int kN8s>
+  static DEVICE void fetch(Pipeline& pipeline, const XArguments&, const Problem& problem,
+                           Batch batch, int first_k_tile, int k_tiles, int) {
+    constexpr int kCount = (8 * kN8s + kStep - 1) / kStep;
+    // A producer has no registers in which to carry what follows from this to the next tile.
+    const u32 thread = ptx::keep(threadIdx.x) % kThreads;
+    const int first_row = thread / 8, piece = thread % 8;
+    const int rows = batch.tokens * Number::kTerms - first_row;
+    const u32 at = ptx::keep(offset_in_x_stage(first_row, 8 * piece));
+    u32 sources[(kCount + 3) / 4];
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4)
+      sources[i / 4] =
+          find_x_row<Routing, Number::kTerms>(problem, batch, first_row + kStep * (i + piece % 4));
+
+#pragma unroll 1
+    for (int k = first_k_tile * kTileK; k < (first_k_tile + k_tiles) * kTileK;
+         k += kUnitK, pipeline.advance()) {
+      pipeline.wait_until_free();  // Its consumers are done with what it held.
+      const int bytes = 2 * math::min(math::max(problem.k - k - 8 * piece, 0), 8);
+      const auto copy_rows = [&](bool is_whole) {
+        const u8* x = ptx::keep(problem.x + (is_whole || bytes ? 2 * (k + 8 * piece) : 0));
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          const u8* from = x + (u64)ptx::from_quad(sources[i / 4], i % 4) * u32(problem.x_stride);
+          // Every other step moves the swizzle on by four rows.
+          const Shared to = pipeline.data() + (at ^ i % 2 * 64) + kStep * i * kXRowBytes;
+          if (kStep * i >= rows) continue;
+          if (is_whole) ptx::copy_async(to, from);
+          else ptx::copy_async(to, from, bytes);
+        }
+      };
+      if (k + kUnitK <= problem.k) copy_rows(true);
+      else copy_rows(false);
+      ptx::arrive_after_copies(pipeline.full());  // It is full once every thread's have landed.
+    }
   }
 };

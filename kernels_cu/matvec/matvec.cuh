@@ -25,10 +25,7 @@
 #include "pipeline/reduction.cuh"
 #include "pipeline/turns.cuh"
 #include "product/entry.cuh"
-#include "product/routing.cuh"
 #include "product/stores.cuh"
-
-constexpr int kMatvecProducers = 2;
 
 // What the planner has decided. Offsets are into shared memory.
 struct MatvecSchedule {
@@ -115,16 +112,26 @@ struct Matvec {
   DEVICE Batch find_batch() const { return Routing::batch(problem, batch_index, tokens); }
 
   DEVICE void run() const {
-    Card::pdl_launch_dependents();  // At once, so that the next kernel can fetch its weights.
-    const bool is_spare = Routing::kRouted && batch_index >= problem.tokens;
-    if (strips == 0 || is_spare) return hold_room<Card>();
+    const bool is_idle = strips == 0 || (Routing::kRouted && batch_index >= problem.tokens);
+    if (!Routing::kRouted || is_idle) Routing::template begin<Card>(problem);
+    if (is_idle) return hold_room<Card>();
     set_up();
     __syncthreads();  // Every barrier is ready, and the sums are zeros.
+    if constexpr (Routing::kRouted) {
+      Routing::template begin<Card>(problem);  // Only now, since it may have to wait.
+      if (!find_batch().tokens) return drop_row();
+    }
     if (warp == consumers) fetch_weights();
     else if (warp < consumers) consume();
     else XSource::produce(*this);
     Card::pdl_wait();  // The previous kernel may still write the residual, or read y.
     finish();
+  }
+
+  DEVICE void drop_row() const {
+    if constexpr (Card::kClusters)
+      if (split_bits) Reduction::wait_until_allowed();  // Whoever arrives at it must also wait.
+    hold_room<Card>();
   }
 
   DEVICE void set_up() const {
@@ -147,27 +154,34 @@ struct Matvec {
   DEVICE void fetch_weights() const {
     Pipeline pipeline(schedule.weights);
     TileCursor tile(lane, consumers, strips);
-    if (Routing::kRouted) Card::pdl_wait();  // The previous kernel may still be writing the ids.
     const Batch batch = find_batch();
-    const Pipeline first_stage = pipeline;
+    const Pipeline first_stage = pipeline,
+                   first_x = Routing::kRouted ? Pipeline(schedule.x) : pipeline;
+    Pipeline last_stage = pipeline;
+    const bool is_late = Routing::kRouted && !problem.routes.are_settled;  // It waited for ids.
     const Turn turn(Card::kClusters && lane == 0 ? arguments.turnstiles : nullptr);
 #pragma unroll 1
     for (int left = strips * k_tiles, round = 0; left > 0; left -= consumers, ++round) {
-      // The first round goes out of turn, while the turn's number is on its way.
-      if (round == 1) {
-        turn.wait(first_stage);
+      // The first round goes out of turn, while the turn's number is on its way. Not so after a
+      // product that had to wait for these same ids, and so has only just begun.
+      const bool is_second = Routing::kRouted && problem.routes.are_settled;
+      if (round == !is_second) {
+        turn.wait([&] { return is_second ? first_x.is_full() : first_stage.is_released(); });
         __syncwarp();  // Only one lane has waited.
       }
       // The pipeline first fills two rounds at a time, so that x does not queue behind all of it.
-      if (round >= 2 && round < pipeline.stages()) first_stage.ahead(round - 2).wait_until_full();
+      if (!is_late && round >= 2 && round < pipeline.stages())
+        first_stage.ahead(round - 2).wait_until_full();
       const Strip strip = find_strip<Routing, Store>(problem, batch, first_strip + tile.strip);
       const TileSource source =
           find_source<Format>(strip, first_k_tile + tile.k_tile, problem.k_tiles());
       pipeline.wait_until_free();  // The consumers are done with what the stage held.
       Card::template fetch_tiles<Format>(pipeline, lane, math::min(left, consumers), source, true);
+      last_stage = pipeline;
       pipeline.advance();
       tile.advance();
     }
+    if (is_late) last_stage.wait_until_full();  // The next kernel's weights must not slow these.
     turn.pass();
   }
 
@@ -224,7 +238,8 @@ struct Matvec {
     const u32 warps = blockDim.x / kLanes;
     const Reduction reduction(schedule.reduction);
     u32 own = warps - 1 - warp;
-    Piece piece = start_piece(own);
+    const Batch batch = find_batch();
+    Piece piece = start_piece(batch, own);
     __syncthreads();  // The last round's sums are in shared memory.
     if constexpr (Card::kClusters)
       if (split_bits) {
@@ -232,7 +247,7 @@ struct Matvec {
         reduction.wait();  // Both blocks' halves have arrived.
       }
 #pragma unroll 1
-    for (; own < own_pieces(); piece = start_piece(own += warps)) {
+    for (; own < own_pieces(); piece = start_piece(batch, own += warps)) {
 #pragma unroll
       for (int member = 0; member < kJoined; ++member) {
         const SumFragment* received = reduction.data() + fragment_at(own, member, 0);
@@ -240,17 +255,17 @@ struct Matvec {
         if (split_bits) add_to(sum, received[kLanes]);
         piece.add(member, 0, Rows::add_folds(sum), 1 / Tile::kUnit);
       }
-      Store::template finish<Routing>(problem, find_batch(), piece);
+      Store::template finish<Routing>(problem, batch, piece);
     }
   }
 
-  DEVICE Piece start_piece(u32 own) const {
+  DEVICE Piece start_piece(Batch batch, u32 own) const {
     const u32 index = (own << split_bits) + rank;
     const int token = (index % Rows::kN8s * 8 + lane % 4 * 2) / kTerms;
     Piece piece;
     piece.strip = first_strip + index / Rows::kN8s * kJoined, piece.row = lane / 4 * 2;
     piece.first = batch_index + token, piece.left = tokens - token;
-    if (index < pieces()) Store::template start<Routing>(problem, piece);
+    if (index < pieces()) Store::template start<Routing>(problem, batch, piece);
     return piece;
   }
 

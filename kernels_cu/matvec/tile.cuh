@@ -1,18 +1,20 @@
 // One warp's product of one tile with up to 16 rows of x.
 //
 // The tensor cores multiply x by the bare codes, and scales are applied to the fp32 sums of each
-// group, so no weight is ever rounded:
+// group, so no weight is rounded, unless its table must be:
 //
 //   sum(weight * x) = scale * sum((code - pivot) * x) + shift * sum(x)
 #pragma once
 #include "format/format.cuh"
 #include "matvec/rows.cuh"
 #include "matvec/shifts.cuh"
+#include "matvec/stepped_tile.cuh"
 
 // kTight says that a tile's scales would crowd the registers if they were read at once.
 template <class WeightFormat, class XRows, bool kTight>
-struct MatvecTile {
+struct GroupedTile {
   using Format = WeightFormat;
+  using LaneCodes = typename Format::LaneCodes;
   using Rows = XRows;
   using Operand = typename Rows::Number::Operand;
   static constexpr int kRows = Rows::kRows, kN8s = Rows::kN8s;
@@ -20,13 +22,14 @@ struct MatvecTile {
   static_assert(kFolds <= Format::kGroups, "each fold needs whole groups");
 
   // A code reaches the mma either as 128 + code, which costs one instruction less, or centred, as
-  // code - pivot. Without folds, centring is cheaper than a product that cancels the 128. float16
-  // always needs it: its bias would be 1024, and a subnormal code loses as many bits in the mma.
-  static constexpr bool kCentred = kSame<Operand, F16> || (!Format::kShifted && kFolds == 1);
-  static constexpr float kUnit = kCentred ? Operand::Bytes::kUnit : 1;  // Of the sums.
+  // code - pivot. Without folds or a shift, the 128 would take products of its own to cancel.
+  static constexpr bool kCentred =
+      LaneCodes::template centres<Operand>(!Format::kShifted && kFolds == 1);
+  static constexpr float kUnit =
+      kCentred ? LaneCodes::template kCentredUnit<Operand> : 1;  // Of the sums.
 
   // Warp. `zeros` is a stage of x that holds only zeros.
-  DEVICE MatvecTile(u32 lane, Shared zeros) : lane(lane), reader(lane), zeros(zeros) {
+  DEVICE GroupedTile(u32 lane, Shared zeros) : lane(lane), reader(lane), zeros(zeros) {
     const u32 fold = lane % 8 / kWidth;
     pair = ptx::keep(lane / 4);
     first_fold = kFolds > 1 ? ptx::keep(lane % 4 * 2 / kWidth) : 0;
@@ -34,21 +37,25 @@ struct MatvecTile {
     for (int i = 0; i < kFolds; ++i) in_fold[i] = kSparing ? fold == i : ptx::keep(fold == i);
     // Adding lane / 32, which is 0, hides that the four words are equal: they then stay in four
     // registers, and are not copied before every mma.
-    u32 level = Operand::round(kLevel, kLevel) + lane / kLanes;
+    u32 word = Operand::round(level(0), level(0)) + lane / kLanes;
 #pragma unroll
-    for (u32& word : levels.word) word = level = ptx::keep(level);
+    for (int i = 0; i < 4; ++i) {
+      if (level(1) != level(0)) word = Operand::round(level(i), level(i)) + lane / kLanes * i;
+      levels.word[i] = word = ptx::keep(word);
+    }
   }
 
   // Warp.
   DEVICE void multiply(SumFragment (&sums)[kN8s], const u8* tile, Shared x) const {
-    typename Format::LaneCodes codes[kTileUnits];
+    LaneCodes codes[kTileUnits];
     const u8* fields = tile + Format::kCodeBytes;
     typename Format::template Groups<kGroupsPerRead> groups;
 
     TokenFragment whole[kN8s][kFoldSteps], masked[kFolds][kFoldSteps];
     SumFragment shifted[kN8s] = {};
-    ShiftProduct<Format, Operand, kN8s> shifts;
-    if constexpr (kShiftsByMma) shifts.read(fields, pair, lane % 4);
+    ShiftProduct<8, Operand, kN8s> shifts;
+    float own_scales[4];
+    if constexpr (kLends) read_own_groups(fields, own_scales, shifts.shifts);
 #pragma unroll
     for (SumFragment& sum : sums) sum = {};
 
@@ -60,21 +67,21 @@ struct MatvecTile {
       for (int unit = 0; unit < kTileUnits; ++unit)
         if (unit * kUnitSteps % kFoldSteps == start) codes[unit].read(tile, lane, unit);
       float lent[2];
-      if constexpr (kShiftsByMma)
-        lent[0] = shifts.scale(group, 0), lent[1] = shifts.scale(group, 1);
+      if constexpr (kLends)
+        lent[0] = borrow(own_scales, group, 0), lent[1] = borrow(own_scales, group, 1);
       else if (start % (kGroupSteps * kGroupsPerRead) == 0)
         groups.read(fields, pair, first_fold * kFoldGroups + group);
 
 #pragma unroll
       for (int n8 = 0; n8 < kN8s; ++n8) {
-        // kLevel * sum(x): one product both cancels the codes' bias and serves the shift.
+        // level * sum(x): one product both cancels the codes' bias and serves the shift.
         SumFragment x_sum = {};
 #pragma unroll
         for (int step = start; step < start + kRunSteps; ++step) {
           if (kFolds == 1 || kNeedsXSum) load(whole[n8], step, x + n8 * 8 * Rows::kRowBytes);
           if (kNeedsXSum) x_sum = Operand::mma(levels, whole[n8][step], x_sum);
         }
-        if constexpr (kShiftsByMma) shifts.add_x(n8, whole[n8] + start, group, pair);
+        if constexpr (kShiftsByMma) shifts.add_x(n8, whole[n8] + start, start, pair);
 
         SumFragment dot[kChains] = {kExcess ? x_sum : SumFragment{}};
 #pragma unroll
@@ -83,15 +90,18 @@ struct MatvecTile {
           for (int step = start; step < start + kRunSteps; ++step) {
             if (kFolds > 1) load(masked[fold], step, zeros + in_fold[fold] * (x - zeros));
             const int at = fold * kFoldSteps + step;
-            dot[fold % kChains] = Operand::mma(fragment(codes[at / kUnitSteps], at % kUnitSteps),
-                                               kFolds > 1 ? masked[fold][step] : whole[n8][step],
-                                               dot[fold % kChains]);
+            const TokenFragment tokens = kFolds > 1 ? masked[fold][step] : whole[n8][step];
+            SumFragment& chain = dot[fold % kChains];
+            chain = Operand::mma(fragment(codes[at / kUnitSteps], at % kUnitSteps), tokens, chain);
+            if constexpr (LaneCodes::kRounds && Rows::Number::kTerms > 1)
+              chain = Operand::mma(codes[at / kUnitSteps].rest(at % kUnitSteps), tokens, chain);
           }
 
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int own = group % kGroupsPerRead + (kWidth == 1 ? i % 2 * kFoldGroups : 0);
-          const float scale = kShiftsByMma ? lent[i / 2] : groups.scale[2 * own + i / 2];
+          const float scale =
+              kLends ? lent[i / 2] : groups.scale_over(2 * own + i / 2, lift(i / 2));
 #pragma unroll
           for (const SumFragment& chain : dot)
             multiply_add(sums[n8].value[i], scale, chain.value[i]);
@@ -107,7 +117,7 @@ struct MatvecTile {
       if constexpr (Format::kShifted)
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          multiply_add(sums[n8].value[i], shifted[n8].value[i], kShiftsByMma ? 1 : 1.f / kLevel);
+          multiply_add(sums[n8].value[i], shifted[n8].value[i], kShiftsByMma ? 1 : 1.f / level(0));
     }
   }
 
@@ -130,10 +140,18 @@ struct MatvecTile {
   static constexpr int kChains = kFolds * kRunSteps > 8 ? 2 : 1;
 
   // What a fragment holds beyond code - pivot. With a shift it is a power of two, or 0.
-  static constexpr int kExcess =
-      kCentred ? 0 : Format::LaneCodes::template kBias<Operand> + Format::kPivot;
-  static constexpr int kLevel = kExcess ? -kExcess : 1;
-  static constexpr bool kShiftsByMma = Format::kShifted && Format::kGroups == 8 && kFolds == 1;
+  static constexpr int kExcess = kCentred ? 0 : LaneCodes::template kBias<Operand> + Format::kPivot;
+  static DEVICE constexpr int lift(int i) {
+    return kCentred ? 1 : LaneCodes::template bias_lift<Operand>(i);
+  }
+  static DEVICE constexpr int level(int i) {
+    return kExcess ? -kExcess - Format::kPivot * (lift(i) - 1) : 1;
+  }
+
+  // Without folds, each lane of a quad may decode two groups, and lend their scales to the others.
+  static constexpr bool kLends =
+      (Format::kShifted || Format::Scales::kCostly) && Format::kGroups == 8 && kFolds == 1;
+  static constexpr bool kShiftsByMma = kLends && Format::kShifted;
   static constexpr bool kNeedsXSum = (kExcess || Format::kShifted) && !kShiftsByMma;
 
   // With much to load, a tile goes in pieces, or NVRTC 12.9 to 13 would spill.
@@ -146,13 +164,31 @@ struct MatvecTile {
   Shared zeros;
   WeightFragment levels;
 
-  static DEVICE WeightFragment fragment(const typename Format::LaneCodes& codes, int step) {
+  // The codes' bias is cancelled along with the shifts.
+  DEVICE void read_own_groups(const u8* fields, float* scales, float* shifts) const {
+    typename Format::template Groups<2> groups;
+    groups.read(fields, pair, lane % 4 * 2);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      scales[i] = groups.scale_over(i, lift(i));
+      if constexpr (kShiftsByMma)
+        shifts[i] = kExcess ? ptx::fma(-kExcess, scales[i], groups.shift(i)) : groups.shift(i);
+    }
+  }
+
+  // Warp.
+  static DEVICE float borrow(const float* scales, int group, int half) {
+    return F32::widen(ptx::from_quad(__float_as_uint(scales[group % 2 * 2 + half]), group / 2));
+  }
+
+  static DEVICE WeightFragment fragment(const LaneCodes& codes, int step) {
     WeightFragment w;
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      w.word[i] = kCentred ? codes.template centred<Operand>(
-                                 step, i, codes.template minus<Operand>(Format::kPivot, i))
-                           : codes.template biased<Operand>(step, i);
+      if constexpr (kCentred)
+        w.word[i] = codes.template centred<Operand>(
+            step, i, LaneCodes::template minus<Operand>(Format::kPivot, i));
+      else w.word[i] = codes.template biased<Operand>(step, i);
     return w;
   }
 
@@ -162,3 +198,17 @@ struct MatvecTile {
 
   static DEVICE void multiply_add(float& sum, float a, float b) { sum = ptx::fma(a, b, sum); }
 };
+
+template <class Format, class Rows, bool kTight, bool kStepped>
+struct TileChoice {
+  using Tile = GroupedTile<Format, Rows, kTight>;
+};
+
+template <class Format, class Rows, bool kTight>
+struct TileChoice<Format, Rows, kTight, true> {
+  using Tile = SteppedTile<Format, Rows>;
+};
+
+template <class Format, class Rows, bool kTight>
+using MatvecTile = typename TileChoice<Format, Rows, kTight,
+                                       Rows::kFolds == 1 && suits_stepped_tile<Format>()>::Tile;

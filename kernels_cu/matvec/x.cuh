@@ -8,6 +8,8 @@
 #include "pipeline/pipeline.cuh"
 #include "product/problem.cuh"
 
+constexpr int kMatvecProducers = 2;  // One warp fetches weights, and another x.
+
 // x as it lies in memory.
 struct XCopied {
   template <class Job>
@@ -106,8 +108,8 @@ struct XNormed : XResident {
   static DEVICE void prepare(const Job& job) {
     using Rows = typename Job::Rows;
     using Number = typename Rows::Number;
-    static_assert(!Job::Routing::kRouted, "only tokens in order can be normed");
     const Problem& problem = job.problem;
+    const u8* x = problem.x + Job::Routing::x_token(problem, job.batch_index) * problem.x_stride;
     const Shared stages = Pipeline(job.schedule.x).data();
     const u32 window_start = job.first_k_tile * kTileK, window = job.k_tiles * kTileK;
     Pipeline meeting(job.schedule.meeting);
@@ -134,7 +136,7 @@ struct XNormed : XResident {
         }
       };
       Normalizer<Number, kTokens>(
-          problem.norm, problem.x + first * problem.x_stride, problem.x_stride, job.tokens - first,
+          problem.norm, x + first * problem.x_stride, problem.x_stride, job.tokens - first,
           job.consumers * kLanes,
           ptx::pointer<float>(ptx::shared_start() + job.schedule.partials_at))
           .run([&] { meet(meeting); }, emit);

@@ -17,7 +17,7 @@
 // Like a matvec, a block takes half of an SM, and fetches while the kernel before it runs. So the
 // start position and the older keys must have been written before the last ordinary launch.
 #pragma once
-#include "model/last_block.cuh"
+#include "common/last_block.cuh"
 #include "model/partial.cuh"
 #include "pipeline/cards.cuh"
 #include "pipeline/turns.cuh"
@@ -27,9 +27,9 @@ constexpr int kChunkRounds = 2;
 struct DecodeArguments {
   Attention attention;
   Turnstile* turnstiles;  // Null unless it shares its SMs with the products around it.
-  u8* partials;          // [unit][split][query]. A unit is 16 queries of one KV head.
-  u32* finished;         // For each unit.
-  PipelineLayout tiles;  // Each warp has stages of its own, which it fills itself.
+  u8* partials;           // [unit][split][query]. A unit is 16 queries of one KV head.
+  u32* finished;          // For each unit.
+  PipelineLayout tiles;   // Each warp has stages of its own, which it fills itself.
   int queries_at, new_heads_at, flag_at;
   int units, splits;
 };
@@ -64,7 +64,7 @@ struct Decode {
     stage.init(Card::kFetchArrivals, 1);
     Card::publish_barriers();
     turn.wait_briefly();  // The product before needs its weights sooner than this needs the cache.
-    __syncthreads();  // Every barrier is ready.
+    __syncthreads();      // Every barrier is ready.
     const int ahead = stage.stages() / kWarps;
     int round = 0;
     while (tile(round) < a.first_tile(start)) ++round;

@@ -3,7 +3,7 @@
 // Sampling is the largest logit after adding Gumbel noise. The noise is a hash of the seed, the
 // position and the token, so a pick does not depend on how the text was cut into steps.
 #pragma once
-#include "model/last_block.cuh"
+#include "common/last_block.cuh"
 #include "pipeline/cards.cuh"
 
 constexpr int kPickThreads = 256;

@@ -5,6 +5,15 @@
 
 constexpr u32 kBarrierPairBytes = 16;
 
+// The lanes of a warp that arrive when it releases a stage. Before sm_90 each arrival is an atomic
+// in shared memory, so one lane speaks for all. Racecheck cannot follow that, and would report the
+// other lanes' reads as races, so it gets a build in which each lane arrives for itself.
+#if CUQMV_ARCH >= 900 || defined(CUQMV_RACECHECK)
+constexpr int kReleasingLanes = kLanes;
+#else
+constexpr int kReleasingLanes = 1;
+#endif
+
 // The planner lays out shared memory. Barriers lie apart from the stages, whose memory may be used
 // again: the hardware caches a barrier, and can write it back over whatever took its place.
 struct PipelineLayout {
@@ -14,7 +23,7 @@ struct PipelineLayout {
 
 // A thread's position in a pipeline. Each stage has a `full` and an `empty` barrier, which go
 // through one phase each time round the ring. A phase is known only by its parity, so nobody may
-// wait two phases ahead.
+// wait two phases ahead. Before sm_90, all lanes of a warp must wait together.
 class Pipeline {
  public:
   // Warp.
@@ -31,7 +40,7 @@ class Pipeline {
     for (u32 at = threadIdx.x / kLanes * kBarrierPairBytes; at < layout.barriers_size;
          at += blockDim.x / kLanes * kBarrierPairBytes) {
       ptx::init_barrier(full() + at, arrivals_to_fill);
-      ptx::init_barrier(empty() + at, consumer_warps * kLanes);
+      ptx::init_barrier(empty() + at, consumer_warps * kReleasingLanes);
     }
   }
 
@@ -39,14 +48,21 @@ class Pipeline {
   DEVICE Shared full() const { return barriers; }
 
   // The producer's wait, for the consumers of the phase before.
-  DEVICE void wait_until_free() const { wait(empty(), parity ^ 1); }
-  DEVICE void wait_until_full() const { wait(full(), parity); }
+  DEVICE void wait_until_free() const { ptx::wait_for_phase(empty(), parity ^ 1); }
+  DEVICE void wait_until_full() const { ptx::wait_for_phase(full(), parity); }
   // A consumer's wait for the other consumers of this phase.
-  DEVICE void wait_until_released() const { wait(empty(), parity); }
+  DEVICE void wait_until_released() const { ptx::wait_for_phase(empty(), parity); }
+  DEVICE bool is_full() const { return ptx::phase_is_over_now(full(), parity); }
   DEVICE bool is_released() const { return ptx::phase_is_over_now(empty(), parity); }
 
-  // Warp. Each lane arrives for itself: racecheck cannot follow one lane that speaks for all.
-  DEVICE void release() const { ptx::arrive(empty()); }
+  // Warp.
+  DEVICE void release() const {
+    if constexpr (kReleasingLanes == 1) {
+      __syncwarp();  // Every lane is done with the stage.
+      if (threadIdx.x % kLanes) return;
+    }
+    ptx::arrive(empty());
+  }
 
   // Once round the ring at most.
   DEVICE void advance(int count = 1) {
@@ -75,9 +91,4 @@ class Pipeline {
   PipelineLayout layout;
 
   DEVICE Shared empty() const { return barriers + 8; }
-
-  static DEVICE void wait(Shared barrier, u32 parity) {
-    while (!ptx::phase_is_over(barrier, parity)) {
-    }
-  }
 };

@@ -22,10 +22,11 @@ class Turn {
       : turnstile(all ? all + ptx::processor() % kTurnstiles : nullptr),
         number(all ? atomicAdd(&turnstile->entered, 1u) : 0) {}
 
-  // Gives up once the consumers have used `first_stage`: the block ahead is then no predecessor,
-  // but belongs to another stream.
-  DEVICE void wait(const Pipeline& first_stage) const {
-    while (!is_due() && !first_stage.is_released()) ptx::pause();
+  // Gives up once `has_begun()` shows that the previous kernel has ended: the block ahead is then
+  // no predecessor, but belongs to another stream.
+  template <class HasBegun>
+  DEVICE void wait(HasBegun has_begun) const {
+    while (!is_due() && !has_begun()) ptx::pause();
   }
 
   // For a block whose consumers cannot start without it, so that only the clock can end the wait.

@@ -2,7 +2,7 @@
 #pragma once
 #include "common/numbers.cuh"
 
-enum class Activation : int { kSilu, kGelu, kGeluTanh, kRelu };
+enum class Activation : int { kSilu, kGelu, kGeluTanh, kRelu, kSwigluOai };
 
 // For kCount values, in place.
 template <int kCount>
@@ -25,6 +25,16 @@ DEVICE void activate(Activation activation, float* values) {
 // gate = activation(gate) * up
 template <int kCount>
 DEVICE void apply_gate(Activation activation, float* gate, const float* up) {
+  if (activation == Activation::kSwigluOai) {  // gpt-oss's, which changes up too.
+    constexpr float kLimit = 7, kSlope = 1.702f;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {  // Written so that NaN stays NaN.
+      const float g = gate[i] > kLimit ? kLimit : gate[i];
+      const float u = up[i] > kLimit ? kLimit : up[i] < -kLimit ? -kLimit : up[i];
+      gate[i] = g * __fdividef(1, 1 + __expf(-kSlope * g)) * (u + 1);
+    }
+    return;
+  }
   activate<kCount>(activation, gate);
 #pragma unroll
   for (int i = 0; i < kCount; ++i) gate[i] *= up[i];

@@ -14,12 +14,12 @@ struct Addend {
   i64 token_stride, channel_stride;
   NumberType type;
 
-  // For a bias.
+  // For a bias, which has a row for each matrix.
   template <int kTokens>
-  DEVICE void add_to(float (&sums)[kTokens][2], int channel, int channels) const {
+  DEVICE void add_to(float (&sums)[kTokens][2], int channel, int channels, int matrix) const {
     if (type == kAbsent) return;
     float bias[1][2];
-    read(bias, channel, channels, [](int) { return 0; });
+    read(bias, channel, channels, [=](int) { return matrix; });
 #pragma unroll
     for (int i = 0; i < 2 * kTokens; ++i)
       sums[i / 2][i % 2] = ptx::add(sums[i / 2][i % 2], bias[0][i % 2]);
@@ -29,9 +29,8 @@ struct Addend {
   template <class Results, class RowAt>
   DEVICE void fill(Results& results, int channel, int channels, RowAt row_at) const {
     if (type == kAbsent) return;
-    read(results.sums[0], channel, channels, [&](int token) {
-      return row_at(results.first + math::min(results.offset(token), results.left - 1));
-    });
+    read(results.sums[0], channel, channels,
+         [&](int token) { return row_at(results.position(token)); });
   }
 
   // All loads go out before any is used, and with no branch between them.

@@ -6,6 +6,9 @@
 struct Origin {
   int strip, row;
   int first, left;  // The first token's position, and how many the batch has from there on.
+
+  // Past the batch's end, it is that of the last token.
+  DEVICE int position_at(int offset) const { return first + math::min(offset, left - 1); }
 };
 
 // A lane's results from kN8s fragments of kStrips strips: two neighbouring channels, and the one
@@ -18,6 +21,7 @@ struct LaneResults : Origin {
 
   static DEVICE constexpr int offset(int token) { return token / kRun * 4 * kRun + token % kRun; }
   DEVICE bool has(int token) const { return offset(token) < left; }
+  DEVICE int position(int token) const { return position_at(offset(token)); }
 
   DEVICE void add(int member, int n8, SumFragment fragment, float factor) {
 #pragma unroll

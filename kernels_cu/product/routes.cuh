@@ -1,4 +1,4 @@
-// Which expert each row of the result takes.
+// Which expert each row of the result takes. A row is one choice of one token.
 #pragma once
 #include "common/strided.cuh"
 
@@ -10,16 +10,20 @@ struct Batch {
 struct Routes {
   const u8* ids;  // (tokens, choices), with strides in bytes.
   i64 token_stride, choice_stride;
-  int* order;      // After grouping: the row at each position.
-  Batch* batches;  // After grouping: one for each token tile.
+  // These three are null unless the rows have been grouped by expert.
+  int* order;  // The row at each position.
+  Batch* batches;
+  int* batch_count;
   int choices, id_bytes, experts;
   int rows_per_token;  // Of x.
+  int drops;           // Whether a row whose id is out of range is left out, or else gets NaN.
+  int are_settled;     // Whether all of this was written before the previous kernel began its work.
 
-  // An id out of range becomes `experts`.
-  DEVICE int expert(int row) const {
-    const i64 id =
-        read_id(ids + row / choices * token_stride + row % choices * choice_stride, id_bytes);
-    return id >= 0 && id < experts ? id : experts;
+  DEVICE i64 id(int row) const {
+    return read_id(ids + row / choices * token_stride + row % choices * choice_stride, id_bytes);
   }
+  // An id out of range becomes `experts`.
+  DEVICE int expert(int row) const { return math::min<u64>(id(row), experts); }
+  DEVICE bool is_dropped(int expert) const { return drops && expert == experts; }
   DEVICE int row(int position) const { return order ? order[position] : position; }
 };

@@ -2,66 +2,98 @@
 //
 // Tokens are taken in batches, and a token's position is its index in all batches together.
 //
-//   kRouted    whether batch() reads what earlier kernels wrote, and a batch's rows are scattered
+//   kRouted    whether batch() reads what earlier kernels wrote
+//   kGathers   whether a batch's rows of x lie apart
+//   kScatters  and likewise its rows of y
+//   begin()    by every thread, before batch(). It lets the next kernel start.
 //   batch()    the tokens of a token tile
 //   matrix()   the matrix that a batch takes
+//   is_spoilt() whether its results are NaN
 //   x_token()  the token of x at a position
 //   y_row()    the row of y at a position
-//   write()    puts a lane's results into their rows
 #pragma once
 #include "product/problem.cuh"
 
 // One matrix, and a token's position is its row.
 struct InOrder {
-  static constexpr bool kRouted = false;
+  static constexpr bool kRouted = false, kGathers = false, kScatters = false;
 
+  template <class Card>
+  static DEVICE void begin(const Problem&) {
+    Card::pdl_launch_dependents();  // At once, so that the next kernel can fetch its weights.
+  }
   static DEVICE Batch batch(const Problem& problem, int tile, int tile_tokens) {
     return {tile * tile_tokens, math::min(tile_tokens, problem.tokens - tile * tile_tokens), 0};
   }
   static DEVICE int matrix(const Problem&, Batch) { return 0; }
+  static DEVICE bool is_spoilt(const Problem&, Batch) { return false; }
   static DEVICE int x_token(const Problem&, int position) { return position; }
   static DEVICE int y_row(const Problem&, int position) { return position; }
+};
 
-  template <class Result, class Results>
-  static DEVICE void write(const Problem&, Batch, const Part& part, Results& results, int channel) {
+// Each row of y takes the expert that its id names. For an id out of range, the block reads the
+// first expert and stores NaN, unless such rows are dropped. Between the two products of a layer,
+// rows stay at their positions, so that the first need not scatter, nor the second gather.
+template <bool kGathersX, bool kScattersY>
+struct ByExpert {
+  static constexpr bool kRouted = true, kGathers = kGathersX, kScatters = kScattersY;
+
+  // The next kernel starts only after the wait. If it has the same routes, they are settled, and it
+  // can fetch its experts while this one runs.
+  template <class Card>
+  static DEVICE void begin(const Problem& problem) {
+    if (!problem.routes.are_settled) {
+      ptx::prefetch(problem.routes.ids);  // It reads nothing, so it may come before the wait.
+      Card::pdl_wait();
+    }
+    Card::pdl_launch_dependents();
+  }
+  // Rows that are not grouped are a batch each.
+  static DEVICE Batch batch(const Problem& problem, int tile, int) {
+    const Routes& routes = problem.routes;
+    if (routes.batches) return routes.batches[tile];
+    const int expert = routes.expert(tile);
+    return {tile, !routes.is_dropped(expert), expert};
+  }
+  static DEVICE int matrix(const Problem& problem, Batch batch) {
+    return is_spoilt(problem, batch) ? 0 : batch.expert;
+  }
+  static DEVICE bool is_spoilt(const Problem& problem, Batch batch) {
+    return batch.expert == problem.routes.experts;
+  }
+  static DEVICE int x_token(const Problem& problem, int position) {
+    return kGathers ? u32(problem.routes.row(position)) / problem.routes.rows_per_token : position;
+  }
+  static DEVICE int y_row(const Problem& problem, int position) {
+    return kScatters ? problem.routes.row(position) : position;
+  }
+};
+
+// Puts a lane's results into their rows.
+template <class Routing, class Result, class Results>
+DEVICE void write_rows(const Problem& problem, Batch batch, const Part& part, Results& results,
+                       int channel) {
+  if (Routing::is_spoilt(problem, batch))
+#pragma unroll
+    for (int i = 0; i < 2 * Results::kTokens; ++i) results.sums[0][i / 2][i % 2] = not_a_number();
+  if constexpr (Routing::kScatters) {
+    int rows[Results::kTokens];
+#pragma unroll
+    for (int token = 0; token < Results::kTokens; ++token)
+      rows[token] = Routing::y_row(problem, results.position(token));
+    part.write<Result>(results, channel,
+                       [&](int token) { return rows[token] * part.token_stride; });
+  } else {
     const i64 first = results.first * part.token_stride;
     part.write<Result>(results, channel, [&](int token) {
       return first + results.offset(token) * part.token_stride;
     });
   }
-};
+}
 
-// Each row of y takes the expert that its id names. For an id out of range, the block reads the
-// first expert and stores NaN.
-struct ByExpert {
-  static constexpr bool kRouted = true;
-
-  static DEVICE Batch batch(const Problem& problem, int tile, int) {
-    const Routes& routes = problem.routes;
-    return routes.batches ? routes.batches[tile] : Batch{tile, 1, routes.expert(tile)};
-  }
-  static DEVICE int matrix(const Problem& problem, Batch batch) {
-    return batch.expert < problem.routes.experts ? batch.expert : 0;
-  }
-  static DEVICE int x_token(const Problem& problem, int position) {
-    return y_row(problem, position) / problem.routes.rows_per_token;
-  }
-  static DEVICE int y_row(const Problem& problem, int position) {
-    return problem.routes.row(position);
-  }
-
-  template <class Result, class Results>
-  static DEVICE void write(const Problem& problem, Batch batch, const Part& part, Results& results,
-                           int channel) {
-    i64 rows_at[Results::kTokens];
-#pragma unroll
-    for (int token = 0; token < Results::kTokens; ++token) {
-      const int position = results.first + results.offset(token);
-      rows_at[token] = results.has(token) ? y_row(problem, position) * part.token_stride : 0;
-#pragma unroll
-      for (float& sum : results.sums[0][token])
-        if (batch.expert == problem.routes.experts) sum = not_a_number();
-    }
-    part.write<Result>(results, channel, [&](int token) { return rows_at[token]; });
-  }
-};
+// The row of x's operands for a row of a batch. Past the batch's end, it is one of the last token.
+template <class Routing, int kTerms>
+DEVICE u32 find_x_row(const Problem& problem, Batch batch, int row) {
+  const int position = batch.first + math::min(row / kTerms, batch.tokens - 1);
+  return Routing::x_token(problem, position) * kTerms + row % kTerms;
+}

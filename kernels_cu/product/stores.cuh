@@ -5,10 +5,10 @@
 //   index_in()    the strip's number within that part
 //   start()       puts into a lane's results what is added to the sums
 //   finish()      takes them once the sums have been added
-//   kHasShortcut  whether the GEMM may skip those two: see Linear
+//   kHasShortcut  whether the GEMM may skip those two: see shortcut.cuh
 #pragma once
-#include "product/problem.cuh"
 #include "product/results.cuh"
+#include "product/routing.cuh"
 
 template <class Routing, class Store>
 DEVICE Strip find_strip(const Problem& problem, Batch batch, int strip) {
@@ -24,27 +24,29 @@ DEVICE int first_channel(const Part& part, Origin origin) {
 // y = sum, for a single part.
 template <class Result>
 struct Bare {
+  using Number = Result;
   static constexpr int kStrips = 1;
-  static constexpr bool kHasShortcut = false;
+  static constexpr bool kHasShortcut = Result::kTerms == 1;
 
   static DEVICE const Part& part_of(const Problem& problem, int) { return problem.parts[0]; }
   static DEVICE int index_in(const Part&, int strip) { return strip; }
 
   template <class Routing, class Results>
-  static DEVICE void start(const Problem&, Results&) {}
+  static DEVICE void start(const Problem&, Batch, Results&) {}
 
   template <class Routing, class Results>
   static DEVICE void finish(const Problem& problem, Batch batch, Results& results) {
     const Part& part = problem.parts[0];
-    Routing::template write<Result>(problem, batch, part, results,
-                                    first_channel<Bare>(part, results));
+    write_rows<Routing, Result>(problem, batch, part, results, first_channel<Bare>(part, results));
   }
 };
 
 // y = sum + bias + residual, for each part.
 template <class Result>
 struct Linear {
+  using Number = Result;
   static constexpr int kStrips = 1;
+  static constexpr bool kHasShortcut = Result::kTerms == 1;
 
   static DEVICE const Part& part_of(const Problem& problem, int strip) {
     int index = 0;
@@ -55,50 +57,19 @@ struct Linear {
   static DEVICE int index_in(const Part& part, int strip) { return strip - part.first_strip; }
 
   template <class Routing, class Results>
-  static DEVICE void start(const Problem& problem, Results& results) {
+  static DEVICE void start(const Problem& problem, Batch batch, Results& results) {
     const Part& part = part_of(problem, results.strip);
     const int channel = first_channel<Linear>(part, results);
     problem.residual.fill(results, channel, part.channels,
                           [&](int position) { return Routing::y_row(problem, position); });
-    part.bias.add_to(results.sums[0], channel, part.channels);
+    part.bias.add_to(results.sums[0], channel, part.channels, Routing::matrix(problem, batch));
   }
 
   template <class Routing, class Results>
   static DEVICE void finish(const Problem& problem, Batch batch, Results& results) {
     const Part& part = part_of(problem, results.strip);
-    Routing::template write<Result>(problem, batch, part, results,
-                                    first_channel<Linear>(part, results));
-  }
-
-  // ---- The usual case takes a sixth of the instructions, straight from the fragments.
-
-  static constexpr bool kHasShortcut = Result::kTerms == 1;
-
-  static DEVICE bool allows_shortcut(const Problem& problem) {
-    bool allows = problem.residual.type == kAbsent;
-#pragma unroll
-    for (const Part& part : problem.parts) allows &= part.has_words();
-    return allows;
-  }
-
-  // y = factor * sum + bias, for tokens in order.
-  template <int kN8s>
-  static DEVICE void store_by_shortcut(const Problem& problem, Origin origin,
-                                       const SumFragment* sums, float factor) {
-    const Part& part = part_of(problem, origin.strip);
-    const int channel = first_channel<Linear>(part, origin);
-    const int left = channel < part.channels ? origin.left : 0;
-    float bias[1][2] = {};
-    part.bias.add_to(bias, channel, part.channels);
-    u8* at = part.y + origin.first * part.token_stride + 2ll * channel;
-#pragma unroll
-    for (int i = 0; i < 2 * kN8s; ++i) {
-      const float* pair = sums[i / 2].value + i % 2;
-      const u32 word = Result::round(ptx::fma(pair[0], factor, bias[0][0]),
-                                     ptx::fma(pair[2], factor, bias[0][1]));
-      ptx::store_if(i / 2 * 8 + i % 2 < left, at, word);
-      at += (i % 2 ? 7 : 1) * part.token_stride;
-    }
+    write_rows<Routing, Result>(problem, batch, part, results,
+                                first_channel<Linear>(part, results));
   }
 };
 
@@ -108,9 +79,10 @@ struct Activated : Linear<Result> {
   static constexpr bool kHasShortcut = false;
 
   template <class Routing, class Results>
-  static DEVICE void start(const Problem& problem, Results& results) {
+  static DEVICE void start(const Problem& problem, Batch batch, Results& results) {
     const Part& part = Activated::part_of(problem, results.strip);
-    part.bias.add_to(results.sums[0], first_channel<Activated>(part, results), part.channels);
+    part.bias.add_to(results.sums[0], first_channel<Activated>(part, results), part.channels,
+                     Routing::matrix(problem, batch));
   }
 
   template <class Routing, class Results>
@@ -126,7 +98,7 @@ struct Activated : Linear<Result> {
       float& sum = results.sums[0][i / 2][i % 2];
       sum = ptx::add(sum, added.sums[0][i / 2][i % 2]);
     }
-    Routing::template write<Result>(problem, batch, part, results, channel);
+    write_rows<Routing, Result>(problem, batch, part, results, channel);
   }
 };
 
@@ -142,19 +114,19 @@ struct Gated {
   static DEVICE int index_in(const Part&, int strip) { return strip >> 1; }
 
   template <class Routing, class Results>
-  static DEVICE void start(const Problem& problem, Results& results) {
+  static DEVICE void start(const Problem& problem, Batch batch, Results& results) {
     const Part& gate = problem.parts[0];
     const int channel = first_channel<Gated>(gate, results);
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      problem.parts[i].bias.add_to(results.sums[i], channel, gate.channels);
+      problem.parts[i].bias.add_to(results.sums[i], channel, gate.channels,
+                                   Routing::matrix(problem, batch));
   }
 
   template <class Routing, class Results>
   static DEVICE void finish(const Problem& problem, Batch batch, Results& results) {
     const Part& gate = problem.parts[0];
     apply_gate<2 * Results::kTokens>(problem.activation, *results.sums[0], *results.sums[1]);
-    Routing::template write<Result>(problem, batch, gate, results,
-                                    first_channel<Gated>(gate, results));
+    write_rows<Routing, Result>(problem, batch, gate, results, first_channel<Gated>(gate, results));
   }
 };

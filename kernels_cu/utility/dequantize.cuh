@@ -39,8 +39,8 @@ DEVICE void read_unit(UnitWeights& weights, TileSource tile, int pair, int quad,
     codes.read(tile.codes, 4 * pair + quad, unit);
     groups.read(tile.fields, pair, unit * kUnitK / Format::kGroupK);
     fill(weights, [&](int step, int word, int shift) {
-      const u16 code = codes.template biased<F16>(step, word) >> shift;
-      return groups.weight(step * kStepK / Format::kGroupK * 2 + word % 2, code);
+      const float value = codes.exact(step, word, shift / 16);
+      return groups.weight(step * kStepK / Format::kGroupK * 2 + word % 2, value);
     });
   }
 }

@@ -9,6 +9,16 @@ struct MomentsArguments {
   i64 groups;
   int size;
   float low, high;
+  int has_table;
+  float table[16];  // Rising.
+
+  DEVICE float nearest_level(float exact) const {
+    if (!has_table) return math::min(math::max(rintf(exact), low), high);
+    float level = table[0];
+#pragma unroll
+    for (int i = 1; i < 16; ++i) level = 2 * exact >= table[i - 1] + table[i] ? table[i] : level;
+    return level;
+  }
 };
 
 __global__ void moments(const MomentsArguments a) {
@@ -19,7 +29,7 @@ __global__ void moments(const MomentsArguments a) {
 #pragma unroll 8
   for (int i = 0; i < a.size; ++i) {
     const float exact = (a.weights[i * a.groups + group] - offset) * factor;
-    const float code = math::min(math::max(rintf(exact), a.low), a.high), miss = exact - code;
+    const float code = a.nearest_level(exact), miss = exact - code;
     sums[0] += code, sums[1] += code * code;
     sums[2] += miss, sums[3] += miss * code, sums[4] += miss * miss;
   }

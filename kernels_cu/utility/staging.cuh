@@ -8,7 +8,7 @@ struct StagingArguments {
   Strided array;  // Its rows.
   u8* rows;
   i64 row_stride, element_stride;  // In bytes: of `rows`, and of the array's last axis.
-  i64 tokens, length;
+  i64 first, tokens, length;       // `first` counts in the array only.
   i64 to_array;
 };
 
@@ -18,7 +18,7 @@ __global__ void split(const __grid_constant__ StagingArguments a) {
   const i64 index = (i64)blockIdx.x * blockDim.x + threadIdx.x;
   const i64 token = index / a.length, i = index % a.length;
   if (token >= a.tokens) return;
-  const u32 bits = *(const u32*)(a.array[token] + i * a.element_stride);
+  const u32 bits = *(const u32*)(a.array[a.first + token] + i * a.element_stride);
   u8* to = a.rows + token * Number::kTerms * a.row_stride + 2 * i;
   // The first term is cut short, since rounding could carry it to infinity.
   *(u16*)to = bits >> 16;
@@ -30,7 +30,7 @@ __global__ void copy(const __grid_constant__ StagingArguments a) {
   const i64 index = (i64)blockIdx.x * blockDim.x + threadIdx.x;
   const i64 token = index / a.length, i = index % a.length;
   if (token >= a.tokens) return;
-  Storage& in_array = *(Storage*)(a.array[token] + i * a.element_stride);
+  Storage& in_array = *(Storage*)(a.array[a.first + token] + i * a.element_stride);
   Storage& in_rows = ((Storage*)(a.rows + token * a.row_stride))[i];
   if (a.to_array) in_array = in_rows;
   else in_rows = in_array;

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import cuqmv
 from cuqmv._arrays import to_numpy
-from cuqmv._formats.format import GGML_FORMATS
+from cuqmv._cli import main
+from cuqmv._formats.format import GGUF_FORMATS
 from tests.support import check, gaussian, multiply
 from tests.support import gguf_files as files
 from tests.support.gguf_files import gguf, number, q8_0, string, words, write_split
@@ -24,15 +25,24 @@ def load_bytes(folder, content, device="cpu"):
     return cuqmv.load(folder / "model.gguf", device=device)
 
 
-@pytest.mark.parametrize("format", GGML_FORMATS)
+TOP_BYTES = dict.fromkeys(["q4_1", "q5_1", "q4_k", "q5_k"], (1, 3)) | {
+    "q2_k": (-1, -3),
+    "nvfp4": (),
+}
+TOP_BYTES |= dict.fromkeys(["q6_k", "q3_k", "iq1_m", "tq1_0", "tq2_0"], (-1,))
+
+
+@pytest.mark.parametrize("format", GGUF_FORMATS)
 def test_random_blocks_match_the_gguf_package(device, tmp_path, format):
     oracle = pytest.importorskip("gguf")
     type = oracle.GGMLQuantizationType[format.upper()]
     block, size = oracle.GGML_QUANT_SIZES[type]
     raw = np.random.default_rng(0).integers(0, 256, (19, 3, size), np.uint8)
     # Keeps the float16 fields finite; they may still be negative or subnormal.
-    for top_byte in [size - 1] if format == "q6_k" else [1, 3]:
+    for top_byte in TOP_BYTES.get(format, [1]):
         raw[..., top_byte] &= 0xBF
+    if format == "mxfp4":
+        raw[..., 0] = raw[..., 0] % 16 + 120
     writer = oracle.GGUFWriter(tmp_path / "é x.gguf", "llama")
     writer.add_array("nested", [[1, 2], [3]])
     writer.add_tensor("w", raw.reshape(19, -1), raw_dtype=type)
@@ -49,14 +59,68 @@ def test_random_blocks_match_the_gguf_package(device, tmp_path, format):
     check(multiply(x, checkpoint["w"]), x, dense)
 
 
+@pytest.mark.parametrize("format", ["MXFP4", "NVFP4"])
+@np.errstate(over="ignore")
+def test_every_scale_of_fp4(device, tmp_path, format):
+    """MXFP4's reach from subnormal ones to 2**127, and NVFP4's NaN counts as 0."""
+    oracle = pytest.importorskip("gguf")
+    type = oracle.GGMLQuantizationType[format]
+    block, size = oracle.GGML_QUANT_SIZES[type]
+    raw = np.random.default_rng(0).integers(0, 256, (256, size), np.uint8)
+    raw[:, 0] = np.arange(256)
+    w = load_bytes(tmp_path, gguf([("w", (256, block), type, raw.tobytes())]), device)["w"]
+    np.testing.assert_array_equal(to_numpy(cuqmv.dequantize(w)), oracle.dequantize(raw, type))
+
+
+def nvfp4_file(factors):
+    codes = np.random.default_rng(0).integers(0, 0x7F, (2 * 3, 36), np.uint8)
+    tensors = [("a.weight", (2, 3, 64), files.NVFP4, codes.tobytes())]
+    if factors is not None:
+        tensors.append(("a.scale", factors.shape, files.F32, factors.tobytes()))
+        tensors.append(("a.input_scale", (1,), files.F32, bytes(4)))
+    return gguf(tensors)
+
+
+@pytest.mark.parametrize("factors", [[0.3], [0.3, 7e-5]], ids=["one", "each"])
+def test_the_factor_of_nvfp4_joins_its_weight(library, tmp_path, factors):
+    bare = cuqmv.dequantize(load_bytes(tmp_path, nvfp4_file(None))["a.weight"])
+    model = load_bytes(tmp_path, nvfp4_file(np.float32(factors)), library)
+    assert list(model) == ["a.weight"]
+    dense = to_numpy(cuqmv.dequantize(model["a.weight"]))
+    np.testing.assert_allclose(dense, bare * np.array(factors)[:, None, None], rtol=2e-7)
+
+    pytest.importorskip("gguf")
+    cuqmv.save(tmp_path / "again.gguf", model)
+    again = cuqmv.load(tmp_path / "again.gguf", device="cpu")["a.weight"]
+    np.testing.assert_array_equal(cuqmv.dequantize(again), dense)
+
+
+@pytest.mark.parametrize(
+    ("factors", "message"), [([1, 2, 3], "a factor for each matrix"), ([np.nan], "factor is nan")]
+)
+def test_a_factor_that_does_not_fit(tmp_path, factors, message):
+    with pytest.raises(cuqmv.CheckpointError, match=message):
+        load_bytes(tmp_path, nvfp4_file(np.float32(factors)))["a.weight"]
+
+
+def test_inspect_gives_the_size_of_a_widened_type(tmp_path, capsys):
+    pytest.importorskip("gguf")
+    model = load_bytes(tmp_path, gguf([("w", (1, 256), 16, bytes(66))]))
+    assert (model["w"].format, model["w"].bits_per_weight) == ("iq2_xxs", 3.25)
+    assert main(["inspect", str(tmp_path / "model.gguf")]) == 0
+    assert "3.25 (file: 2.0625)" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="iq2_xxs, which was widened"):
+        cuqmv.save(tmp_path / "again.gguf", model)
+
+
 def test_the_mapping_is_lazy_and_caches_nothing(tmp_path):
-    checkpoint = load_bytes(tmp_path, gguf([TENSOR, ("odd", (1, 256), files.Q3_K, bytes(110))]))
+    checkpoint = load_bytes(tmp_path, gguf([TENSOR, ("odd", (1, 256), files.Q8_K, bytes(292))]))
     assert (list(checkpoint), len(checkpoint), "odd" in checkpoint) == (["w", "odd"], 2, True)
     assert checkpoint["w"] is not checkpoint["w"]
     assert checkpoint.get("v") is None
     with pytest.raises(KeyError, match="no tensor 'od'; the closest is 'odd'"):
         checkpoint["od"]
-    with pytest.raises(cuqmv.CheckpointError, match="'odd' has type Q3_K"):
+    with pytest.raises(cuqmv.CheckpointError, match="'odd' has type Q8_K"):
         checkpoint["odd"]
     np.testing.assert_array_equal(cuqmv.dequantize(checkpoint["w"]), DENSE)
 
@@ -147,7 +211,7 @@ DAMAGED = {
     "9 dimensions": gguf([("w", (1,) * 9, files.F32, bytes(4))]),
     "values in 'w'": gguf([("w", (2**30, 2**30, 2**30, 0), files.F32, b"")]),
     "64 bytes follow its last tensor": GOOD[:-64] + GOOD[-128:],
-    "4096 bytes follow": gguf([("w", (1, 256), files.Q3_K, bytes(110 + 4096))]),
+    "4096 bytes follow": gguf([("w", (1, 256), files.Q8_K, bytes(292 + 4096))]),
     "along an axis": gguf([("w", (2**62, 0), files.F32, b"")]),
     "a multiple of 32": gguf([("w", (1, 33), files.Q8_0, bytes(68))]),
     "has offset 3": gguf([(*TENSOR, 3)]),

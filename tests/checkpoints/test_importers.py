@@ -37,6 +37,19 @@ VARIANTS = {
     "compressed-tensors act-order": lambda: compressed(bits=6, shuffled=True),
     "mlx 8 bits": lambda: mlx(bits=8),
     "mlx experts": lambda: mlx(rows=(3, 5), bits=5),
+    "gptq 2-bit zeros that borrow": lambda: gptq(bits=2),
+    "gptq 3 bits, act-order": lambda: gptq(bits=3, desc_act=True),
+    "gptq_v2 3 bits": lambda: gptq(bits=3, variant="gptq_v2"),
+    "compressed-tensors 2 bits": lambda: compressed(bits=2),
+    "compressed-tensors 3 bits": lambda: compressed(bits=3),
+    "compressed-tensors nvfp4 with activations": files.compressed_nvfp4,
+    "modelopt": files.modelopt,
+    "mlx mxfp4 for one layer": files.mlx_mxfp4,
+    "gpt-oss": files.gpt_oss,
+    "bitsandbytes stored as floats": lambda: files.bitsandbytes(storage=BFLOAT16),
+    "bitsandbytes blocks across rows": lambda: files.bitsandbytes(kind="fp4", k=80, nested=4),
+    "bitsandbytes short blocks": lambda: files.bitsandbytes(block=32),
+    "bitsandbytes long blocks": lambda: files.bitsandbytes(n=3, k=1024, block=2048),
     "hqq": hqq,
     "hqq with groups across rows": lambda: hqq(n=4, k=96, group_size=64),
     "hqq in slices": lambda: hqq(n=1501, k=1024, group_size=64),
@@ -121,7 +134,7 @@ def scheme(settings):
 REFUSED = {
     "'marlin', which is not": (gptq, lambda s, t: s.update(checkpoint_format="marlin")),
     "is_marlin_format is True": (gptq, lambda s, t: s.update(is_marlin_format=True)),
-    "quant_method is 'bitsandbytes'": (gptq, lambda s, t: s.update(quant_method="bitsandbytes")),
+    "quant_method is 'aqlm'": (gptq, lambda s, t: s.update(quant_method="aqlm")),
     "quant_method is missing": (gptq, lambda s, t: s.pop("quant_method")),
     "with bits 8 and group_size 32": (gptq, lambda s, t: s.update(bits=8)),
     "group_size 64 it must be": (gptq, lambda s, t: s.update(group_size=64)),
@@ -166,8 +179,26 @@ REFUSED = {
     "none of the targets": (compressed, lambda s, t: scheme(s).update(targets=["b"])),
     "'ignore' lists 'a'": (compressed, lambda s, t: s.update(ignore=["a"])),
     "weight_shape": (compressed, lambda s, t: t["a.weight_shape"].fill(2**62)),
-    "mode is 'mxfp4'": (mlx, lambda s, t: s.update(mode="mxfp4")),
-    "has 3 bits": (lambda: mlx(bits=3), None),
+    "mode is 'mxfp8'": (mlx, lambda s, t: s.update(mode="mxfp8")),
+    "it must be U8": (mlx, lambda s, t: s.update(mode="mxfp4")),
+    "has 7 bits": (lambda: mlx(bits=7), None),
+    "3 bits in 'gptq_p'": (lambda: gptq(bits=3, variant="gptq_p"), None),
+    "'a.biases' belongs": (files.mlx_mxfp4, lambda s, t: t.update({"a.biases": gaussian(2)})),
+    "quant_algo is 'FP8'": (files.modelopt, lambda s, t: s.update(quant_algo="FP8")),
+    "'a.pre_quant_scale' belongs": (
+        files.modelopt,
+        lambda s, t: t.update({"a.pre_quant_scale": gaussian(304)}),
+    ),
+    "neither negative nor NaN": (files.modelopt, lambda s, t: t["a.weight_scale"].put(3, -1)),
+    "factor is 0": (files.compressed_nvfp4, lambda s, t: t["a.weight_global_scale"].fill(0)),
+    "with groups of 32": (
+        files.gpt_oss,
+        lambda s, t: t.update({"a.weight_scales": t["a.weight_scales"].transpose(0, 2, 1)}),
+    ),
+    "multiples of 16": (lambda: files.bitsandbytes(n=8, k=72), None),
+    "quant_map that is not": (files.bitsandbytes, lambda s, t: t["a.weight.quant_map"].put(1, 0)),
+    "absmax holds inf": (files.bitsandbytes, lambda s, t: t["a.weight.absmax"].put(1, np.inf)),
+    "has 319 bytes": (files.bitsandbytes, lambda s, t: t.update({"a.weight": t["a.weight"][1:]})),
     "with bits 8": (mlx, lambda s, t: s.update(bits=8)),
     "has axis 0": (lambda: hqq(axis=0), None),
 }
@@ -190,6 +221,13 @@ def test_settings_elsewhere_in_the_config(place, tmp_path):
     for key in reversed(place.split(".")):
         config = {key: config}
     assert_weight(cuqmv.load(write(tmp_path, tensors, config), device="cpu")["a.weight"], dense)
+
+
+def test_the_settings_of_early_modelopt(tmp_path):
+    tensors, _, dense = files.modelopt()
+    settings = {"quantization": {"quant_algo": "NVFP4", "group_size": 16}}
+    (write(tmp_path, tensors, {}) / "hf_quant_config.json").write_text(json.dumps(settings))
+    assert_weight(cuqmv.load(tmp_path, device="cpu")["a.weight"], dense)
 
 
 def test_the_settings_of_early_autoawq(tmp_path):

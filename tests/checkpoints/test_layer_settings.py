@@ -134,14 +134,14 @@ def float8_layer(config):
     return {"b.weight": weight, "b.weight_scale": np.ones((4, 1), FLOAT16)}
 
 
-def three_bit_layer(config):
-    tensors, own, _ = mlx("b", bits=3)
+def seven_bit_layer(config):
+    tensors, own, _ = mlx("b", bits=7)
     config["quantization"]["b"] = own["quantization"]
     return tensors
 
 
-def mxfp4_layer(config):
-    config["quantization"]["b"] = {"mode": "mxfp4", "bits": 4, "group_size": 32}
+def mxfp8_layer(config):
+    config["quantization"]["b"] = {"mode": "mxfp8", "bits": 4, "group_size": 32}
     return {"b.weight": np.ones((4, 4), np.uint32), "b.scales": np.ones((4, 1), np.uint8)}
 
 
@@ -151,8 +151,8 @@ def incomplete_layer(config):
 
 ODD_LAYERS = {
     "fits no whole layer": (compressed, float8_layer),
-    "has 3 bits": (mlx, three_bit_layer),
-    "mode is 'mxfp4'": (mlx, mxfp4_layer),
+    "has 7 bits": (mlx, seven_bit_layer),
+    "mode is 'mxfp8'": (mlx, mxfp8_layer),
     "lacks its tensor 'scales'": (gptq, incomplete_layer),
     "is 'I8' and belongs": (gptq, lambda _: {"b.weight": np.ones((4, 8), np.int8)}),
 }
@@ -170,7 +170,7 @@ def test_one_unsupported_layer_leaves_the_others(message, tmp_path):
 
 
 def test_floats_open_though_no_layer_is_supported(tmp_path):
-    tensors, config, _ = mlx(bits=3)
+    tensors, config, _ = mlx(bits=7)
     assert load(tmp_path, tensors | {"norm": gaussian(4)}, config)["norm"].shape == (4,)
 
 
@@ -178,7 +178,7 @@ def test_floats_open_though_no_layer_is_supported(tmp_path):
     "names",
     [
         ["weight", "SCB"],
-        ["weight", "weight.absmax"],
+        ["weight", "weight.quant_map"],
         ["weight._data", "weight._scale"],
         ["down_blocks", "down_scales"],
         ["q_weight"],

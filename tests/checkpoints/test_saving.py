@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,18 +13,33 @@ import pytest
 import cuqmv
 from cuqmv._arrays import FLOAT16, to_numpy
 from cuqmv._formats.format import FORMATS
-from tests.support import BFLOAT16, SCHEMES, gaussian, pack_arguments
+from tests.support import (
+    BFLOAT16,
+    SCHEMES,
+    check,
+    gaussian,
+    multiply,
+    pack_arguments,
+    random_weight,
+)
 from tests.support.checkpoint_files import gptq, write
+from tests.support.formats import READ_ONLY
 
 VERSION_1 = Path(__file__).parent / "version-1.safetensors"
 VERSION_1_DIGEST = "fa69f1d2c9c87250235ddd566bef58346bf37a8508f5bb891f4e1b27d73dbe8f"
 VERSION_2 = Path(__file__).parent / "version-2.safetensors"
 VERSION_2_DIGEST = "1f5bfa1fe878446dfbcaaa6fcd3606cf60736a5a2a2928e283abfee663a1fd2a"
+VERSION_3 = Path(__file__).parent / "version-3.safetensors"
+VERSION_3_DIGEST = "068c0c0889cda368ae54337696da3a4aec65152c2b3cb2f0c8091cf738463c72"
+VERSIONS = {b"1": VERSION_1, b"2": VERSION_2, b"3": VERSION_3}
 
 
 def everything(folder):
     """A value of each kind that a file can hold."""
     values = {name: cuqmv.quantize(gaussian((2, 256), scale=0.1), name) for name in FORMATS}
+    values |= {name: random_weight(format, (2, 256)) for name, format in READ_ONLY.items()}
+    values["nf4 in groups of 16"] = random_weight(replace(READ_ONLY["nf4"], group_size=16), (2, 48))
+    values["packed in 3 bits"] = cuqmv.pack(**pack_arguments(3, 41, 3, 16, "integer zero"))
     values |= {f"packed {s}": cuqmv.pack(**pack_arguments(3, 40, 5, 32, s)) for s in SCHEMES}
     values["whole rows"] = cuqmv.pack(**pack_arguments(3, 40, 4, -1, "integer zero"))
     values["experts é"] = cuqmv.quantize(gaussian((2, 3, 32)), "q4_0")
@@ -73,17 +89,32 @@ def test_a_round_trip_through_each_device(library, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("path", "digest"), [(VERSION_1, VERSION_1_DIGEST), (VERSION_2, VERSION_2_DIGEST)], ids="12"
+    ("path", "digest"),
+    [(VERSION_1, VERSION_1_DIGEST), (VERSION_2, VERSION_2_DIGEST), (VERSION_3, VERSION_3_DIGEST)],
+    ids="123",
 )
 def test_every_version_still_opens(library, path, digest):
     found = json.dumps(all_contents(cuqmv.load(path, device=library.name)))
     assert hashlib.sha256(found.encode()).hexdigest() == digest
 
 
-@pytest.mark.parametrize(("source", "version"), [(VERSION_1, b"1"), (VERSION_2, b"2")], ids="12")
-def test_a_file_takes_the_oldest_version_that_holds_it(tmp_path, source, version):
-    cuqmv.save(tmp_path / "m", cuqmv.load(source, device="cpu"))
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_file_takes_the_oldest_version_that_holds_it(tmp_path, version):
+    cuqmv.save(tmp_path / "m", cuqmv.load(VERSIONS[version], device="cpu"))
     assert b'"cuqmv.version":"%s"' % version in (tmp_path / "m").read_bytes()
+
+
+@pytest.mark.parametrize("format", ["int2", "int3", "q2_k", "iq4_nl"])
+def test_no_older_release_is_given_a_format_that_it_lacks(tmp_path, format):
+    cuqmv.save(tmp_path / "m", {"w": cuqmv.quantize(gaussian((1, 256)), format)})
+    assert b'"cuqmv.version":"3"' in (tmp_path / "m").read_bytes()
+
+
+def test_a_pickle_of_an_earlier_release_still_runs(device):
+    """It holds that release's name for the format's CUDA type."""
+    w, dense = pickle.loads(VERSION_2.with_suffix(".pickle").read_bytes())
+    x = gaussian((1, 256), BFLOAT16)
+    check(multiply(x, w.to(device)), x, dense)
 
 
 def test_the_safetensors_package_reads_it(tmp_path):
@@ -99,7 +130,7 @@ def test_the_safetensors_package_reads_it(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b'version":"1"', b'version":"3"', "version is '3'.* a newer cuqmv"),
+        (b'version":"1"', b'version":"4"', "version is '4'.* a newer cuqmv"),
         (b"uint8*step", b"X>;//*step", "damaged"),
         (b"q4_k:codes", b"q4_k:other", "'q4_k:codes' must be U8"),
     ],

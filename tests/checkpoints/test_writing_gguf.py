@@ -6,8 +6,8 @@ import pytest
 import cuqmv
 from cuqmv._checkpoints import quantizing
 from cuqmv._cli import main
-from cuqmv._formats.format import GGML_FORMATS
-from tests.support import BFLOAT16, gaussian
+from cuqmv._formats.format import GGML_FORMATS, nvfp4
+from tests.support import BFLOAT16, gaussian, random_weight
 from tests.support.checkpoint_files import write
 
 gguf = pytest.importorskip("gguf")
@@ -36,11 +36,12 @@ def add_keys_of_every_type(writer):
             writer.add_key_value(f"{kind.name}s", [value] * 2, gguf.GGUFValueType.ARRAY, kind)
 
 
-@pytest.mark.parametrize("format", GGML_FORMATS)
+@pytest.mark.parametrize("format", [*GGML_FORMATS, "mxfp4", "nvfp4", "tq2_0"])
 def test_a_file_comes_back_byte_for_byte(library, format, tmp_path):
     type = gguf.GGMLQuantizationType[format.upper()]
     size = gguf.GGML_QUANT_SIZES[type][1]
     blocks = np.random.default_rng(0).integers(0, 256, (2, 19, 3 * size), np.uint8)
+    blocks[blocks == 0x7F] = 0x7F * (format != "nvfp4")  # Its NaN would come back as 0.
     tensors = {"experts": (blocks, type), "matrix": (blocks[1], type), "norm": gaussian(5)}
     source = write_source(tmp_path / "in.gguf", tensors, add_keys_of_every_type)
     model = cuqmv.load(source, device=library)
@@ -77,6 +78,12 @@ REFUSED = {
         {},
     ),
     "'a' is in uint8, but a GGUF holds arrays": ({"a": np.uint8([1])}, {}),
+    "K = 48; in a GGUF, nvfp4 needs": ({"a": random_weight(nvfp4(0), (2, 48))}, {}),
+    "divided by a factor": ({"a": random_weight(nvfp4(-1), (2, 64))}, {}),
+    "needs the name 'a.scale'": (
+        {"a.weight": random_weight(nvfp4(1), (2, 64)), "a.scale": gaussian(1)},
+        {},
+    ),
     "not fused": ({"a": cuqmv.fuse(W, W)}, {}),
     "63 bytes": ({"é" * 32: W}, {}),
     "up to 4 axes": ({"a": gaussian((1,) * 5)}, {}),
@@ -122,3 +129,28 @@ def test_the_command_writes_a_mix(tmp_path, tied):
     assert [tensor.tensor_type.name for tensor in reader.tensors] == [*expected, "Q5_0", "F32"]
     assert reader.fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q4_K_M
     assert reader.fields["llama.big"].types == [gguf.GGUFValueType.UINT64]
+
+
+def test_a_mix_of_eight_experts_spends_more_on_attention(tmp_path):
+    """As llama-quantize does."""
+    names = [f"blk.0.attn_{own}.weight" for own in ("q", "k", "v", "output")]
+    tensors = dict.fromkeys(names, gaussian((2, 256)))
+    for count, expected in (8, "q4_k q8_0 q8_0 q5_k"), (4, "q4_k q4_k q6_k q4_k"):
+        cuqmv.save(
+            tmp_path / "m.gguf",
+            tensors,
+            metadata={"general.architecture": "llama", "llama.expert_count": count},
+        )
+        model = cuqmv.load(tmp_path / "m.gguf", device="cpu", format="q4_k_m")
+        assert [tensor.format for tensor in model.tensors.values()] == expected.split()
+    with pytest.raises(ValueError, match=r"format is 'q4_k_l'.* q4_k_m, q5_k_m"):
+        cuqmv.load(tmp_path / "m.gguf", device="cpu", format="q4_k_l")
+
+
+@pytest.mark.parametrize(("format", "stand_in"), [("iq4_xs", "IQ4_NL"), ("q2_k", "Q4_0")])
+def test_rows_that_fill_no_block(tmp_path, format, stand_in):
+    tensors = {f"{k}.weight": gaussian((2, k)) for k in (256, 64, 40)}
+    source, target = write_source(tmp_path / "in.gguf", tensors), tmp_path / "out.gguf"
+    assert main(["quantize", str(source), str(target), "--format", format, "--device=cpu"]) == 0
+    types = [tensor.tensor_type.name for tensor in gguf.GGUFReader(target).tensors]
+    assert types == [format.upper(), stand_in, "F32"]

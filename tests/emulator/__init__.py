@@ -56,7 +56,7 @@ def runtime():
 
 @cache
 def check_twins(text):
-    build(text + assertions(text), ["-O0"])
+    build(text + assertions(text), ["-O0", "-DCUQMV_ARCH=900"])
 
 
 @cache
@@ -113,13 +113,15 @@ class Emulator(Gpu):
         return lambda stream: self.run(launch, bytes(arguments))
 
     def compile(self, kernel):
-        if kernel not in self.kernels:
+        macros = self.facts.macros
+        if (kernel, macros) not in self.kernels:
             runtime()
             text = self.edit(host_source(kernel.header))
             check_twins(text)
-            self.kernels[kernel] = build(text + ENTRY % kernel.name, KERNEL_FLAGS).run
-            self.kernels[kernel].restype = ctypes.c_bool
-        return self.kernels[kernel]
+            run = build(text + ENTRY % kernel.name, [*KERNEL_FLAGS, *macros]).run
+            run.restype = ctypes.c_bool
+            self.kernels[kernel, macros] = run
+        return self.kernels[kernel, macros]
 
     def run(self, launch, arguments):
         assert launch.blocks > 0
@@ -137,7 +139,7 @@ class Emulator(Gpu):
         memory = self.empty(size + 64, np.uint8)
         return memory, self.address(memory)
 
-    def return_scratch(self, scratch, stream):
+    def return_scratch(self, scratch):
         assert (scratch[0][-64:] == 0xFF).all(), "write past the end of scratch memory"
 
     def tensor_map(self, address, stride, shape, box_rows):

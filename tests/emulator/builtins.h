@@ -23,6 +23,9 @@
 #define erfcf __builtin_erfcf
 #define __expf __builtin_expf
 #define exp2f __builtin_exp2f
+#define expf __builtin_expf
+#define fabsf __builtin_fabsf
+#define rsqrt(value) (1 / __builtin_sqrt(value))
 #define logf __builtin_logf
 #define log1pf __builtin_log1pf
 #define fmaxf __builtin_fmaxf
@@ -44,10 +47,27 @@ inline unsigned long long __shfl_xor_sync(unsigned, unsigned long long value, in
   return emulator::shuffle(value, threadIdx.x % 32 ^ mask);
 }
 
+inline double __shfl_xor_sync(unsigned all, double value, int mask) {
+  const auto bits = __builtin_bit_cast(unsigned long long, value);
+  return __builtin_bit_cast(double, __shfl_xor_sync(all, bits, mask));
+}
+
 // Fibers give way only where they wait.
+template <class T>
+void atomicCAS(T* at, T expected, T value) {
+  if (*at == expected) *at = value;
+}
+
 template <class T>
 void atomicMax(T* at, T value) {
   if (value > *at) *at = value;
+}
+
+inline unsigned __reduce_max_sync(unsigned, unsigned value) {
+  for (int mask = 1; mask < 32; mask *= 2)
+    if (const unsigned other = emulator::shuffle(value, threadIdx.x % 32 ^ mask); other > value)
+      value = other;
+  return value;
 }
 
 inline bool __all_sync(unsigned, bool value) {

@@ -11,6 +11,7 @@ inline T* pointer(Shared address) {
 }
 
 inline u32 keep(u32 value) { return emulator::shuffle(value, threadIdx.x % kLanes); }
+inline const u8* keep(const u8* address) { return keep(0u), address; }
 inline u32 keep_uniform(u32 value) { return emulator::shuffle(value, 0); }
 inline void hold_loads(u32) {}
 inline void store_if(bool wanted, Shared to, u16 value) {
@@ -25,6 +26,14 @@ u32 logic(u32 a, u32 b, u32 c) {
   u32 result = 0;
   for (int i = 0; i < 8; ++i)
     if (kTable >> i & 1) result |= (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c);
+  return result;
+}
+
+inline u32 permute(u32 low, u32 high, u32 selector) {
+  u32 result = __byte_perm(low, high, selector);
+  for (int i = 0; i < 4; ++i)
+    if (selector >> 4 * i & 8)
+      result = result >> 8 * i & 0x80 ? result | 0xffu << 8 * i : result & ~(0xffu << 8 * i);
   return result;
 }
 
@@ -81,16 +90,18 @@ inline void load_matrices(TokenFragment& first, TokenFragment& second, Shared ro
 inline u64 describe(Shared rows, int bytes) { return rows + bytes; }
 
 // Each warp's share of a wgmma is a row of mma. It runs as late as it may, at the wait.
-inline void wgmma(emulator::Operand type, SumFragment* d, int n8s, WeightFragment a, Shared b) {
+inline void wgmma(emulator::Operand type, SumFragment* d, int n8s, WeightFragment a, Shared b,
+                  bool adds) {
+  for (int n8 = 0; n8 < n8s && !adds; ++n8) d[n8] = {};
   emulator::start_wgmma(type, a.word, pointer(b), d->value, n8s);
 }
-template <int kN8s>
+template <bool kAdds, int kN8s>
 void wgmma_f16(SumFragment (&d)[kN8s], WeightFragment a, Shared b) {
-  wgmma(emulator::kF16, d, kN8s, a, b);
+  wgmma(emulator::kF16, d, kN8s, a, b, kAdds);
 }
-template <int kN8s>
+template <bool kAdds, int kN8s>
 void wgmma_bf16(SumFragment (&d)[kN8s], WeightFragment a, Shared b) {
-  wgmma(emulator::kBF16, d, kN8s, a, b);
+  wgmma(emulator::kBF16, d, kN8s, a, b, kAdds);
 }
 inline void wgmma_fence() {}
 using emulator::wgmma_commit;
@@ -110,10 +121,14 @@ inline void init_barrier(Shared at, int arrivals) { emulator::init_barrier(point
 inline void arrive(Shared at) { emulator::arrive(pointer(at), 0); }
 inline void arrive_expecting(Shared at, int bytes) { emulator::arrive(pointer(at), bytes); }
 inline void arrive_after_copies(Shared at) { emulator::arrive_after_copies(pointer(at)); }
-inline bool phase_is_over(Shared at, u32 parity) {
+inline bool phase_is_over_now(Shared at, u32 parity) {
   return emulator::phase_is_over(pointer(at), parity);
 }
-inline bool phase_is_over_now(Shared at, u32 parity) { return phase_is_over(at, parity); }
+inline void wait_for_phase(Shared at, u32 parity) {
+  while (!phase_is_over_now(at, parity)) {
+  }
+  if (CUQMV_ARCH < 900) emulator::sync_warp();  // For the vote, which needs every lane.
+}
 
 inline void prefetch(const u8*) {}
 inline void wait_for_copies() {}

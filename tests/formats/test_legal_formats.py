@@ -6,16 +6,15 @@ from hypothesis import given, settings
 
 import cuqmv
 from cuqmv._arrays import FLOAT16, to_numpy
-from cuqmv._formats.format import Fixed, Floats, Format, Integers, Stepped
-from cuqmv._runtime.device import CPU
-from cuqmv._weights.weight import wrap
-from tests.support import BFLOAT16, check, gaussian, multiply, pack_arguments
-from tests.support.formats import legal_formats, random_plain
+from cuqmv._formats.format import E8M0, Fixed, Floats, Format, Integers, Stepped
+from cuqmv._formats.tables import IQ4, ByteTable
+from tests.support import BFLOAT16, check, gaussian, multiply, pack_arguments, random_weight
+from tests.support.formats import legal_formats
 
 HALF = Floats(FLOAT16)
 ILLEGAL = {
-    "6-bit scales are laid out for groups of 32": (4, 16, Stepped(Integers(6)), Fixed(4)),
-    "codes have 4 or 5": (3, 32, HALF, Fixed(4)),
+    "6-bit scales are laid out for groups of 16 and 32": (4, 64, Stepped(Integers(6)), Fixed(4)),
+    "codes have 2 or 3": (7, 32, HALF, Fixed(4)),
     "a group has 16 or": (4, 48, HALF, Fixed(8)),
     "scales must be stored": (4, 32, Fixed(1), Fixed(8)),
     "an offset is stored": (4, 32, HALF, Fixed(8), Fixed(1)),
@@ -23,7 +22,11 @@ ILLEGAL = {
     "integer zeros are unsigned": (8, 32, HALF, Integers(8, signed=True)),
     "scales are float16, bfloat16 or float32": (4, 32, Floats(np.dtype(float)), Fixed(8)),
     "need groups within those": (4, -1, Stepped(Integers(8)), Fixed(8)),
-    "scales are U4 or": (4, 32, Stepped(Integers(6, signed=True)), Fixed(8)),
+    "scales are U4 or": (4, 32, Stepped(Integers(4, signed=True)), Fixed(8)),
+    "zeros are not 8-bit floats": (4, 32, HALF, E8M0()),
+    "an entry for each code": (3, 32, HALF, Fixed(4), Fixed(0), IQ4),
+    "out of its decoder's range": (4, 32, HALF, Fixed(0), Fixed(0), ByteTable(IQ4.entries[::-1])),
+    "a table has a fixed zero": (4, 32, HALF, Fixed(128), HALF, IQ4),
 }
 
 
@@ -36,7 +39,7 @@ def test_a_format_that_cannot_run_is_not_made(message):
 @settings(max_examples=12)
 @given(format=legal_formats())
 def test_a_format_that_can_be_made_runs(kernels, format):
-    on_cpu = wrap(random_plain(format, 19, 300), CPU)
+    on_cpu = random_weight(format, (19, 300))
     w, dense = on_cpu.to(kernels), cuqmv.dequantize(on_cpu)
     np.testing.assert_array_equal(to_numpy(cuqmv.dequantize(w)), dense)
     for tokens, dtype in (1, BFLOAT16), (7, FLOAT16), (20, BFLOAT16):

@@ -26,6 +26,8 @@ from tests.support import (
 
 # Bits for each weight, and what the search reaches on Gaussian weights, in dB.
 EXPECTED = {
+    "int2": (2.25, 9.4),
+    "int3": (3.25, 14.9),
     "int4": (4.25, 20.7),
     "int5": (5.25, 26.8),
     "int6": (6.25, 32.9),
@@ -38,6 +40,10 @@ EXPECTED = {
     "q4_k": (4.5, 23.0),
     "q5_k": (5.5, 29.0),
     "q6_k": (6.5625, 35.1),
+    "q2_k": (2.625, 11.6),
+    "q3_k": (3.4375, 16.7),
+    "iq4_nl": (4.5, 22.6),
+    "iq4_xs": (4.25, 22.5),
     "float16": (16, 73.0),
     "bfloat16": (16, 55.0),
 }
@@ -65,12 +71,15 @@ def test_the_search_beats_other_tools_on_a_real_weight(library, language_model):
         "q5_k": 28.75,
         "q6_k": 34.89,
         "q4_0": 21.17,
+        "q2_k": 10.48,
+        "q3_k": 16.32,
+        "iq4_xs": 22.20,
         "int4": 20.02,
     }.items():
         assert_snr(cuqmv.dequantize(cuqmv.quantize(dense, format)), dense, snr)
 
 
-@pytest.mark.parametrize("format", ["q4_k", "q6_k"])
+@pytest.mark.parametrize("format", ["q4_k", "q6_k", "iq4_xs"])
 def test_the_search_by_kernel_agrees_with_numpy(kernels, format):
     dense = gaussian((5, 256))
     by_kernel = _quantize(kernels, kernels.upload(dense), format, None, None)
@@ -105,7 +114,7 @@ def test_a_short_group_ignores_its_padding(library):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_weight_survives_the_trip(kernels, format):
-    w, dense = quantized(21, 512 if format.endswith("_k") else 352, format, kernels)
+    w, dense = quantized(21, 512 if format.endswith(("_k", "_xs")) else 352, format, kernels)
     np.testing.assert_array_equal(to_numpy(cuqmv.dequantize(w)), dense)
     np.testing.assert_array_equal(cuqmv.dequantize(w.to("cpu")), dense)
 

@@ -1,5 +1,7 @@
 """Every setting that is read, against transformers; and those that are refused."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,8 @@ from tests.support.checkpoint_files import gptq
 from tests.support.models import (
     IDS,
     check_logits,
+    joined,
+    median_db,
     reference_logits,
     write_as_gguf,
     write_model,
@@ -18,12 +22,18 @@ TRAINED = {"original_max_position_embeddings": 16, "factor": 4.0}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | TRAINED
 YARN = {"type": "yarn"} | TRAINED
 WINDOW = {"sliding_window": 7, "use_sliding_window": True}
+MIXTRAL = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+QWEN_MOE = {"model_type": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 3}
+QWEN_MOE |= {"moe_intermediate_size": 160}
 MODELS = {
     "llama 3": {"rope_scaling": LLAMA3, "tie_word_embeddings": True},
     "biases": {"attention_bias": True, "mlp_bias": True, "head_dim": 80, "hidden_act": "gelu_new"},
     "mistral": {"model_type": "mistral", "sliding_window": 7},
     "qwen2": {"model_type": "qwen2", "max_window_layers": 1} | WINDOW,
     "qwen3": {"model_type": "qwen3", "head_dim": 128, "rope_scaling": YARN},
+    # In 16 bits a random router's near ties fall either way, so these choose all their experts.
+    "mixtral": MIXTRAL | {"num_experts_per_tok": 4},
+    "qwen3-moe": QWEN_MOE | {"num_experts_per_tok": 6},
 }
 SETTINGS = {
     "linear": {"rope_scaling": {"type": "linear", "factor": 2.5}},
@@ -37,6 +47,9 @@ SETTINGS = {
     "no window": {"model_type": "qwen2", "sliding_window": 7, "max_window_layers": 0},
     "layer types": {"model_type": "qwen3", "layer_types": ["sliding_attention", "full_attention"]}
     | WINDOW,
+    "a dense layer, and bare scores": QWEN_MOE | {"mlp_only_layers": [0]} | WINDOW,
+    "scores that add up": QWEN_MOE | {"norm_topk_prob": True},
+    "mixtral's window": MIXTRAL | {"sliding_window": 7},
     "defaults": {"rope_theta": ..., "rms_norm_eps": ..., "rope_interleaved": False},
 }
 
@@ -55,6 +68,19 @@ def test_architectures(library, tmp_path, name):
 def test_settings(tmp_path, name):
     write_model(tmp_path, **SETTINGS[name])
     check_logits(load(tmp_path), reference_logits(tmp_path))
+
+
+@pytest.mark.parametrize("format", [None, "bfloat16", "int8"])
+def test_experts_joined_or_quantized(tmp_path, format):
+    def join(tensors):
+        for name in ("0.mlp.experts.gate_up_proj", "0.mlp.experts.down_proj"):
+            tensors[f"model.layers.{name}"] = joined(tensors, f"model.layers.{name}")
+        for name in [name for name in tensors if re.search(r"0\.mlp\.experts\.\d", name)]:
+            del tensors[name]
+
+    right = reference_logits(write_model(tmp_path, **QWEN_MOE))
+    logits = load(write_model(tmp_path, join, **QWEN_MOE), format=format).forward(IDS)
+    assert median_db(logits, right) > (25 if format else 80)
 
 
 def test_a_wrong_window_is_noticed(tmp_path):
@@ -98,6 +124,7 @@ GGUF_YARN = {"rope__scaling__type": "yarn", "rope__scaling__original_context_len
     ("keys", "settings"),
     [
         ({"extra": [("rope_freqs.weight", DIVISORS)]}, {"rope_scaling": LLAMA3}),
+        ({"expert_count": 4, "expert_used_count": 2}, MIXTRAL),
         ({"rope__scale_linear": 2.5, "expert_count": 0}, SETTINGS["linear"]),
         ({"attention__sliding_window": 7}, MODELS["mistral"]),
         (
@@ -115,6 +142,9 @@ def test_gguf_keys(tmp_path, keys, settings):
     ("changes", "message"),
     [
         ({"model_type": "gemma3"}, "model_type is 'gemma3'"),
+        ({"num_experts": 4}, "'num_experts' is 4"),
+        (QWEN_MOE | {"moe_intermediate_size": 64}, r"gate_up_proj.weight' has shape"),
+        (QWEN_MOE | {"decoder_sparse_step": 2}, "no tensor 'model.layers.0.mlp.gate_proj"),
         ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ({"partial_rotary_factor": 0.5}, "'partial_rotary_factor' is 0.5"),
         ({"attn_logit_softcapping": 50}, "'attn_logit_softcapping' is 50"),
@@ -145,7 +175,9 @@ def test_refusals_name_the_setting(tmp_path, changes, message):
     ("keys", "message"),
     [
         ({"architecture": "phi3"}, "general.architecture is 'phi3'"),
-        ({"expert_count": 8}, "'llama.expert_count' is 8"),
+        ({"architecture": "qwen2", "expert_count": 8}, "'qwen2.expert_count' is 8"),
+        ({"expert_count": 4, "expert_used_count": 5}, "expert_used_count is 5"),
+        ({"expert_count": 4, "expert_used_count": 2, "expert_shared_count": 1}, "shared_count"),
         ({"attention__max_alibi_bias": 8.0}, "max_alibi_bias"),
         ({"rope__dimension_count": 16}, "rope.dimension_count is 16"),
         ({"rope__scaling__type": "longrope"}, "type is 'longrope'"),

@@ -9,7 +9,7 @@ import cuqmv
 from tests.support.models import logits_in_pieces, median_db
 
 
-@pytest.fixture(params=["llama", "mistral", "qwen2", "qwen3"])
+@pytest.fixture(params=["llama", "mistral", "qwen2", "qwen3", "qwen3moe"])
 def path(request, data):
     return data / "models" / f"{request.param}.gguf"
 
@@ -40,7 +40,10 @@ def test_the_tokenizer_and_the_chat_template(path):
 
 @pytest.mark.parametrize("fuse", [False, True])
 def test_a_gguf_that_was_saved_again(path, tmp_path, fuse):
-    tensors, right = cuqmv.load(path, device="cpu", fuse=fuse), np.load(path.with_suffix(".npz"))
+    tensors, right = (
+        cuqmv.load(path, device="cpu", fuse=fuse, stack_experts=fuse),
+        np.load(path.with_suffix(".npz")),
+    )
     cuqmv.save(tmp_path / "saved.safetensors", tensors, metadata=tensors.metadata)
     model = cuqmv.models.load(tmp_path, device="cpu")
     assert median_db(model.forward(right["ids"]), right["logits"]) > 80

@@ -9,10 +9,9 @@ from cuqmv._backends.call import Call
 from cuqmv._formats.format import FORMATS
 from cuqmv._interop.caller import Caller
 from cuqmv._ops.running import run_views
-from cuqmv._runtime.device import CPU
-from cuqmv._runtime.facts import Override
 from cuqmv.testing import assert_snr
 from tests.support import BFLOAT16, DTYPES, check, each_plan, gaussian, quantized
+from tests.support.experts import BATCHES, force_batches
 
 OUT_OF_RANGE = [-1, 37, 2**32, -(2**63)]
 
@@ -33,12 +32,10 @@ def check_routed(y, x, dense, ids):
             assert np.isnan(y[chosen].astype(FLOAT32)).all()
 
 
-@pytest.fixture(params=["each token alone", "grouped"])
+@pytest.fixture(params=list(BATCHES)[:3])
 def grouping(request, monkeypatch):
-    """Small experts are otherwise grouped only from a thousand tokens on."""
-    gpu = request.getfixturevalue("device" if "device" in request.fixturenames else "kernels")
-    if request.param == "grouped" and gpu is not CPU:
-        monkeypatch.setattr(gpu, "facts", gpu.facts._replace(override=Override(gemm=True)))
+    name = "device" if "device" in request.fixturenames else "kernels"
+    force_batches(request.getfixturevalue(name), monkeypatch, request.param)
     return request.param
 
 
@@ -57,10 +54,10 @@ def test_gather_linear(device, grouping, dtype, own_rows, routing):
 
 def test_gather_linear_with_every_plan(kernels, grouping):
     w, dense = make_experts(kernels, 1030, 3)
-    ids = np.random.default_rng(0).integers(0, 4, (20 if grouping == "grouped" else 2, 2))
+    ids = np.random.default_rng(0).integers(0, 4, (2 if grouping == "ungrouped" else 20, 2))
     x = gaussian((len(ids), 1030), BFLOAT16)
     for plan in each_plan(w, x, ids=ids):
-        assert ("Gemm" in plan.launch.kernel.name) == (grouping == "grouped")
+        assert ("Gemm" in plan.launch.kernel.name) == (grouping == "batches of 32")
         check_routed(cuqmv.gather_linear(kernels.upload(x), w, kernels.upload(ids)), x, dense, ids)
 
 
@@ -144,7 +141,7 @@ def test_ids_out_of_range_raise_on_the_cpu(id):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_take(device, format):
-    w, dense = quantized(43, 512 if format.endswith("_k") else 288, format, device)
+    w, dense = quantized(43, 512 if format.endswith(("_k", "_xs")) else 288, format, device)
     ids = np.random.default_rng(0).integers(0, 43, (4, 5, 3), np.int32)
     rows = cuqmv.take(w, device.upload(ids)[::-1, ::2].T, dtype=BFLOAT16)
     np.testing.assert_array_equal(to_numpy(rows), dense[ids[::-1, ::2].T].astype(BFLOAT16))

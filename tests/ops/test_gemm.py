@@ -73,7 +73,8 @@ def test_each_weight_is_rounded_once(kernels, scheme, dtype):
     """An identity x shows the very operands. Two roundings would stray over half a step."""
     bits = WIDTHS[list(SCHEMES).index(scheme) % len(WIDTHS)]
     w, dense = packed(kernels, **pack_arguments(48, 96, bits, 32, scheme))
-    operands = multiply(np.eye(96, dtype=dtype), w).T.astype(float)
+    x = kernels.upload(np.eye(96, dtype=dtype))
+    operands = to_numpy(cuqmv.linear(x, w, invariant_up_to=96)).T.astype(float)  # Never bare.
     half_step = 2.0 ** (np.frexp(dense)[1] - (9 if dtype == BFLOAT16 else 12))
     assert (np.abs(operands - dense) <= 1.02 * half_step + 3e-7).all()
 
@@ -101,3 +102,19 @@ def test_weights_outside_the_range_of_float16(kernels, scale, size, symmetric):
     w = cuqmv.quantize(gaussian((64, 256), scale=scale), "int4", symmetric=symmetric)
     x = gaussian((20, 256), FLOAT16, scale=size)
     check(multiply(x, w.to(kernels)), x, cuqmv.dequantize(w))
+
+
+@pytest.mark.parametrize(
+    ("bits", "group_size", "scheme", "tokens"),
+    [(4, 32, "symmetric", 17), (5, 64, "integer zero", 40), (8, -1, "bfloat16", 64)],
+)
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
+def test_few_rows_round_no_scaled_integer(kernels, bits, group_size, scheme, tokens, dtype):
+    """A rounded weight would give 55 dB in bfloat16, and 73 in float16."""
+    w, dense = packed(kernels, **pack_arguments(150, 1280, bits, group_size, scheme))
+    x, bare = gaussian((tokens, 1280), dtype), 0
+    for _ in each_plan(w, x, lambda plan: "BareLoop" in plan.launch.kernel.name):
+        y = cuqmv.linear(kernels.upload(x), w, out_dtype=FLOAT32)
+        assert_snr(y, x.astype(float) @ dense.T, 90)
+        bare += 1
+    assert bool(bare) == (kernels.facts.capability == 90 and kernels.facts.wgmma)

@@ -46,7 +46,7 @@ def test_few_tokens_with_three_seeds(device, format, tokens):
 
 
 @pytest.mark.parametrize("bits", WIDTHS)
-@settings(max_examples=20)
+@settings(max_examples=14)
 @given(
     n=st.integers(1, 150),
     k=st.integers(1, 900),
@@ -72,7 +72,7 @@ def test_any_packed_weight(device, bits, n, k, tokens, group_size, scheme, dtype
     layout=st.sampled_from(LAYOUTS),
 )
 def test_any_quantized_weight(device, n, blocks, leading, format, dtype, layout):
-    k = blocks * (256 if format.endswith("_k") else 96)
+    k = blocks * (256 if format.endswith(("_k", "_xs")) else 96)
     w, dense = quantized(n, k, format, device)
     x = gaussian((*leading, k), dtype)
     check(cuqmv.linear(strided(x, layout, device)[0], w), x, dense)

@@ -9,6 +9,7 @@ import cuqmv
 from cuqmv._arrays import FLOAT32
 from tests.support import BFLOAT16, check, gaussian, multiply, quantized, strided
 from tests.support.checkpoint_files import gptq, write
+from tests.support.experts import Layer
 
 
 @pytest.fixture
@@ -39,6 +40,15 @@ def test_products_of_every_kind(kernels, compiled, dtype, tmp_path):
     cuqmv.take(w, kernels.upload(ids), dtype=dtype)
     out = strided(gaussian((2, 35, 48), dtype), "fortran", kernels)[0]
     cuqmv.linear(strided(x.reshape(2, 35, 256), "fortran", kernels)[0], w, out=out)
+    assert compiled == warmed
+
+
+def test_a_layer_of_experts(kernels, compiled):
+    layer = Layer(kernels)
+    cuqmv.warmup([layer.gate_up, layer.down], BFLOAT16, 12)
+    warmed = set(compiled)
+    for tokens, choices in (1, 2), (12, 2), (12, 5):
+        layer.check(*layer.inputs(tokens, choices))
     assert compiled == warmed
 
 

@@ -4,17 +4,16 @@ import re
 
 import pytest
 
-from cuqmv._plan.registers import PRODUCER_REGISTERS
 from cuqmv._runtime import jit as _source
 
 pytest.importorskip("cuda.bindings", reason="NVRTC comes with the cuda12 and cuda13 extras")
 
-from tests.support.instantiations import covering_set, of_models
+from tests.support.instantiations import covering_set, of_experts, of_models
 from tests.support.nvrtc import compile_kernel
 
 COVERING_SET = covering_set()
-assert len(COVERING_SET) <= 160
-COVERING_SET += of_models()
+assert len(COVERING_SET) <= 175
+COVERING_SET += [*of_models(), *of_experts()]
 
 
 @pytest.mark.parametrize(
@@ -24,10 +23,12 @@ def test_no_spills(kernel, card):
     compiled = compile_kernel(kernel, card)
     assert compiled.local_bytes == 0
     assert "Performance Loss" not in compiled.log
-    if donation := re.search(r"product<(\d+), Gemm<WgmmaLoop<.*?, ([1-9]\d+), \d>, X", kernel.name):
+    if donation := re.search(
+        r"product<(\d+), Gemm<WgmmaLoop<.*?, (\d+), (\d+), \d>, X", kernel.name
+    ):
         # Consumers would wait for ever for registers that the block does not have.
-        warps, taken = map(int, donation.groups())
-        assert warps * compiled.registers >= (warps - 4) * taken + 4 * PRODUCER_REGISTERS
+        warps, taken, left = map(int, donation.groups())
+        assert warps * compiled.registers >= (warps - 4) * taken + 4 * left
 
 
 def test_local_memory_is_noticed(monkeypatch):

@@ -11,7 +11,7 @@ import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32
 from cuqmv._backends.gpu import program
 from cuqmv._formats.format import FLOAT_FORMATS, GGML_FORMATS, Floats, Format
-from cuqmv._plan import choice
+from cuqmv._plan import batching, choice
 from cuqmv._plan.work import Store, Work, XSource
 from tests.support import (
     BFLOAT16,
@@ -132,17 +132,19 @@ FACTS += [H100._replace(clusters=(0,) * 7), H100._replace(pdl=False)]
 )
 def test_there_is_always_a_plan_that_fits_the_card(format, other, dtype, tokens, strips, k, facts):
     work = Work(format, dtype, tokens, strips, k)
+    routed = work._replace(store=Store.GATED, strips=2 * strips, experts=64)
+    sizes = batching.batch_sizes([routed], facts)
     for each in (
         work,
         work._replace(store=Store.GATED, strips=2 * strips),
-        work._replace(store=Store.BARE, experts=64),
+        *(routed._replace(batch_tokens=size) for size in {0, *sizes[1:2], sizes[k % len(sizes)]}),
         *choice.with_x_source((work,), True, False, facts),
         *choice.with_x_source((work,), strips % 2, True, facts),
     ):
         assert_fits(choice.choose((each,), facts), facts)
     for works in (work,), choice.with_x_source((work,), strips % 2, True, facts):
         bounded = choice.choose(works, facts)
-        assert_fits(choice.for_fewer_tokens(bounded, 1 + k % tokens, facts), facts)
+        assert_fits(choice.with_tokens(bounded, 1 + k % tokens, facts), facts)
     # Segments that cannot share a launch get one each.
     if together := choice.choose((work, work._replace(format=other, strips=k // 64 + 1)), facts):
         assert_fits(together, facts)
@@ -156,6 +158,17 @@ def test_the_largest_tiles_have_a_plan_at_every_m(facts):
         work = Work(format, FLOAT16, tokens, 2 * strips, k, XSource.PREPARED, store=Store.GATED)
         for each in work, Work(format, FLOAT16, tokens, strips, k):
             assert_fits(choice.choose((each,), facts), facts)
+
+
+@pytest.mark.parametrize("facts", FACTS, ids=lambda facts: f"sm_{facts.capability}")
+@pytest.mark.parametrize("store", [Store.BARE, Store.GATED])
+def test_the_largest_experts_have_a_plan_for_every_batch(facts, store):
+    floats = Floats(FLOAT32)
+    formats = [Format("int8", 8, 16, floats, floats, floats), *FLOAT_FORMATS.values()]
+    for format, dtype in itertools.product(formats, DTYPES):
+        work = Work(format, dtype, 4096, 64, 1024, store=store, experts=8)
+        for size in batching.batch_sizes([work], facts):
+            assert_fits(choice.choose((work._replace(batch_tokens=size),), facts), facts)
 
 
 @pytest.mark.parametrize("tokens", [9, 16])

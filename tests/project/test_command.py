@@ -17,7 +17,7 @@ from cuqmv._cli import main
 from tests.conftest import ROOT
 from tests.support import gaussian
 from tests.support.checkpoint_files import write
-from tests.support.gguf_files import F32, Q3_K, gguf, q8_0
+from tests.support.gguf_files import F32, Q8_K, gguf, q8_0
 
 
 def python(folder, path, *arguments):
@@ -91,7 +91,7 @@ def test_names_that_are_imported_late_look_like_the_others():
 
 
 def test_inspect(tmp_path, capsys):
-    tensors = [q8_0("[red]a\x1b[2J")[0], ("odd", (1, 256), Q3_K, bytes(110))]
+    tensors = [q8_0("[red]a\x1b[2J")[0], ("odd", (1, 256), Q8_K, bytes(292))]
     (path := tmp_path / "model.gguf").write_bytes(gguf(tensors))
     assert main(["inspect", str(path)]) == 0
     output = capsys.readouterr().out
@@ -100,7 +100,7 @@ def test_inspect(tmp_path, capsys):
     assert main(["inspect", str(path), "--json"]) == 0
     first, second = json.loads(capsys.readouterr().out)["tensors"]
     assert (first["shape"], first["bits_per_weight"], first["unsupported"]) == ([2, 64], 8.5, None)
-    assert "Q3_K" in second["unsupported"]
+    assert "Q8_K" in second["unsupported"]
 
 
 def test_quantize(library, tmp_path, capsys, monkeypatch):
@@ -124,7 +124,7 @@ def test_quantize(library, tmp_path, capsys, monkeypatch):
     ("arguments", "message"),
     [
         ("inspect missing", "cannot read"),
-        ("quantize . out --format q3_k", "invalid choice: 'q3_k'"),
+        ("quantize . out --format q7_k", "invalid choice: 'q7_k'"),
         ("quantize . missing/out --format int4", "'missing' does not exist"),
         ("quantize . model.safetensors --format int4", "a file of the input"),
         ("quantize . config.json --format int4", "a file of the input"),

@@ -3,15 +3,21 @@
 import json
 import os
 import re
+import runpy
 import shutil
+import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
+import numpy as np
 import pytest
 
 import cuqmv
-from tests.conftest import ROOT
+from cuqmv._arrays import FLOAT16, to_numpy
+from tests.conftest import GPUS, ROOT
+from tests.support import gaussian
 from tests.support.models import check_logits, reference_logits
 
 LAYERS, VOCABULARY = 4, 8192
@@ -47,7 +53,15 @@ def run(script, *arguments):
     command = [sys.executable, "-c", hide + "runpy.run_path(sys.argv[0], run_name='__main__')"]
     command += [ROOT / "examples" / script, *arguments]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    return subprocess.check_output(command, env=environment, text=True, timeout=200)
+    options = {"env": environment, "text": True, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, start_new_session=True, **options) as process:
+        try:
+            output, _ = process.communicate(timeout=200)
+        finally:
+            with suppress(ProcessLookupError):  # Ranks wait for ever for one that has failed.
+                os.killpg(process.pid, signal.SIGKILL)
+    assert process.returncode == 0, output
+    return output
 
 
 def test_the_llama_command(library, small_model):
@@ -59,9 +73,26 @@ def test_the_llama_command(library, small_model):
     )
 
 
-@pytest.mark.parametrize("gpu", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
-def test_tensor_parallel_with_one_rank(gpu):
+@pytest.fixture(scope="module")
+def layers():
+    return runpy.run_path(str(ROOT / "examples" / "tensor_parallel.py"))["make_layers"](256, 2048)
+
+
+@pytest.mark.parametrize("ranks", [2, 8])
+@pytest.mark.parametrize("name", ["MLP", "mixture"])
+def test_the_ranks_shares_add_up(device, layers, name, ranks):
+    layer, x = layers[name], gaussian((4, 256), FLOAT16)
+    shares = [layer.share(r, ranks, device)(device.upload(x), device.xp) for r in range(ranks)]
+    cuqmv.testing.assert_snr(sum(np.float32(to_numpy(y)) for y in shares), layer(x, np), 60)
+
+
+@pytest.mark.parametrize("gpu", GPUS[:1], indirect=True)
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+def test_tensor_parallel_through_nccl(gpu, ranks):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    output = run("tensor_parallel.py", "--port", str(port))
-    assert float(re.search(r"rank 0 of 1: ([\d.]+) dB", output)[1]) > 60
+    output = run("tensor_parallel.py", f"--port={port}", f"--ranks={ranks}", "--one-gpu")
+    found = re.findall(rf"rank (\d) of {ranks}: ([\d.]+|inf) dB against the whole (\w+)", output)
+    assert sorted((int(rank), name) for rank, snr, name in found if float(snr) > 60) == [
+        (rank, name) for rank in range(ranks) for name in ("MLP", "mixture")
+    ], output

@@ -144,8 +144,32 @@ def test_a_device_with_no_memory_pools(gpu, monkeypatch):
     with reopened(gpu, monkeypatch) as bare:
         w, x = run_everything(bare)
         y = cuqmv.linear(x, w)
-        with pytest.raises(RuntimeError, match="memory pools"), strictly_captured(bare):
+        with strictly_captured(bare):
             cuqmv.linear(x, w, out=y)
+
+
+@ONCE
+def test_a_graphs_scratch_lives_as_long_as_the_graph(gpu):
+    (w, dense), blocks = quantized(64, 256, "q4_k", gpu), gpu._graph_scratch._blocks
+    xs = [gpu.upload(gaussian((3, 256), seed=seed)) for seed in range(2)]
+    ys = [cuqmv.linear(x, w) for x in xs]
+    gpu.synchronize()
+    with gpu.xp.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        for x, y in zip(xs, ys, strict=True):
+            cuqmv.linear(x, w, out=y)
+        graph, own = stream.end_capture(), blocks[-1]
+        assert [block.owner for block in blocks].count(own.owner) == 1
+        gpu.free_idle_memory()
+        assert own in blocks
+        ys[1].fill(0)
+        graph.launch(stream)
+        check(ys[1], xs[1], dense)
+    del graph
+    deadline = time.monotonic() + 10
+    while own in blocks and time.monotonic() < deadline:
+        gpu.free_idle_memory()
+    assert own not in blocks
 
 
 @ONCE

@@ -102,9 +102,9 @@ def test_after_a_foreign_kernel_a_matvec_cannot_pile_up(gpu, way):
             (node,) = driver.cuStreamGetCaptureInfo(stream.ptr)[4]
             shared.append(call(driver.cuGraphKernelNodeGetParams, node).sharedMemBytes)
         stream.end_capture()
-    first, second = (
-        size + attribute(gpu.index, "RESERVED_SHARED_MEMORY_PER_BLOCK") for size in shared
-    )
-    assert (
-        first + second <= attribute(gpu.index, "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR") < 2 * first
-    )
+    reserved = attribute(gpu.index, "RESERVED_SHARED_MEMORY_PER_BLOCK")
+    of_an_sm = attribute(gpu.index, "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
+    # What an imitated card lacks.
+    of_an_sm -= attribute(gpu.index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - gpu.facts.shared_bytes
+    first, second = (size + reserved for size in shared)
+    assert first + second <= of_an_sm < 2 * first

@@ -22,7 +22,7 @@ def test_replays_take_every_new_address(kernels, monkeypatch, tokens):
         cuqmv.fuse(*weights[:2]),
         cuqmv.quantize(gaussian((5, 9, 256)), "q4_k").to(kernels),
     )
-    monkeypatch.setattr(kernels, "facts", kernels.facts._replace(override=Override(gemm=True)))
+    monkeypatch.setattr(kernels, "facts", kernels.facts._replace(override=Override(batch_rank=2)))
 
     def run(seed):
         shapes = [(tokens, 256), (tokens, 40), (tokens, 40), 40, 40]

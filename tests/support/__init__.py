@@ -1,6 +1,8 @@
 """Operands and references. References are float64 NumPy, and use nothing of the kernels."""
 
 import itertools
+import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import ml_dtypes
@@ -11,16 +13,29 @@ from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
 from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.layouts import Placement, describe
 from cuqmv._backends.gpu.prepare import prepare
-from cuqmv._formats.format import GGML_FORMATS, GROUP_SIZES, Format, Integers, Stepped
+from cuqmv._formats.format import (
+    BITSANDBYTES_FORMATS,
+    E4M3,
+    E8M0,
+    GGUF_FORMATS,
+    GROUP_SIZES,
+    Floats,
+    Format,
+    Integers,
+    Stepped,
+    nvfp4,
+)
+from cuqmv._formats.plain import Plain
 from cuqmv._plan.choice import choices
 from cuqmv._runtime.device import CPU
 from cuqmv._runtime.facts import Facts
+from cuqmv._weights.weight import wrap
 from cuqmv.testing import assert_snr
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 DTYPES = [BFLOAT16, FLOAT16, FLOAT32]
 PROMISED_DB = {BFLOAT16: 50, FLOAT16: 60, FLOAT32: 60}
-WIDTHS = [4, 5, 6, 8]
+WIDTHS = [2, 3, 4, 5, 6, 8]
 
 CLUSTERS = 66, 39, 30, 22, 17, 15, 15  # Of one H100.
 CARDS = {
@@ -93,10 +108,38 @@ def pack_arguments(n, k, bits, group_size, scheme, seed=1):
     return arguments
 
 
+def random_plain(format, shape, xp=np):
+    """Random codes and fields of any format, as arrays of `xp`. Floats are near 1 and steps near
+    1 / 16, so that sums stay in the range of float16."""
+    random, rows = xp.random.default_rng(0), math.prod(shape[:-1])
+
+    def values(plane, count):
+        field, size = format.fields.get(plane.name), (count, plane.length(shape[-1]))
+        if plane.is_repeated:
+            return xp.full(size, 0.3, FLOAT32)
+        if plane.name.endswith("_steps"):
+            return ((1 + random.random(size)) / 32).astype(FLOAT16)
+        if isinstance(field, Floats):
+            return ((1 + random.random(size)) / 2).astype(FLOAT32).astype(field.dtype)
+        low, high = {E8M0: (124, 130), E4M3: (0, 72)}.get(type(field), (0, 2**plane.bits))
+        return random.integers(low, high, size).astype(np.uint8)
+
+    def some_rows(some):
+        return {plane.name: values(plane, len(range(rows)[some])) for plane in format.planes}
+
+    return Plain.build(format, shape, xp, some_rows)
+
+
+def random_weight(format, shape):
+    return wrap(random_plain(format, shape), CPU)
+
+
 def all_formats():
     two_level = Stepped(Integers(8))
-    formats = [*GGML_FORMATS.values()]
-    formats += [Format(f"int{bits}", bits, 32, two_level, two_level) for bits in (4, 5)]
+    formats = [*GGUF_FORMATS.values()]
+    formats[8:8] = [Format(f"int{bits}", bits, 32, two_level, two_level) for bits in (4, 5)]
+    formats += [nvfp4(1), nvfp4(-1), *BITSANDBYTES_FORMATS.values()]
+    formats += [replace(BITSANDBYTES_FORMATS["nf4"], group_size=size) for size in (16, 32, 256)]
     for bits, group_size, scheme in itertools.product(WIDTHS, GROUP_SIZES, SCHEMES):
         formats.append(
             cuqmv.pack(**pack_arguments(16, 256, bits, group_size, scheme))._stored.format

@@ -2,8 +2,10 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 
+from cuqmv._formats.tables import FP4, NF4
 from tests.support import BFLOAT16
 
 TYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "int32": "I32", "int64": "I64"}
@@ -43,7 +45,7 @@ def words(codes, bits):
 
 
 def planar_words(codes, bits):
-    if bits in (4, 8):
+    if bits not in (5, 6):
         return words(codes, bits)
     blocks = codes.reshape(len(codes), -1, 32)
     planes = words(blocks & 15, 4), words(blocks >> 4, bits - 4)
@@ -85,8 +87,8 @@ def gptq(
         n, k, bits, group_size, sym, desc_act, np.float16, seed
     )
     qzeros = planar_words(zeros.T, bits)
-    if variant == "gptq" and "gptqmodel" in quantizer:
-        qzeros = qzeros - np.int32(0x11111111 if bits == 4 else 0x01010101)
+    if variant == "gptq" and "gptqmodel" in quantizer and bits != 3:
+        qzeros = qzeros - words(np.ones(32 // bits, int), bits)
     elif variant == "gptq":
         qzeros = words((zeros.T - 1) % 2**bits, bits)
     qweight = planar_words(codes, bits).T
@@ -177,3 +179,76 @@ def hqq(layer="a", n=6, k=96, group_size=32, axis=1):
     settings |= {"shape": np.array([n, k]), "packing": np.frombuffer(b"4bit_u8", np.uint8)}
     tensors = _named(layer, W_q=high << 4 | low, scale=scale, zero=zero, **settings)
     return tensors, None, ((codes - zero.astype("f4")) * scale.astype("f4")).reshape(n, k)
+
+
+def _e2m1(shape):
+    """Rows of bytes, and their values."""
+    codes = np.random.default_rng(0).integers(0, 16, shape, np.uint8)
+    return codes[..., ::2] | codes[..., 1::2] << 4, codes.view(ml_dtypes.float4_e2m1fn).astype("f4")
+
+
+def _nvfp4(n, k):
+    scales = np.random.default_rng(1).integers(0, 0x7F, (n, k // 16), np.uint8)
+    scales = scales.view(ml_dtypes.float8_e4m3fn)
+    return *_e2m1((n, k)), scales, scales.astype(np.float32).repeat(16, axis=1)
+
+
+def modelopt(layer="a", n=5, k=304):
+    (packed, values, scales, by_column), factor = _nvfp4(n, k), np.float32(3e-4)
+    tensors = _named(layer, weight=packed, weight_scale=scales, weight_scale_2=factor)
+    tensors |= _named(layer, input_scale=factor, k_scale=factor)
+    config = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["head*"]}
+    return tensors, {"quantization_config": config}, values * (by_column * factor)
+
+
+def compressed_nvfp4(layer="a", n=5, k=304):
+    (packed, values, scales, by_column), factor = _nvfp4(n, k), np.float32([2711.3])
+    tensors = _named(layer, weight_packed=packed, weight_scale=scales, weight_global_scale=factor)
+    fp4 = {"num_bits": 4, "type": "float", "group_size": 16, "strategy": "tensor_group"}
+    group = {"targets": ["Linear"], "weights": fp4, "input_activations": fp4}
+    config = {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}
+    config["config_groups"] = {"group_0": group}
+    tensors |= _named(layer, input_global_scale=factor)
+    return tensors, {"quantization_config": config}, values * (by_column / factor)
+
+
+def _mxfp4(shape):
+    packed, values = _e2m1(shape)
+    scales = np.random.default_rng(1).integers(120, 128, (*shape[:-1], shape[-1] // 32), np.uint8)
+    return packed, scales, np.ldexp(values, scales.repeat(32, axis=-1).astype(np.int32) - 127)
+
+
+def mlx_mxfp4(layer="a", shape=(2, 5, 96)):
+    """In a model whose other layers are affine."""
+    packed, scales, dense = _mxfp4(shape)
+    config = {"bits": 8, "group_size": 64, layer: {"mode": "mxfp4"}}
+    return (
+        _named(layer, weight=packed.view(np.uint32), scales=scales),
+        {"quantization": config},
+        dense,
+    )
+
+
+def gpt_oss(name="a.weight", shape=(2, 5, 96)):
+    packed, scales, dense = _mxfp4(shape)
+    tensors = {f"{name}_blocks": packed.reshape(*scales.shape, 16), f"{name}_scales": scales}
+    return tensors, {"quantization_config": {"quant_method": "mxfp4"}}, dense
+
+
+def bitsandbytes(layer="a", kind="nf4", n=5, k=128, block=64, nested=0, storage=np.uint8):
+    random, blocks = np.random.default_rng(0), -(-n * k // block)
+    codes, absmax = random.integers(0, 16, n * k, np.uint8), random.random(blocks, np.float32)
+    table = np.float32((NF4 if kind == "nf4" else FP4).entries)
+    state, own = {"quant_type": kind, "blocksize": block, "shape": [n, k]}, {"absmax": absmax}
+    if nested:
+        state |= {"nested_blocksize": nested, "nested_offset": 0.625}
+        own["absmax"] = random.integers(0, 256, blocks, np.uint8)
+        own["nested_quant_map"] = np.linspace(-1, 1, 256, dtype=np.float32)
+        own["nested_absmax"] = random.random(-(-blocks // nested), np.float32) / 2
+        by_block = own["nested_absmax"].repeat(nested)[:blocks]
+        absmax = own["nested_quant_map"][own["absmax"]] * by_block + np.float32(0.625)
+    own[f"quant_state.bitsandbytes__{kind}"] = np.frombuffer(json.dumps(state).encode(), np.uint8)
+    tensors = _named(f"{layer}.weight", quant_map=table, **own)
+    tensors[f"{layer}.weight"] = (codes[::2] << 4 | codes[1::2]).view(storage)[:, None]
+    dense = (table[codes] * absmax.repeat(block)[: n * k]).reshape(n, k)
+    return tensors, {"quantization_config": {"quant_method": "bitsandbytes"}}, dense

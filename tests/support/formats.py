@@ -1,37 +1,48 @@
 """Every format that can be made, not only those that files and `pack` give."""
 
-import numpy as np
+from dataclasses import replace
+
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from cuqmv._formats.format import GROUP_SIZES, Fixed, Floats, Format, Integers, Stepped
-from cuqmv._formats.plain import Plain
-from tests.support import DTYPES, FLOAT16, WIDTHS
+from cuqmv._formats.format import (
+    BITSANDBYTES_FORMATS,
+    E4M3,
+    E8M0,
+    FORMATS,
+    GGUF_FORMATS,
+    GROUP_SIZES,
+    WIDTHS,
+    Fixed,
+    Floats,
+    Format,
+    Integers,
+    Stepped,
+    nvfp4,
+)
+from tests.support import DTYPES
 
-INTEGERS = [Integers(4), Integers(6), Integers(8), Integers(8, signed=True)]
+INTEGERS = [Integers(4), *(Integers(bits, signed) for bits in (6, 8) for signed in (False, True))]
 STORED = [*map(Floats, DTYPES), *INTEGERS, *map(Stepped, INTEGERS)]
+# Those that come only from files.
+READ_ONLY = {
+    name: f for name, f in (GGUF_FORMATS | BITSANDBYTES_FORMATS).items() if name not in FORMATS
+}
+READ_ONLY |= {"nvfp4 times": nvfp4(1), "nvfp4 over": nvfp4(-1)}
+WITH_TABLES = [f for f in (GGUF_FORMATS | BITSANDBYTES_FORMATS).values() if f.table]
 
 
 @st.composite
 def legal_formats(draw):
     bits, stored = draw(st.sampled_from(WIDTHS)), st.sampled_from(STORED)
     zeros = draw(st.integers(0, 2**bits - 1).map(Fixed) | stored)
-    fields = draw(stored), zeros, draw(st.just(Fixed(0)) | stored)
+    scales, size = (
+        draw(st.sampled_from([*STORED, E8M0(), E4M3(-1)])),
+        draw(st.sampled_from(GROUP_SIZES)),
+    )
     try:
-        return Format(f"int{bits}", bits, draw(st.sampled_from(GROUP_SIZES)), *fields)
+        if draw(st.integers(0, 3)) == 3:
+            return replace(draw(st.sampled_from(WITH_TABLES)), scales=scales, group_size=size)
+        return Format(f"int{bits}", bits, size, scales, zeros, draw(st.just(Fixed(0)) | stored))
     except ValueError:
         assume(False)
-
-
-def random_plain(format, n, k):
-    """Floats are near 1 and steps near 1 / 16, so that sums stay in the range of float16."""
-    random, values = np.random.default_rng(0), {}
-    for plane in format.planes:
-        field, shape = format.fields.get(plane.name), (n, plane.length(k))
-        if plane.name.endswith("_steps"):
-            values[plane.name] = (random.uniform(0.5, 1, shape) / 16).astype(FLOAT16)
-        elif isinstance(field, Floats):
-            values[plane.name] = random.uniform(0.5, 1, shape).astype(field.dtype)
-        else:
-            values[plane.name] = random.integers(0, 2**plane.bits, shape, np.uint8)
-    return Plain.build(format, (n, k), np, lambda rows: {p: v[rows] for p, v in values.items()})

@@ -1,10 +1,13 @@
 """NumPy arrays as other libraries' arrays. A test skips if the library cannot reach the device."""
 
 import os
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
+from cuqmv._backends import cpu
+from cuqmv._backends.gpu.program import Program
 from cuqmv._interop import dlpack as _dlpack
 from cuqmv._runtime.device import CPU
 from tests.support import BFLOAT16
@@ -33,6 +36,23 @@ def to_jax(array, device):
     jax = pytest.importorskip("jax")
     _require(device is CPU or jax.default_backend() == "gpu", "this JAX has no CUDA")
     return jax.device_put(array, jax.devices("cpu" if device is CPU else "gpu")[0])
+
+
+@contextmanager
+def counting_calls():
+    """Gives a list that gets the description of each call that reaches a device."""
+    calls, on_cpu, on_gpu = [], cpu.run, Program.run
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu, "run", lambda call: calls.append(call) or on_cpu(call))
+        patch.setattr(Program, "run", lambda p, *a: calls.append(p._call) or on_gpu(p, *a))
+        yield calls
+
+
+def compile_options(device, **options):
+    """On a GPU, Inductor with CUDA graphs."""
+    torch_on(device).compiler.reset()
+    backend = {"backend": "aot_eager"} if device is CPU else {"mode": "reduce-overhead"}
+    return {"fullgraph": True, **backend, **options}
 
 
 class Bare:

@@ -5,7 +5,7 @@ import struct
 import numpy as np
 
 U16, U32, I32, FLOAT, STRING, ARRAY = 2, 4, 5, 6, 8, 9
-F32, Q8_0, Q3_K = 0, 8, 11
+F32, Q8_0, Q8_K, NVFP4 = 0, 8, 15, 40
 
 
 def string(text):

@@ -7,10 +7,10 @@ from concurrent.futures import ProcessPoolExecutor
 from rich.progress import track
 
 from cuqmv._arrays import FLOAT16, FLOAT32, number
-from cuqmv._backends.gpu import tiled
+from cuqmv._backends.gpu import grouping, mixture, tiled
 from cuqmv._formats.format import FLOAT_FORMATS, GGML_FORMATS, Fixed, Floats, Format
 from cuqmv._models import attention_launches, sampling
-from cuqmv._plan import choice, gemm, matvec
+from cuqmv._plan import batching, choice, gemm, matvec
 from cuqmv._plan.work import Store, Work, XSource
 from cuqmv._quantize.search import MOMENTS
 from cuqmv._runtime.device import SPIN
@@ -22,6 +22,8 @@ USES = {
     "linear": {},
     "glu": {"store": Store.GATED},
     "experts": {"store": Store.BARE, "experts": 8},
+    "gate and up of experts": {"store": Store.GATED, "experts": 8, "scatters": False},
+    "down of experts": {"store": Store.BARE, "experts": 8, "gathers": False, "scatters": False},
     "act-order": {"x_source": XSource.SCATTERED},
     "norm": {"norms": True},
     "invariant": {"folds": 1},
@@ -35,6 +37,11 @@ def product_kernels(format, dtype, card, use="linear", beside=()):
     work = Work(format, dtype, 1 << 30, 0, 0, **USES[use])
     if use == "act-order" and work.terms > 1:
         work = work._replace(x_source=XSource.PREPARED)
+    if work.experts:
+        sizes = batching.batch_sizes([work], CARDS[card])
+        return [
+            k for n in sizes for k in choice.kernels([work._replace(batch_tokens=n)], CARDS[card])
+        ]
     return choice.kernels([work, *(work._replace(format=other) for other in beside)], CARDS[card])
 
 
@@ -59,11 +66,27 @@ def nearest_to_spilling():
         yield of_gemm(format, BFLOAT16, gemm.Tiling(128), 90)
     for rows in 64, 96:
         yield of_gemm(q6_k, FLOAT16, gemm.Tiling(rows), 90, Store.GATED)
+    for rows in 96, 128:
+        yield of_gemm(q6_k, FLOAT16, gemm.Tiling(rows), 90, Store.ACTIVATED)
     for card, dtype in itertools.product((86, 89), (BFLOAT16, FLOAT16)):
         yield of_gemm(q5_1, dtype, gemm.Tiling(96), card)
     for tokens in 1, 4, 8, 16:
         work = Work(GGML_FORMATS["q4_1"], FLOAT16, tokens, 0, 0, XSource.SCATTERED)
         yield matvec.kernel([work], CARDS[90]), 90
+
+
+def of_experts():
+    """All that a layer in q4_k needs on an H100, and the smaller kernels elsewhere."""
+    for use in "gate and up of experts", "down of experts":
+        yield from ((k, 90) for k in product_kernels(GGML_FORMATS["q4_k"], BFLOAT16, 90, use))
+    for card in 86, 90:
+        facts = CARDS[card]
+        names = (
+            f"route<BF16, F32, F32, 1, 1, {facts.card}>",
+            f"route<F32, F32, F32, 8, 4, {facts.card}>",
+        )
+        yield from ((Kernel("experts/route.cuh", name), card) for name in names)
+        yield mixture.combining_kernel(FLOAT32, BFLOAT16, facts), card
 
 
 def of_models():
@@ -82,7 +105,7 @@ def covering_set():
     every = all_formats()
     formats, chosen = itertools.cycle(every[:10] + every[10::5]), []
     mixed = "linear", [GGML_FORMATS["q6_k"]]
-    uses = itertools.cycle([["linear"], ["glu"], ["linear"], ["experts"], mixed])
+    uses = itertools.cycle([["linear"], ["glu"], ["linear"], ["gate and up of experts"], mixed])
     for turn, (card, dtype) in enumerate(itertools.product(CARDS, DTYPES)):
         for index in range(len(product_kernels(every[0], dtype, card))):
             if card == 90 or (index + turn) % 2:
@@ -96,10 +119,7 @@ def covering_set():
         chosen.append((kernels[turn * 7 % len(kernels)], card))
     others = [tiled.TILE, tiled.UNTILE, MOMENTS, SPIN]
     others += [Kernel("utility/staging.cuh", n) for n in ("copy<u16>", "copy<u32>", "split<F32>")]
-    others += [
-        Kernel(f"utility/{n.partition('<')[0]}.cuh", n)
-        for n in ("group_by_expert", "reorder<Ampere>")
-    ]
+    others += [Kernel("utility/reorder.cuh", "reorder<Ampere>"), *grouping.kernels(CARDS[80])]
     for dtype in DTYPES:
         others.append(Kernel("utility/gate.cuh", f"gate<{number(dtype)}>"))
         others.append(Kernel("utility/normalize.cuh", f"normalize<{number(dtype)}, Ampere>"))

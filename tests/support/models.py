@@ -1,6 +1,7 @@
 """Tiny language models with random weights, and what transformers makes of them."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -28,6 +29,7 @@ CONFIG = {
     "tie_word_embeddings": False,
 }
 SHAPING = "model_type", "head_dim", "tie_word_embeddings", "attention_bias", "mlp_bias"
+SHAPING += "num_experts", "num_local_experts", "mlp_only_layers"
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}{% endfor %}<reply>"
 
 _GGUF_NAMES = {
@@ -39,9 +41,23 @@ _GGUF_NAMES = {
     "post_attention_layernorm": "ffn_norm",
     "self_attn.o_proj": "attn_output",
     "self_attn.": "attn_",
+    "block_sparse_moe.gate": "ffn_gate_inp",
     "mlp.": "ffn_",
     "_proj": "",
 }
+
+
+def _give_experts(shapes, layer, config):
+    """In place of the layer's MLP, and of its size."""
+    if not (count := config.get("num_experts") or config.get("num_local_experts")):
+        return
+    is_mixtral = config["model_type"] == "mixtral"
+    block = f"{layer}.{'block_sparse_moe' if is_mixtral else 'mlp'}"
+    shapes[f"{block}.gate.weight"] = count, config["hidden_size"]
+    for role, number in {"gate": 1, "up": 3, "down": 2}.items():
+        shape = shapes.pop(f"{layer}.mlp.{role}_proj.weight")
+        own = f"w{number}" if is_mixtral else f"{role}_proj"
+        shapes |= {f"{block}.experts.{expert}.{own}.weight": shape for expert in range(count)}
 
 
 def random_tensors(config):
@@ -64,8 +80,10 @@ def random_tensors(config):
             )
         for role in "input", "post_attention":
             shapes[f"{layer}.{role}_layernorm.weight"] = (width,)
-        for role in "qk" * (config["model_type"] == "qwen3"):
+        for role in "qk" * config["model_type"].startswith("qwen3"):
             shapes[f"{layer}.self_attn.{role}_norm.weight"] = (size,)
+        if int(layer[-1]) not in config.get("mlp_only_layers", []):
+            _give_experts(shapes, layer, config)
     random = np.random.default_rng(1)
     return {
         name: np.float16(random.standard_normal(shape) * 1.3 / shape[-1] ** 0.5 + ("norm" in name))
@@ -101,7 +119,13 @@ def write_tokenizer(folder, template=TEMPLATE):
 def write_as_gguf(path, architecture="llama", extra=(), **keys):
     """The model of write_model, as llama.cpp's converter would. A key's `__` stands for a dot."""
     tensors = []
-    for name, values in [*random_tensors(CONFIG | {"model_type": architecture}).items(), *extra]:
+    config = CONFIG | {"model_type": architecture}
+    if keys.get("expert_used_count"):  # One by one, as in the first files of Mixtral.
+        config |= {"model_type": "mixtral", "num_local_experts": keys["expert_count"]}
+    for name, values in [*random_tensors(config).items(), *extra]:
+        if expert := re.search(r"block_sparse_moe.experts.(\d).w(\d)", name):
+            role = {"1": "gate", "2": "down", "3": "up"}[expert[2]]
+            name = name.replace(expert[0], f"ffn_{role}.{expert[1]}")
         if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
             values = values.reshape(-1, 2, 16, 128).swapaxes(1, 2).reshape(values.shape)
         for old, new in _GGUF_NAMES.items():
@@ -120,6 +144,15 @@ def write_as_gguf(path, architecture="llama", extra=(), **keys):
     return path
 
 
+def joined(tensors, name):
+    """transformers' array of all experts, from a file's matrices."""
+    block, _, own = name.rpartition(".")
+    roles = [("down_proj", "w2")] if "down" in own else [("gate_proj", "w1"), ("up_proj", "w3")]
+    experts = range(sum(key.startswith(f"{block}.") for key in tensors) // 3)
+    names = [[[f"{block}.{e}.{each}.weight" for each in role] for role in roles] for e in experts]
+    return np.stack([np.vstack([tensors[a if a in tensors else b] for a, b in e]) for e in names])
+
+
 def reference_logits(folder, ids=IDS):
     """In float32, on the same dequantized weights."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -129,8 +162,12 @@ def reference_logits(folder, ids=IDS):
         transformers.AutoConfig.for_model(**config), dtype=torch.float32
     )
     tensors = cuqmv.load(folder, device="cpu")
+    dense = {
+        name.replace("block_sparse_moe", "mlp"): np.asarray(tensor, np.float32)
+        for name, tensor in tensors.items()
+    }
     for name, parameter in model.named_parameters():
-        parameter.data.copy_(torch.tensor(np.asarray(tensors[name], np.float32)))
+        parameter.data.copy_(torch.tensor(dense[name] if name in dense else joined(dense, name)))
     with torch.no_grad():
         return model(torch.tensor([ids])).logits[0].numpy()
 

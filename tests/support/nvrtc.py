@@ -13,12 +13,13 @@ class Compiled(NamedTuple):
     local_bytes: int  # Spills, and arrays that did not stay in registers.
     log: str
     cubin: bytes
+    ptx: str
 
 
-def compile_kernel(kernel, architecture):
+def compile_kernel(kernel, architecture, macros=()):
     _, program = nvrtc.nvrtcCreateProgram(_source.read(kernel.header).encode(), b"k.cu", 0, [], [])
     nvrtc.nvrtcAddNameExpression(program, kernel.name.encode())
-    options = [*kernel.options, "-ftz=true", "--ptxas-options=-v"]  # CuPy adds -ftz.
+    options = [*kernel.options, *macros, "-ftz=true", "--ptxas-options=-v"]  # CuPy adds -ftz.
     if "-arch=sm_90a" not in options:
         options.append(f"-arch=sm_{architecture}")
     if nvrtc.nvrtcVersion()[1:] >= (12, 9):
@@ -30,10 +31,12 @@ def compile_kernel(kernel, architecture):
     assert not error, f"{kernel.name} does not compile for sm_{architecture}:\n{log}"
     cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
     nvrtc.nvrtcGetCUBIN(program, cubin)
+    ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
+    nvrtc.nvrtcGetPTX(program, ptx)
     nvrtc.nvrtcDestroyProgram(program)
 
     def most(pattern):
         return max(int(number) for number in re.findall(pattern, log))
 
     local_bytes = most(r"(\d+) bytes (?:stack frame|spill)")
-    return Compiled(most(r"Used (\d+) registers"), local_bytes, log, bytes(cubin))
+    return Compiled(most(r"Used (\d+) registers"), local_bytes, log, bytes(cubin), ptx.decode())

@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Annotated, Any
 
-from cuqmv._backends.activations import ACTIVATIONS
+from cuqmv._backends.activations import GATES
 from cuqmv._plan.gemm import GemmSchedule
+from cuqmv._plan.grouped import GroupedSchedule
 from cuqmv._plan.matvec import MatvecSchedule
 from cuqmv._runtime.structs import Address, Float, Int, Long, Struct, constant, make_struct, twin
 
 MAX_PARTS = constant("kMaxParts", 4)
 MAX_AXES = constant("Strided::kMaxAxes", 31)
 BATCH_BYTES = constant("sizeof(Batch)", 12)
+TERM_BYTES = constant("sizeof(Term)", 12)
+COMBINED_CHANNELS = constant("kCombinedChannels", 8)
+ROUTER_WARPS = constant("kRouterWarps", 4)
 
 NUMBER_TYPES = {
     name: constant(f"NumberType::k{name}", value)
@@ -20,7 +24,7 @@ NUMBER_TYPES = {
 }
 ACTIVATION_NUMBERS = {
     name: constant(f"Activation::k{name.title().replace('_', '')}", value)
-    for value, name in enumerate(ACTIVATIONS)
+    for value, name in enumerate(GATES)
 }
 
 # ---- kernels_cu/product/
@@ -53,10 +57,13 @@ class Routes(Struct):
     choice_stride: Long
     order: Address
     batches: Address
+    batch_count: Address
     choices: Int
     id_bytes: Int
     experts: Int
     rows_per_token: Int
+    drops: Int
+    are_settled: Int
 
 
 @twin()
@@ -97,6 +104,12 @@ class MatvecArguments(Struct):
     schedule: MatvecSchedule
 
 
+@twin()
+class GroupedArguments(Struct):
+    problem: Problem
+    schedule: GroupedSchedule
+
+
 @twin(alignment=64)
 class XArguments(Struct):
     map: Annotated[Any, ctypes.c_uint64 * 16]
@@ -121,6 +134,55 @@ def _holder_of(jobs: Any) -> type[Struct]:
     return make_struct("Segments", [("jobs", jobs)])
 
 
+# ---- kernels_cu/experts/
+
+
+@twin()
+class GroupArguments(Struct):
+    routes: Routes
+    positions: Address
+    slice_counts: Address
+    rows: Int
+    slice_rows: Int
+    batch_tokens: Int
+
+
+@twin()
+class CombineArguments(Struct):
+    routes: Routes
+    positions: Address
+    rows: Address
+    row_stride: Long
+    weights: Addend
+    bias: Addend
+    residual: Addend
+    y: Address
+    token_stride: Long
+    channel_stride: Long
+    channels: Int
+    token_blocks: Int
+
+
+@twin()
+class RouteArguments(Struct):
+    x: Address
+    router: Address
+    x_stride: Long
+    router_stride: Long
+    norm: Norm
+    bias: Addend
+    counters: Address
+    logits: Address
+    ids: Address
+    weights: Address
+    tokens: Int
+    experts: Int
+    choices: Int
+    tile_blocks: Int
+    is_sigmoid: Int
+    normalizes: Int
+
+
 # ---- kernels_cu/utility/
 
 
@@ -143,6 +205,7 @@ class StagingArguments(Struct):
     rows: Address
     row_stride: Long
     element_stride: Long
+    first: Long
     tokens: Long
     length: Long
     to_array: Long
@@ -166,14 +229,6 @@ class NormalizeArguments(Struct):
     normed: Address
     x_stride: Long
     normed_stride: Long
-
-
-@twin()
-class GroupArguments(Struct):
-    routes: Routes
-    rows: Int
-    tile_tokens: Int
-    tiles: Int
 
 
 @twin()

@@ -49,11 +49,15 @@ class WeightLayout(NamedTuple):
     k: int  # That of x. An act-order weight may store more columns.
     order: int | None  # Equal for the weights of a call that have the same act-order.
 
+    @property
+    def has_experts(self) -> bool:
+        return len(self.shape) == 3
+
 
 class Placement(NamedTuple):
     """The little that a call's addresses decide."""
 
-    misaligned: frozenset[str] = frozenset()  # Of x and the gain, which are read in 16 bytes.
+    misaligned: frozenset[str] = frozenset()  # Of those that are read 16 bytes at a time.
     overlaps: frozenset[tuple[str, str]] = frozenset()  # An output, and an input that it may spoil.
 
 

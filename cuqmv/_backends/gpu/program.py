@@ -16,6 +16,7 @@ from cuqmv._runtime.structs import Struct
 ScratchAllocator: TypeAlias = Callable[[int], Callable[[], Scratch]]  # By the size.
 
 _USUAL = Placement()
+_WIDE = "x", "gain", "router"  # They are read 16 bytes at a time.
 _printed: set[str] = set()
 
 
@@ -25,15 +26,19 @@ class Program:
     It belongs to one thread. It keeps no array alive, not even a weight's.
     """
 
-    def __init__(self, call: Call, given: Collection[str], allocator: ScratchAllocator) -> None:
+    def __init__(
+        self, gpu: Gpu, call: Call, given: Collection[str], allocator: ScratchAllocator
+    ) -> None:
         """`given` names the outputs that the caller brings. The others overlap nothing."""
-        self.gpu: Gpu = call.weights[0].gpu
+        self.gpu = gpu
         self.facts, self._call, self._allocator = self.gpu.facts, describe(call), allocator
-        self._constants, layouts = _constants(call), self._call.arrays
+        self._constants, layouts = _constants(gpu, call), self._call.arrays
         self._slots = list(layouts)
-        self._wide_reads = [self._slots.index(name) for name in ("x", "gain") if layouts[name]]
+        self._wide_reads = [self._slots.index(name) for name in _WIDE if layouts.get(name)]
+        # One thread reads a residual and then writes it. A mixture is done with x by then.
+        reusable = ("residual", "x") if call.mix is not None else ("residual",)
         self._clashes = [
-            (self._slots.index(out), index, *_clash(layouts[out], layout, name == "residual"))
+            (self._slots.index(out), index, *_clash(layouts[out], layout, name in reusable))
             for out in given
             for index, (name, layout) in enumerate(self._call.inputs.items())
             if layout
@@ -106,7 +111,7 @@ class _BoundSteps:
                 launch(stream)
         finally:
             if scratch:
-                self._gpu.return_scratch(scratch, stream)
+                self._gpu.return_scratch(scratch)
 
 
 class Ready(NamedTuple):
@@ -116,17 +121,16 @@ class Ready(NamedTuple):
     arguments: Struct
 
 
-def ready_launches(call: Call, scratch: Callable[[int], int]) -> Iterator[Ready]:
+def ready_launches(call: Call, gpu: Gpu, scratch: Callable[[int], int]) -> Iterator[Ready]:
     """For a call of the library's own, whose arrays stay where they are.
 
-    They must be aligned, and a result may overlap only a residual that is the same array. `scratch`
-    gives the address of so many bytes.
+    They must be aligned, and a result may overlap only a residual or a mixture's x that is the same
+    array. `scratch` gives the address of so many bytes.
     """
-    gpu: Gpu = call.weights[0].gpu
     steps = prepare(describe(call), _USUAL, gpu.facts)
     _print_plans(steps)
     addresses = {slot: gpu.address(a) for slot, a in call.arrays.items() if a is not None}
-    addresses |= _constants(call) | {SCRATCH: scratch(steps.scratch_bytes)}
+    addresses |= _constants(gpu, call) | {SCRATCH: scratch(steps.scratch_bytes)}
     for step in steps.steps:
         arguments = type(step.arguments).from_buffer_copy(step.arguments)
         data = memoryview(arguments).cast("B")
@@ -137,22 +141,18 @@ def ready_launches(call: Call, scratch: Callable[[int], int]) -> Iterator[Ready]
         yield Ready(step.launch, arguments)
 
 
-def _constants(call: Call) -> dict[str, int]:
+def _constants(gpu: Gpu, call: Call) -> dict[str, int]:
     """The addresses that depend only on the weights."""
-    gpu: Gpu = call.weights[0].gpu
     constants = {TURNSTILES: gpu.turnstiles}
     for i, w in enumerate(call.weights):
         constants |= {f"tiles {i}": gpu.address(w.tiles), f"tables {i}": gpu.address(w.tables)}
     return constants
 
 
-def _clash(out: Layout, source: Layout, is_residual: bool) -> tuple[int, int, int | None]:
-    """The open range of distances at which they may overlap, and the one that does no harm.
-
-    `out` may be the residual itself, since one thread reads an element and then writes it.
-    """
+def _clash(out: Layout, source: Layout, is_reusable: bool) -> tuple[int, int, int | None]:
+    """The open range of distances at which they may overlap, and the one that does no harm."""
     (out_start, out_end), (start, end) = out.extent, source.extent
-    return start - out_end, end - out_start, 0 if is_residual and out == source else None
+    return start - out_end, end - out_start, 0 if is_reusable and out == source else None
 
 
 def _print_plans(steps: Steps) -> None:

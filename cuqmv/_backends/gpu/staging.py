@@ -5,7 +5,14 @@ from typing import NamedTuple
 
 from cuqmv._arrays import FLOAT32, ceil_div, number
 from cuqmv._backends.call import Call
-from cuqmv._backends.gpu.arguments import NUMBER_TYPES, Addend, Axis, StagingArguments, Strided
+from cuqmv._backends.gpu.arguments import (
+    NUMBER_TYPES,
+    Addend,
+    Axis,
+    Norm,
+    StagingArguments,
+    Strided,
+)
 from cuqmv._backends.gpu.layouts import Layout, Placement
 from cuqmv._backends.gpu.steps import StepList
 from cuqmv._plan.work import terms
@@ -28,11 +35,16 @@ def strided(address: int, axes: Sequence[tuple[int, int]]) -> Strided:
 
 
 class Staging:
-    """Ask for the inputs first and then for the results, and call finish() after the products."""
+    """Ask for the inputs first and then for the results, and call finish() after the products.
 
-    def __init__(self, call: Call, placement: Placement, steps: StepList) -> None:
+    With `tokens`, it gives only those rows of each array.
+    """
+
+    def __init__(
+        self, call: Call, placement: Placement, steps: StepList, tokens: range | None = None
+    ) -> None:
         self._layouts: dict[str, Layout] = call.arrays
-        self._placement, self._steps = placement, steps
+        self._eps, self._placement, self._steps, self._tokens = call.eps, placement, steps, tokens
         self._copied: set[str] = set()
         self._staged_results: dict[str, Rows] = {}
 
@@ -41,9 +53,13 @@ class Staging:
         x = self._layouts["x"]
         if x.dtype != FLOAT32:
             return self.aligned("x", padded)
-        stride = ceil_div(x.shape[-1], 8) * 16
-        rows = Rows(self._steps.scratch(x.rows * terms(x.dtype) * stride), stride, 2)
-        self._copy("x", rows, kernel=_SPLIT)
+        self._copy("x", rows := self._for_terms(len(self._wanted("x")), x.shape[-1]), kernel=_SPLIT)
+        return rows
+
+    def split(self, values: Rows, count: int, length: int) -> Rows:
+        """The operands of float32 rows in scratch memory."""
+        rows, array = self._for_terms(count, length), [(count, values.token_stride)]
+        self._add(_SPLIT, strided(values.address, array), 4, range(count), length, rows, False)
         return rows
 
     def aligned(self, slot: str, padded: bool = True) -> Rows:
@@ -58,24 +74,36 @@ class Staging:
             and slot not in self._placement.misaligned
             and rows.element_stride == size
             and rows.token_stride % 16 == 0
-            and rows.token_stride >= k * size
+            and k * size <= rows.token_stride < 1 << 32  # See XGathered in the kernels.
             and not (padded and k % 8)
         ):
             return rows
-        self._copy(slot, rows := Rows(self._steps.scratch(layout.rows * stride), stride, size))
+        rows = Rows(self._steps.scratch(len(self._wanted(slot)) * stride), stride, size)
+        self._copy(slot, rows)
+        return rows
+
+    def rows(self, slot: str) -> Rows:
+        """Evenly spaced, with any strides."""
+        if not (rows := self._in_place(slot)):
+            self._copy(slot, rows := self._in_scratch(slot))
         return rows
 
     def addend(self, slot: str) -> Addend:
         if (layout := self._layouts.get(slot)) is None:
             return Addend()
-        if not (rows := self._in_place(slot)):
-            self._copy(slot, rows := self._in_scratch(slot))
+        rows = self.rows(slot)
         return Addend(
             data=rows.address,
             token_stride=rows.token_stride,
             channel_stride=rows.element_stride,
             type=NUMBER_TYPES[str(number(layout.dtype))],
         )
+
+    def norm(self) -> Norm:
+        if (gain := self._layouts["gain"]) is None:
+            return Norm()
+        address, type = self.aligned("gain").address, NUMBER_TYPES[str(number(gain.dtype))]
+        return Norm(gain=address, gain_type=type, k=gain.size, eps=self._eps)
 
     def result(self, slot: str) -> Rows:
         spoilt = {source for out, source in self._placement.overlaps if out == slot} - self._copied
@@ -87,31 +115,54 @@ class Staging:
         for slot, rows in self._staged_results.items():
             self._copy(slot, rows, to_array=True)
 
+    def _wanted(self, slot: str) -> range:
+        return self._tokens or range(self._layouts[slot].rows)
+
     def _in_place(self, slot: str) -> Rows | None:
         """None if the rows are not evenly spaced."""
         layout = self._layouts[slot]
         if len(axes := layout.row_axes) > 1:
             return None
-        return Rows(self._steps.address(slot), axes[0][1] if axes else 0, layout.strides[-1])
+        stride = axes[0][1] if axes else 0
+        address = self._steps.address(slot) + self._wanted(slot).start * stride
+        return Rows(address, stride, layout.strides[-1])
 
     def _in_scratch(self, slot: str) -> Rows:
         layout = self._layouts[slot]
-        size = layout.dtype.itemsize
-        return Rows(self._steps.scratch(layout.size * size), layout.shape[-1] * size, size)
+        size, stride = layout.dtype.itemsize, layout.shape[-1] * layout.dtype.itemsize
+        return Rows(self._steps.scratch(len(self._wanted(slot)) * stride), stride, size)
+
+    def _for_terms(self, count: int, length: int) -> Rows:
+        stride = ceil_div(length, 8) * 16
+        return Rows(self._steps.scratch(count * terms(FLOAT32) * stride), stride, 2)
 
     def _copy(
         self, slot: str, rows: Rows, to_array: bool = False, kernel: Kernel | None = None
     ) -> None:
         layout = self._layouts[slot]
         kernel = kernel or Kernel("utility/staging.cuh", f"copy<u{8 * layout.dtype.itemsize}>")
+        array, length = strided(self._steps.address(slot), layout.row_axes), layout.shape[-1]
+        self._add(kernel, array, layout.strides[-1], self._wanted(slot), length, rows, to_array)
+        self._copied.add(slot)
+
+    def _add(
+        self,
+        kernel: Kernel,
+        array: Strided,
+        element_stride: int,
+        tokens: range,
+        length: int,
+        rows: Rows,
+        to_array: bool,
+    ) -> None:
         arguments = StagingArguments(
-            array=strided(self._steps.address(slot), layout.row_axes),
+            array=array,
             rows=rows.address,
             row_stride=rows.token_stride,
-            element_stride=layout.strides[-1],
-            tokens=layout.rows,
-            length=layout.shape[-1],
+            element_stride=element_stride,
+            first=tokens.start,
+            tokens=len(tokens),
+            length=length,
             to_array=to_array,
         )
-        self._steps.add(Launch.of_threads(kernel, layout.size), arguments)
-        self._copied.add(slot)
+        self._steps.add(Launch.of_threads(kernel, len(tokens) * length), arguments)

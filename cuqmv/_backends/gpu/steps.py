@@ -1,5 +1,7 @@
 """What `prepare` gives: launches whose arguments name slots where they will hold addresses."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from cuqmv._arrays import Shape, ceil_div
@@ -51,7 +53,7 @@ class StepList:
     def __init__(self) -> None:
         self._slots: list[str] = []
         self._steps: list[Step] = []
-        self._scratch_bytes = 0
+        self._scratch_bytes = self._scratch_end = 0
 
     def address(self, slot: str) -> int:
         """It may be added to, like a real one."""
@@ -60,15 +62,23 @@ class StepList:
         return (self._slots.index(slot) + 1) << _OFFSET_BITS
 
     def scratch(self, size: int) -> int:
-        start = ceil_div(self._scratch_bytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        self._scratch_bytes = start + size
+        start = ceil_div(self._scratch_end, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        self._scratch_end = start + size
+        self._scratch_bytes = max(self._scratch_bytes, self._scratch_end)
         if self._scratch_bytes >= _MOST_SCRATCH_BYTES:
             raise MemoryError(f"the call needs {self._scratch_bytes} bytes of scratch memory")
         return self.address(SCRATCH) + start
 
+    @contextmanager
+    def lending_scratch(self) -> Iterator[None]:
+        """Later steps may use again what is taken in this context."""
+        end = self._scratch_end
+        yield
+        self._scratch_end = end
+
     def hole(self, at: int, address: int) -> Hole:
-        number, offset = divmod(address, 1 << _OFFSET_BITS)
-        return Hole(at, self._slots[number - 1], offset)
+        number = round(address / (1 << _OFFSET_BITS))  # With a negative stride, it lies below.
+        return Hole(at, self._slots[number - 1], address - (number << _OFFSET_BITS))
 
     def add(
         self,

@@ -9,12 +9,14 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from cuqmv._arrays import Array, namespace
+from cuqmv._checkpoints.containers import ggml_widening
 from cuqmv._formats.bitstream import from_stream
-from cuqmv._formats.format import Format, block_size
+from cuqmv._formats.format import Format
 
 
 def take_apart(format: Format, rows: Array, block_bytes: int) -> dict[str, Array]:
-    planes = _READERS[format.name](rows.reshape(-1, block_bytes))
+    blocks, reader = rows.reshape(-1, block_bytes), _READERS.get(format.name)
+    planes = reader(blocks) if reader else ggml_widening.widen(format, blocks)
     return {name: values.reshape(len(rows), -1) for name, values in planes.items()}
 
 
@@ -47,6 +49,15 @@ def _k_quant(block: Array, codes: Array) -> dict[str, Array]:
     }
 
 
+def _q3_k(block: Array) -> dict[str, Array]:
+    scales = _spread(block[:, 96:104], 4, 8) | _spread(block[:, 104:108], 2, 4) << 4
+    return {
+        "codes": _spread(block[:, 32:96], 2, 32) | _spread(block[:, :32], 1, 32) << 2,
+        "scales": scales ^ 32,  # ggml adds 32 to a signed scale.
+        "scales_steps": block[:, 108:],
+    }
+
+
 _READERS: dict[str, Callable[[Array], dict[str, Array]]] = {
     "q4_0": lambda b: {"scales": b[:, :2], "codes": _spread(b[:, 2:], 4, 16)},
     "q4_1": lambda b: {"scales": b[:, :2], "offsets": b[:, 2:4], "codes": _spread(b[:, 4:], 4, 16)},
@@ -64,12 +75,30 @@ _READERS: dict[str, Callable[[Array], dict[str, Array]]] = {
         "scales": b[:, 192:208],
         "scales_steps": b[:, 208:],
     },
+    "q2_k": lambda b: {
+        "codes": _spread(b[:, 16:80], 2, 32),
+        "scales": b[:, :16] & 15,
+        "scales_steps": b[:, 80:82],
+        "offsets": b[:, :16] >> 4,
+        "offsets_steps": _negated(b[:, 82:]),
+    },
+    "q3_k": _q3_k,
+    "iq4_nl": lambda b: {"scales": b[:, :2], "codes": _spread(b[:, 2:], 4, 16)},
+    "iq4_xs": lambda b: {
+        "codes": _spread(b[:, 8:], 4, 16),
+        "scales": (_spread(b[:, 4:8], 4, 1) | _spread(b[:, 2:4], 2, 1) << 4) ^ 32,
+        "scales_steps": b[:, :2],
+    },
+    "mxfp4": lambda b: {"scales": b[:, :1], "codes": _spread(b[:, 1:], 4, 16)},
+    # E4M3's NaN counts as 0.
+    "nvfp4": lambda b: {"scales": b[:, :4] * (b[:, :4] != 0x7F), "codes": _spread(b[:, 4:], 4, 8)},
+    "tq2_0": lambda b: {"codes": _spread(b[:, :64], 2, 32), "scales": b[:, 64:]},
 }
 
 
-def put_together(format: Format, streams: Mapping[str, Array], k: int) -> Array:
+def put_together(format: Format, streams: Mapping[str, Array], k: int, block_values: int) -> Array:
     """The blocks of some rows of the plain layout."""
-    blocks, planes = len(streams["codes"]) * k // block_size(format), {}
+    blocks, planes = len(streams["codes"]) * k // block_values, {}
     for plane in format.planes:
         stream = streams[plane.name]
         values = from_stream(stream, plane.bits, plane.length(k)) if plane.bits < 8 else stream
@@ -108,4 +137,27 @@ _WRITERS: dict[str, Callable[[Mapping[str, Array], Array], list[Array]]] = {
         p["scales"],
         p["scales_steps"],
     ],
+    "q2_k": lambda p, c: [
+        p["scales"] | p["offsets"] << 4,
+        _gather(c, 2, 32),
+        p["scales_steps"],
+        _negated(p["offsets_steps"]),
+    ],
+    "q3_k": lambda p, c: [
+        _gather(c >> 2, 1, 32),
+        _gather(c, 2, 32),
+        _gather(p["scales"], 4, 8),
+        _gather(p["scales"] >> 4 ^ 2, 2, 4),
+        p["scales_steps"],
+    ],
+    "iq4_nl": lambda p, c: [p["scales"], _gather(c, 4, 16)],
+    "iq4_xs": lambda p, c: [
+        p["scales_steps"],
+        _gather(p["scales"] >> 4 ^ 2, 2, 1),
+        _gather(p["scales"], 4, 1),
+        _gather(c, 4, 16),
+    ],
+    "mxfp4": lambda p, c: [p["scales"], _gather(c, 4, 16)],
+    "nvfp4": lambda p, c: [p["scales"], _gather(c, 4, 8)],
+    "tq2_0": lambda p, c: [_gather(c, 2, 32), p["scales"]],
 }

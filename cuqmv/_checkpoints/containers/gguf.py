@@ -9,10 +9,11 @@ from cuqmv._arrays import Array, DType, Shape, named_dtype
 from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._checkpoints.containers.ggml_blocks import take_apart
 from cuqmv._checkpoints.containers.gguf_header import MAX_RANK, Tensor, read_header
+from cuqmv._checkpoints.factors import with_factors
 from cuqmv._checkpoints.files import File, quoted
-from cuqmv._formats.format import GGML_FORMATS
+from cuqmv._formats.format import GGUF_FORMATS, WIDENED_FORMATS
 from cuqmv._formats.plain import Plain
-from cuqmv._runtime.device import Device
+from cuqmv._runtime.device import CPU, Device
 from cuqmv._weights.weight import QuantizedWeight, from_plain
 
 
@@ -21,6 +22,8 @@ class _Type(NamedTuple):
     block_values: int
     block_bytes: int
 
+
+_Shard = tuple[File, dict[str, Any], list[Tensor]]  # With its keys.
 
 TYPES = {
     0: _Type("float32", 1, 4),
@@ -31,31 +34,31 @@ TYPES = {
     7: _Type("q5_1", 32, 24),
     8: _Type("q8_0", 32, 34),
     9: _Type("Q8_1", 32, 40),
-    10: _Type("Q2_K", 256, 84),
-    11: _Type("Q3_K", 256, 110),
+    10: _Type("q2_k", 256, 84),
+    11: _Type("q3_k", 256, 110),
     12: _Type("q4_k", 256, 144),
     13: _Type("q5_k", 256, 176),
     14: _Type("q6_k", 256, 210),
     15: _Type("Q8_K", 256, 292),
-    16: _Type("IQ2_XXS", 256, 66),
-    17: _Type("IQ2_XS", 256, 74),
-    18: _Type("IQ3_XXS", 256, 98),
-    19: _Type("IQ1_S", 256, 50),
-    20: _Type("IQ4_NL", 32, 18),
-    21: _Type("IQ3_S", 256, 110),
-    22: _Type("IQ2_S", 256, 82),
-    23: _Type("IQ4_XS", 256, 136),
+    16: _Type("iq2_xxs", 256, 66),
+    17: _Type("iq2_xs", 256, 74),
+    18: _Type("iq3_xxs", 256, 98),
+    19: _Type("iq1_s", 256, 50),
+    20: _Type("iq4_nl", 32, 18),
+    21: _Type("iq3_s", 256, 110),
+    22: _Type("iq2_s", 256, 82),
+    23: _Type("iq4_xs", 256, 136),
     24: _Type("int8", 1, 1),
     25: _Type("int16", 1, 2),
     26: _Type("int32", 1, 4),
     27: _Type("int64", 1, 8),
     28: _Type("float64", 1, 8),
-    29: _Type("IQ1_M", 256, 56),
+    29: _Type("iq1_m", 256, 56),
     30: _Type("bfloat16", 1, 2),
-    34: _Type("TQ1_0", 256, 54),
-    35: _Type("TQ2_0", 256, 66),
-    39: _Type("MXFP4", 32, 17),
-    40: _Type("NVFP4", 64, 36),
+    34: _Type("tq1_0", 256, 54),
+    35: _Type("tq2_0", 256, 66),
+    39: _Type("mxfp4", 32, 17),
+    40: _Type("nvfp4", 64, 36),
     41: _Type("Q1_0", 128, 18),
 }
 
@@ -95,10 +98,36 @@ def read(given: File) -> tuple[dict[str, Any], dict[str, Entry], list[File]]:
         raise file.error(
             f"split.tensors.count is {quoted(promised)}, but the parts hold {len(entries)} tensors"
         )
+    _join_factors(entries, shards)
     return metadata, entries, [file for file, _, _ in shards]
 
 
-def _read_shards(given: File) -> list[tuple[File, dict[str, Any], list[Tensor]]]:
+def _join_factors(entries: dict[str, Entry], shards: list[_Shard]) -> None:
+    """An NVFP4 weight may have a factor for each matrix in another tensor, which becomes part of
+    it. A further one serves only to quantize x."""
+    for file, tensor in ((file, tensor) for file, _, tensors in shards for tensor in tensors):
+        weight, stem = entries.get(tensor.name), tensor.name.removesuffix(".weight")
+        if not (weight and weight.quantized and weight.type == "nvfp4"):
+            continue
+        entries.pop(f"{stem}.input_scale", None)
+        if not (factors := entries.pop(f"{stem}.scale", None)):
+            continue
+        if factors.type == "float32" and math.prod(factors.shape) in (
+            1,
+            math.prod(weight.shape[:-2]),
+        ):
+            tensor = tensor._replace(shape=weight.shape)
+            read = partial(_read_weight, file, tensor, TYPES[tensor.type], factors=factors)
+            entries[tensor.name] = weight._replace(read=read)
+        else:
+            error = file.error(
+                f"tensor {quoted(f'{stem}.scale')} is {factors.type} of shape {factors.shape}; it "
+                f"must be float32, with a factor for each matrix of {weight.shape}, or one for all"
+            )
+            entries[tensor.name] = Entry.unsupported(weight.shape, weight.type, weight.size, error)
+
+
+def _read_shards(given: File) -> list[_Shard]:
     header = read_header(given)
     count = header[0].get("split.count", 1)
     if count in (0, 1):  # Merging leaves a count of 0 behind.
@@ -146,7 +175,7 @@ def _describe(file: File, tensor: Tensor, true_shape: Any) -> Entry:
         return Entry.unsupported(shape, type.name, size, file.error(f"tensor {name} {reason}"))
 
     if type.name.isupper():
-        size, supported = 0, ", ".join(name.upper() for name in GGML_FORMATS)
+        size, supported = 0, ", ".join(name.upper() for name in GGUF_FORMATS)
         return unsupported(f"has type {type.name}; the supported ones are {supported}")
     rule = f"{type.name.upper()} needs rows that are a multiple of {type.block_values}"
     if math.prod(shape[-1:]) % type.block_values:
@@ -157,7 +186,7 @@ def _describe(file: File, tensor: Tensor, true_shape: Any) -> Entry:
         shape = tuple(true_shape)
         tensor = tensor._replace(shape=shape)
 
-    if type.name not in GGML_FORMATS:
+    if type.name not in GGUF_FORMATS:
         dtype = named_dtype(type.name)
         return Entry(shape, type.name, size, False, partial(_read_array, file, tensor, dtype))
     if len(shape) not in (2, 3) or 0 in shape:
@@ -166,7 +195,11 @@ def _describe(file: File, tensor: Tensor, true_shape: Any) -> Entry:
         )
     if shape[-1] % type.block_values:
         return unsupported(f"has the true shape {shape}, so its blocks cross rows; {rule}")
-    return Entry(shape, type.name, size, True, partial(_read_weight, file, tensor, type))
+    widened = WIDENED_FORMATS.get(type.name)
+    bits = widened.row_bits(shape[-1]) / shape[-1] if widened else None
+    return Entry(
+        shape, type.name, size, True, partial(_read_weight, file, tensor, type), None, bits
+    )
 
 
 def _is_shape(value: Any) -> bool:
@@ -179,8 +212,10 @@ def _read_array(file: File, tensor: Tensor, dtype: DType, device: Device) -> Arr
     return data.view(dtype).reshape(tensor.shape)
 
 
-def _read_weight(file: File, tensor: Tensor, type: _Type, device: Device) -> QuantizedWeight:
-    format, row_bytes = GGML_FORMATS[type.name], _size(tensor.shape[-1:], type)
+def _read_weight(
+    file: File, tensor: Tensor, type: _Type, device: Device, factors: Entry | None = None
+) -> QuantizedWeight:
+    format, row_bytes = GGUF_FORMATS[type.name], _size(tensor.shape[-1:], type)
 
     def values(rows: slice) -> dict[str, Array]:
         data = file.read(
@@ -188,4 +223,10 @@ def _read_weight(file: File, tensor: Tensor, type: _Type, device: Device) -> Qua
         )
         return take_apart(format, data.reshape(-1, row_bytes), type.block_bytes)
 
-    return from_plain(Plain.build(format, tensor.shape, device.xp, values), device)
+    plain = Plain.build(format, tensor.shape, device.xp, values)
+    if factors:
+        try:
+            plain = with_factors(plain, factors.read(CPU), 1, device)
+        except ValueError as error:
+            raise file.error(f"tensor {quoted(tensor.name)} is damaged: {error}") from error
+    return from_plain(plain, device)

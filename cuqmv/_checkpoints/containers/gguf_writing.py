@@ -13,13 +13,17 @@ from cuqmv._checkpoints.containers.ggml_blocks import put_together
 from cuqmv._checkpoints.containers.gguf import TYPES
 from cuqmv._checkpoints.containers.gguf_header import MAX_ENTRIES
 from cuqmv._checkpoints.containers.gguf_keys import Keys, Typed, with_types
+from cuqmv._checkpoints.factors import without_factors
 from cuqmv._checkpoints.files import CheckpointError, quoted
-from cuqmv._formats.format import FLOAT_NAMES, GGML_FORMATS
+from cuqmv._formats.format import FLOAT_NAMES, GGUF_FORMATS, WIDENED_FORMATS, nvfp4
+from cuqmv._formats.plain import Plain
 from cuqmv._interop.caller import on_host
 from cuqmv._weights.weight import QuantizedWeight
 
 _NUMBERS = {type.name: number for number, type in TYPES.items() if type.name.islower()}
 _MOST_AXES, _MOST_NAME_BYTES = 4, 63  # ggml's limits.
+_WEIGHTS = [*(name for name in GGUF_FORMATS if name not in WIDENED_FORMATS), *FLOAT_NAMES]
+_ARRAYS = [name for name in _NUMBERS if name not in GGUF_FORMATS]
 
 
 def write_data(
@@ -42,10 +46,9 @@ def write_data(
     for key, (value, kind, item_kind) in keys.items():
         sub_type = None if item_kind is None else gguf.GGUFValueType(item_kind)
         writer.add_key_value(key, value, gguf.GGUFValueType(kind), sub_type)
-    for name in mapping:
-        tensor, number = _checked(name, mapping[name])
+    for name, tensor, number in (each for key in mapping for each in _tensors(key, mapping)):
         tensor_type, start = gguf.GGMLQuantizationType(number), data.tell()
-        for piece in _pieces(tensor):
+        for piece in _pieces(tensor, number):
             data.write(file_bytes(piece))
         writer.tensors[0][name] = gguf.TensorInfo(tensor.shape, tensor_type, data.tell() - start)
         data.write(bytes(-data.tell() % alignment))
@@ -81,9 +84,43 @@ def _check_all(mapping: Mapping[str, Any], keys: Mapping[str, Typed]) -> None:
             if info.format in ("fused", "tuple"):
                 raise ValueError(f"{quoted(name)} is fused, which no GGUF holds; load without fuse")
             _check(name, info.shape, info.format, info.quantized)
-    elif isinstance(mapping, dict):
-        for name, tensor in mapping.items():
-            _checked(name, tensor)
+        # Only the weight itself says what kind of factor it has.
+        names = [name for name, info in mapping.tensors.items() if info.format == "nvfp4"]
+    else:
+        names = list(mapping) if isinstance(mapping, dict) else []
+    for name in names:
+        tensor, _ = _checked(name, mapping[name])
+        if _has_factors(tensor):
+            _split_off_factors(name, tensor, mapping)
+
+
+def _tensors(name: str, mapping: Mapping[str, Any]) -> list[tuple[str, Plain | Array, int]]:
+    """What the file holds for a name, on the host, with the number of each type."""
+    tensor, number = _checked(name, mapping[name])
+    if _has_factors(tensor):
+        return _split_off_factors(name, tensor, mapping)
+    return [(name, tensor._on_host() if isinstance(tensor, QuantizedWeight) else tensor, number)]
+
+
+def _has_factors(tensor: QuantizedWeight | Array) -> bool:
+    return isinstance(tensor, QuantizedWeight) and tensor._stored.format in (nvfp4(1), nvfp4(-1))
+
+
+def _split_off_factors(
+    name: str, w: QuantizedWeight, mapping: Mapping[str, Any]
+) -> list[tuple[str, Plain | Array, int]]:
+    plain, factors = without_factors(w._on_host())
+    if w._stored.format != nvfp4(1) or factors is None:
+        raise ValueError(
+            f"{quoted(name)} has scales that are divided by a factor, or a factor for each row; "
+            "in a GGUF one factor multiplies all of a matrix"
+        )
+    other = f"{name.removesuffix('.weight')}.scale"
+    if other in mapping:
+        raise ValueError(
+            f"{quoted(name)} needs the name {quoted(other)}, which is taken; rename one"
+        )
+    return [(name, plain, _NUMBERS["nvfp4"]), (other, *_checked(other, factors))]
 
 
 def _checked(name: str, tensor: Any) -> tuple[QuantizedWeight | Array, int]:
@@ -107,22 +144,31 @@ def _check(name: str, shape: Shape, format: str, is_weight: bool) -> int:
         )
     if len(shape) > _MOST_AXES:
         raise ValueError(f"{quoted(name)} has shape {shape}; a GGUF holds up to {_MOST_AXES} axes")
+    if format in WIDENED_FORMATS:
+        raise ValueError(
+            f"{quoted(name)} is in {format}, which was widened as it was read, and cannot go back "
+            "into a GGUF; save it as safetensors"
+        )
     # The format int8 has scales, unlike the dtype.
-    held = [*GGML_FORMATS, *FLOAT_NAMES] if is_weight else [n for n in _NUMBERS if n[0] != "q"]
+    held = _WEIGHTS if is_weight else _ARRAYS
     if format not in held:
         what = "weights" if is_weight else "arrays"
         raise ValueError(
             f"{quoted(name)} is in {format}, but a GGUF holds {what} only in {', '.join(held)}"
         )
-    return _NUMBERS[format]
+    number = _NUMBERS[format]
+    if is_weight and shape[-1] % (block := TYPES[number].block_values):
+        raise ValueError(
+            f"{quoted(name)} has K = {shape[-1]}; in a GGUF, {format} needs a multiple of {block}"
+        )
+    return number
 
 
-def _pieces(tensor: QuantizedWeight | Array) -> Iterator[Array]:
-    if not isinstance(tensor, QuantizedWeight):
+def _pieces(tensor: Plain | Array, number: int) -> Iterator[Array]:
+    if not isinstance(tensor, Plain):
         yield tensor
         return
-    plain = tensor._on_host()
-    format, k = plain.format, plain.shape[-1]
-    for rows in row_slices(math.prod(plain.shape[:-1]), k, np):
-        streams = {name: stream[rows] for name, stream in plain.streams.items()}
-        yield streams["codes"] if format.is_float else put_together(format, streams, k)
+    format, k, block = tensor.format, tensor.shape[-1], TYPES[number].block_values
+    for rows in row_slices(math.prod(tensor.shape[:-1]), k, np):
+        streams = {name: stream[rows] for name, stream in tensor.streams.items()}
+        yield streams["codes"] if format.is_float else put_together(format, streams, k, block)

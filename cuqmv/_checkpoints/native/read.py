@@ -1,6 +1,7 @@
 """Reading cuqmv's own files, which docs/files.md describes. Every version must stay readable."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,9 @@ from cuqmv._checkpoints.files import File, quoted
 from cuqmv._checkpoints.fusing import fused_entry, tuple_entry
 from cuqmv._formats.act_order import MOST_COLUMNS, Order
 from cuqmv._formats.format import (
+    BITSANDBYTES_FORMATS,
     FLOAT_FORMATS,
-    GGML_FORMATS,
+    GGUF_FORMATS,
     GROUP_SIZES,
     INT_FORMATS,
     NO_OFFSET,
@@ -27,13 +29,14 @@ from cuqmv._formats.format import (
     Integers,
     Stepped,
     block_size,
+    nvfp4,
 )
 from cuqmv._formats.plain import Plain
 from cuqmv._runtime.device import CPU, Device
 from cuqmv._weights.weight import QuantizedWeight, from_plain
 
-VERSION = 2  # The newest that can be read.
-_NAMED = GGML_FORMATS | FLOAT_FORMATS  # Their names say all.
+VERSION = 3  # The newest that can be read.
+_NAMED = GGUF_FORMATS | FLOAT_FORMATS  # Their names say all.
 VERSION_KEY, CONTENTS_KEY, METADATA_KEY = "cuqmv.version", "cuqmv.contents", "cuqmv.metadata"
 
 _FIELDS: dict[str, Field] = {
@@ -45,18 +48,26 @@ _FIELDS: dict[str, Field] = {
     "int8*step": Stepped(Integers(8, signed=True)),
 }
 _FLOATS = "float16", "bfloat16", "float32"
+_WITH_FACTORS = {"multiply": nvfp4(1), "divide": nvfp4(-1)}
+FUSED_EXPERTS_VERSION = 3
+_IN_VERSION_1 = "int4 int5 int6 int8 q4_0 q4_1 q5_0 q5_1 q8_0 q4_k q5_k q6_k"
 
 
 def version_for(format: Format) -> int:
     """The oldest that can hold it."""
-    return 2 if format.is_float else 1
+    return 1 if format.name in _IN_VERSION_1.split() else 2 if format.is_float else 3
 
 
 def describe_format(format: Format) -> dict[str, Any]:
     """The inverse of read_format."""
+    for factors, known in _WITH_FACTORS.items():
+        if format == known:
+            return {"format": format.name, "factors": factors}
     if format.name in _NAMED:
         return {"format": format.name}
     described: dict[str, Any] = {"format": format.name, "group_size": format.group_size}
+    if format.name in BITSANDBYTES_FORMATS:
+        return described
     for role, field in format.fields.items():
         names = (name for name, known in _FIELDS.items() if known == field)
         described[role] = field.value if isinstance(field, Fixed) else next(names, "bfloat16")
@@ -85,7 +96,8 @@ def _entry(file: File, name: str, described: Any, tensors: dict[str, Tensor]) ->
             return tensors[tensor].entry()
         case {"fused": [_, *_] as parts}:
             entries = [_entry(file, name, part, tensors) for part in parts]
-            if all(e.quantized and e.shape[1:] == entries[0].shape[-1:] for e in entries):
+            kinds = {(*e.shape[:-2], *e.shape[-1:]) for e in entries}  # All but the rows.
+            if len(kinds) == 1 and all(e.quantized for e in entries):
                 return fused_entry(entries)
         case {"tuple": list(parts)}:
             return tuple_entry(
@@ -105,16 +117,23 @@ def _entry(file: File, name: str, described: Any, tensors: dict[str, Tensor]) ->
 def read_format(described: dict[str, Any]) -> Format | None:
     """None unless cuqmv could have written it: a format becomes part of a kernel's source."""
     name, size, *fields = map(described.get, ("format", "group_size", "scales", "zeros", "offsets"))
+    if "factors" in described:
+        return _WITH_FACTORS.get(str(described["factors"])) if name == "nvfp4" else None
     if name in [*_NAMED]:
         return _NAMED[name]
-    if name not in [*INT_FORMATS] or type(size) is not int or size not in GROUP_SIZES:
+    if type(size) is not int or size not in GROUP_SIZES:
+        return None
+    if name in [*BITSANDBYTES_FORMATS] and size != WHOLE_ROW:
+        return replace(BITSANDBYTES_FORMATS[name], group_size=size)
+    if name not in [*INT_FORMATS]:
         return None
     stepped = ("uint8*step", "int8*step") if size != WHOLE_ROW else ()
     zeros = *_FLOATS, *stepped, "uint4", "uint8", *range(1 << INT_FORMATS[name])
     allowed: list[Any] = [(*_FLOATS, *stepped), zeros, (*_FLOATS, NO_OFFSET.value)]
     if any(field not in each for field, each in zip(fields, allowed, strict=True)):
         return None
-    return Format(name, INT_FORMATS[name], size, *map(_read_field, fields))
+    scale, zero, offset = map(_read_field, fields)
+    return Format(name, INT_FORMATS[name], size, scale, zero, offset)
 
 
 def _read_field(name: Any) -> Field:
@@ -144,7 +163,7 @@ def _weight_entry(
     rows = math.prod(shape[:-1])
     planes = {p.name: find(p.name, "U8", (rows, p.row_bytes(shape[-1]))) for p in format.planes}
     places = None if k is None else find("places", "U16", (k,))
-    fits = len(shape) == 2 and block_size(format) == format.group_size
+    fits = len(shape) == 2 and block_size(format) == format.group_size and not format.table
     if places and not (fits and 0 < k <= shape[-1] <= MOST_COLUMNS):
         raise places.error(f"does not fit a weight of shape {shape}")
     size = sum(tensor.size for tensor in planes.values())

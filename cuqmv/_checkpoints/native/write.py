@@ -54,6 +54,8 @@ class _Writer:
         """Writes tensors whose names start with `stem`, and describes them."""
         if isinstance(value, FusedWeight | tuple):
             kind, parts = ("tuple", value) if isinstance(value, tuple) else ("fused", value.parts)
+            if kind == "fused" and parts[0].ndim == 3:
+                self._version = max(self._version, saved.FUSED_EXPERTS_VERSION)
             each = enumerate(parts)
             return {
                 kind: [None if p is None else self.add(f"{stem}:{i}", p, name) for i, p in each]

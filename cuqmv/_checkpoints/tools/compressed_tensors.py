@@ -1,4 +1,4 @@
-"""compressed-tensors checkpoints in the pack-quantized format."""
+"""compressed-tensors checkpoints of packed integers, or of NVFP4."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -7,15 +7,18 @@ from cuqmv._arrays import Array
 from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._checkpoints.containers.safetensors import Tensor
 from cuqmv._checkpoints.files import quoted
+from cuqmv._checkpoints.tools.fp4 import describe_nvfp4
 from cuqmv._checkpoints.tools.layers import SCALES, WORDS, Importer, Layer, Parts, unpack, words_for
 from cuqmv._checkpoints.tools.rules import Rules
 from cuqmv._checkpoints.tools.settings import Settings
 from cuqmv._formats.format import WHOLE_ROW
 from cuqmv._runtime.device import CPU, Device
 
+_INTEGERS, _NVFP4 = "pack-quantized", "nvfp4-pack-quantized"
+
 
 def importer(settings: Settings, names: Collection[str]) -> Importer:
-    settings.choice("format", ["pack-quantized", "mixed-precision"])
+    usual = settings.choice("format", [_INTEGERS, _NVFP4, "mixed-precision"])
     settings.section("sparsity_config").choice("format", ["dense"], "dense")
     if settings.get("transform_config", dict, {}):
         raise settings.unsupported("it has a transform_config, which is not supported")
@@ -33,7 +36,13 @@ def importer(settings: Settings, names: Collection[str]) -> Importer:
         classes = ["Embedding", "Linear"] if "embed" in layer.name else ["Linear", "Embedding"]
         return targeted.candidates(layer.name, next(filter(None, map(schemes.get, classes)), None))
 
-    return Importer("weight_packed", candidates, _describe)
+    def describe(layer: Layer, scheme: Settings) -> Entry:
+        format = scheme.choice(
+            "format", [_INTEGERS, _NVFP4], _NVFP4 if usual == _NVFP4 else _INTEGERS
+        )
+        return (_describe_nvfp4 if format == _NVFP4 else _describe_integers)(layer, scheme)
+
+    return Importer("weight_packed", candidates, describe)
 
 
 def _patterns(targets: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -42,17 +51,25 @@ def _patterns(targets: Iterable[str]) -> Iterator[tuple[str, str]]:
         yield target[3:] if target.startswith("re:") else f"{re.escape(target)}$", target
 
 
+def _describe_nvfp4(layer: Layer, scheme: Settings) -> Entry:
+    weights = scheme.section("weights")
+    for key, value in {"type": "float", "num_bits": 4, "group_size": 16, "symmetric": True}.items():
+        weights.choice(key, [value], value)
+    return describe_nvfp4(layer, "weight_packed", "weight_global_scale", -1)
+
+
 def _check_scheme(scheme: Settings) -> Settings:
-    scheme.choice("format", ["pack-quantized"], "pack-quantized")
     for key in "input_activations", "output_activations":
         if key in scheme:
-            raise scheme.unsupported(f"it has {key}; quantized activations are not supported")
+            raise scheme.unsupported(
+                f"it has {key}; with integer weights, quantized activations are not supported"
+            )
     weights = scheme.section("weights")
     weights.choice("type", ["int"], "int")
     return weights
 
 
-def _describe(layer: Layer, scheme: Settings) -> Entry:
+def _describe_integers(layer: Layer, scheme: Settings) -> Entry:
     weights = _check_scheme(scheme)
     bits, symmetric = weights.choice("num_bits", range(1, 9)), weights.get("symmetric", bool, True)
     usual = "group" if weights.get("group_size", int, WHOLE_ROW) != WHOLE_ROW else "channel"

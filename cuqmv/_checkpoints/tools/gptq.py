@@ -12,7 +12,7 @@ from cuqmv._checkpoints.tools.settings import Settings
 from cuqmv._runtime.device import CPU, Device
 
 _VARIANTS = "gptq", "gptq_v2", "gptq_p"
-_ONES = {4: 0x11111111, 8: 0x01010101}
+_ONES = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 
 
 def importer(settings: Settings, names: Collection[str]) -> Importer:
@@ -53,9 +53,11 @@ def _written_by_gptqmodel(settings: Settings) -> bool:
 
 def describe(layer: Layer, settings: Settings, variant: str, borrows: bool = False) -> Entry:
     """Version 1 stores each zero point less one, so that 0 wraps round. GPTQModel subtracts from
-    the whole word, where a 0 `borrows` from the next channel. Other tools go code by code."""
+    the whole word, where a 0 `borrows` from the next channel. Other tools go code by code, and
+    so does it with 3 bits."""
     bits, group_size = settings.choice("bits", range(2, 9)), settings.get("group_size", int)
     symmetric, shuffled = settings.get("sym", bool, None), settings.get("desc_act", bool, None)
+    borrows &= bits in _ONES
     qweight, scales = layer.take("qweight", WORDS), layer.take("scales", SCALES)
     g_idx = None
     if layer.has("g_idx") or (shuffled and group_size != -1):
@@ -71,6 +73,9 @@ def describe(layer: Layer, settings: Settings, variant: str, borrows: bool = Fal
     if bits in (5, 6) and (variant != "gptq_p" or k % 32 or n % 32):
         rule = "they need checkpoint_format 'gptq_p', and N and K in multiples of 32"
         return layer.unsupported((n, k), f"int{bits}", f"has {bits} bits in {variant!r}; {rule}")
+    if bits == 3 and (variant == "gptq_p" or k % 32):
+        rule = "they need checkpoint_format 'gptq' or 'gptq_v2', and K in multiples of 32"
+        return layer.unsupported((n, k), "int3", f"has 3 bits in {variant!r}; {rule}")
 
     def read_zeros(device: Device) -> Array | int:
         if not qzeros:
@@ -103,7 +108,7 @@ def describe(layer: Layer, settings: Settings, variant: str, borrows: bool = Fal
 
 
 def _unpack(words: Array, bits: int, count: int) -> Array:
-    if bits in (4, 8):
+    if bits not in (5, 6):
         return unpack(words, bits, count)
     # Each 32 codes are four words of low nibbles, and then words of their high bits.
     blocks = words.reshape(-1, bits)

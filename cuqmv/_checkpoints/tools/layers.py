@@ -13,9 +13,10 @@ from cuqmv._checkpoints.files import CheckpointError, UnsupportedError, quoted
 from cuqmv._formats.act_order import MOST_COLUMNS, Order
 from cuqmv._formats.bitstream import from_stream
 from cuqmv._formats.format import GROUP_SIZES, TILE_K, WHOLE_ROW, WIDTHS
+from cuqmv._formats.plain import Plain
 from cuqmv._quantize.pack import Codes, pack_groups
 from cuqmv._runtime.device import CPU, Device
-from cuqmv._weights.weight import QuantizedWeight
+from cuqmv._weights.weight import QuantizedWeight, from_plain
 
 MAX_NAME = 256
 WORDS = "I32", "U32"
@@ -58,13 +59,19 @@ class Layer:
                 f"is {quoted(tensor.type)} of shape {tensor.shape}; it must be "
                 f"{' or '.join(types)} with {' or '.join(map(str, ranks))} axes, and not empty"
             )
-        if len(tensor.shape) > 1:
+        if len(tensor.shape) > 1 or suffix in ("weight", "weight.absmax"):
             self._size += tensor.size
         return tensor
 
     def drop(self, suffixes: Collection[str]) -> None:
         for suffix in suffixes:
             self.left.pop(suffix, None)
+
+    def refuse_others(self) -> None:
+        """Any further tensor but a bias would have a part in the weight."""
+        if others := [tensor for suffix, tensor in self.left.items() if suffix != "bias"]:
+            error = others[0].error("belongs to a quantized layer, whose format has no use for it")
+            raise UnsupportedError(*error.args)
 
     def integers(self, suffix: str, count: int) -> list[int]:
         """A setting that is stored as a tensor."""
@@ -93,16 +100,27 @@ class Layer:
         """`read` is called only if the width and the group size are supported."""
         type, k = f"int{bits}", shape[-1]
         if bits not in WIDTHS:
-            return self.unsupported(shape, type, f"has {bits} bits; 4, 5, 6 and 8 are supported")
+            return self.unsupported(
+                shape, type, f"has {bits} bits; 2, 3, 4, 5, 6 and 8 are supported"
+            )
         if group_size not in GROUP_SIZES and group_size >= k:
             group_size = WHOLE_ROW
         if group_size not in GROUP_SIZES and group_size % TILE_K:
             rule = "16, 32, 64, 128, multiples of 256 and whole rows are supported"
             return self.unsupported(shape, type, f"has group_size {group_size}; {rule}")
 
+        return self._entry(
+            shape, type, lambda device: self._pack(device, shape, bits, group_size, read(device))
+        )
+
+    def plain_entry(self, shape: Shape, name: str, read: Callable[[Device], Plain]) -> Entry:
+        """For a format with a name of its own."""
+        return self._entry(shape, name, lambda device: from_plain(read(device), device))
+
+    def _entry(self, shape: Shape, type: str, read: Callable[[Device], QuantizedWeight]) -> Entry:
         def read_weight(device: Device) -> QuantizedWeight:
             try:
-                return self._pack(device, shape, bits, group_size, read(device))
+                return read(device)
             except CheckpointError:
                 raise
             except ValueError as error:
@@ -143,6 +161,7 @@ class Importer(NamedTuple):
     marker: str  # The suffix of a tensor that each of its layers has.
     candidates: Callable[[Layer], Iterable[Any]]  # Settings that may be a layer's.
     describe: Callable[[Layer, Any], Entry]
+    ending: str = ".weight"  # Of the weight's name, after the layer's.
 
     def read(self, layer: Layer) -> Entry:
         """With the first settings that fit the tensors, whose shapes fix bits and group size."""

@@ -1,8 +1,9 @@
-"""MLX checkpoints in the affine mode."""
+"""MLX checkpoints in the modes affine and mxfp4."""
 
 from collections.abc import Collection
 
 from cuqmv._checkpoints.checkpoint import Entry
+from cuqmv._checkpoints.tools.fp4 import describe_mxfp4
 from cuqmv._checkpoints.tools.layers import SCALES, WORDS, Importer, Layer, Parts, unpack
 from cuqmv._checkpoints.tools.settings import Settings
 from cuqmv._runtime.device import Device
@@ -24,7 +25,8 @@ def importer(settings: Settings, names: Collection[str]) -> Importer:
 
 
 def _describe(layer: Layer, settings: Settings) -> Entry:
-    settings.choice("mode", ["affine"], "affine")
+    if settings.choice("mode", ["affine", "mxfp4"], "affine") == "mxfp4":
+        return _describe_mxfp4(layer)
     bits, group_size = settings.choice("bits", range(1, 9)), settings.get("group_size", int)
     packed = layer.take("weight", WORDS, (2, 3))
     scales, biases = (layer.take(suffix, SCALES, (2, 3)) for suffix in ("scales", "biases"))
@@ -42,3 +44,9 @@ def _describe(layer: Layer, settings: Settings) -> Entry:
         return Parts(lambda some: unpack(words[some], bits, k), scale, 0, offset)
 
     return layer.entry((*rows, k), bits, group_size, read_parts)
+
+
+def _describe_mxfp4(layer: Layer) -> Entry:
+    """The mode fixes the bits and the group size."""
+    packed, scales = layer.take("weight", WORDS, (2, 3)), layer.take("scales", ["U8"], (2, 3))
+    return describe_mxfp4(layer, (*packed.shape[:-1], 8 * packed.shape[-1]), packed, scales)

@@ -6,18 +6,31 @@ from collections.abc import Callable, Collection
 from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._checkpoints.containers.safetensors import Tensor
 from cuqmv._checkpoints.files import CheckpointError, UnsupportedError, quoted
-from cuqmv._checkpoints.tools import auto_round, awq, compressed_tensors, gptq, hqq, mlx
+from cuqmv._checkpoints.tools import (
+    auto_round,
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    gpt_oss,
+    gptq,
+    hqq,
+    mlx,
+    modelopt,
+)
 from cuqmv._checkpoints.tools.layers import WORDS, Importer, Layer
 from cuqmv._checkpoints.tools.rules import PatternError
 from cuqmv._checkpoints.tools.settings import Folder, Settings, find_quantization
 
-# HQQ needs no settings, and is always looked for.
+# These need no settings, and are always looked for.
+_SELF_DESCRIBING = {"hqq": hqq.IMPORTER, "bitsandbytes": bitsandbytes.IMPORTER}
 _TOOLS: dict[str, Callable[[Settings, Collection[str]], Importer]] = {
     "gptq": gptq.importer,
     "awq": awq.importer,
     "auto-round": auto_round.importer,
     "compressed-tensors": compressed_tensors.importer,
     "mlx": mlx.importer,
+    "modelopt": modelopt.importer,
+    "mxfp4": gpt_oss.importer,
 }
 
 # Tensors that only quantized layers have, of these tools and of others.
@@ -32,17 +45,19 @@ def read(folder: Folder, tensors: dict[str, Tensor]) -> dict[str, Entry]:
     tool, settings = find_quantization(folder)
     modules: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
-        module, suffix = _split(name)
+        module, suffix = (tool == "mxfp4" and gpt_oss.split(name)) or _split(name)
         modules.setdefault(module, {})[suffix] = tensor
-    importers = [hqq.IMPORTER]
-    if settings and tool != "hqq":
+    importers = list(_SELF_DESCRIBING.values())
+    if settings and tool not in _SELF_DESCRIBING:
         importers.append(_TOOLS[settings.choice("quant_method", _TOOLS, tool)](settings, modules))
 
     entries, quantized = {}, []
     for name, own in modules.items():
         if importer := next((each for each in importers if each.marker in own), None):
             entry, own = _import(Layer(name, own), importer, tool)
-            entries[_join(name, "weight")] = entry
+            if not importer.ending and name in tensors:
+                raise tensors[name].error("is there both quantized and not")
+            entries[name + importer.ending if name else "weight"] = entry
             quantized.append(entry)
         elif packed := _unclaimed(own, tool):
             refused = {tensor.name: _refusal(tensor, tool) for tensor in packed}

@@ -137,8 +137,10 @@ def find_quantization(folder: Folder) -> tuple[str | None, Settings | None]:
             )
         return merged.get("quant_method", str, "gptq"), merged
     if inside := inside or folder.read("quantization_config.json"):
-        default = "mlx" if "mode" in inside else _REQUIRED
+        default = "mlx" if "mode" in inside else "modelopt" if "quant_algo" in inside else _REQUIRED
         return inside.get("quant_method", str, default), inside
+    if beside := folder.read("hf_quant_config.json"):
+        return "modelopt", beside
     if beside := folder.read("quant_config.json"):  # From AutoAWQ's early releases.
         renamed = {"bits": beside.get("w_bit", int), "group_size": beside.get("q_group_size", int)}
         return "awq", beside.overridden(renamed)

@@ -1,0 +1,99 @@
+"""What a format asks of the kernels: how it is dequantized, and the registers that takes."""
+
+from cuqmv._formats.format import (
+    NO_OFFSET,
+    STRIP_CHANNELS,
+    TILE_K,
+    Fixed,
+    Floats,
+    Format,
+    Integers,
+    Stepped,
+)
+from cuqmv._formats.tables import FloatTable
+from cuqmv._formats.tile_layout import tile_bytes
+from cuqmv._plan.costs import GemmCosts
+from cuqmv._plan.work import Work
+
+_HEAVY_FIELD_BYTES = 512  # Of a tile: 16 groups with 16 bits each.
+
+# A warp's further instructions for a tile of the GEMM, as counted in the SASS for sm_90.
+_BYTE_TABLE_INSTRUCTIONS, _FLOAT_TABLE_INSTRUCTIONS, _PICKING_INSTRUCTIONS = 110, 210, -195
+
+
+def in_pairs(work: Work) -> bool:
+    """Whether the GEMM works out weights in 16 bits. See kernels_cu/gemm/weights.cuh."""
+    is_integer = isinstance(work.format.zeros, Fixed | Integers)
+    is_integer &= not isinstance(work.format.table, FloatTable)
+    return is_integer and work.format.offsets == NO_OFFSET and work.terms == 1
+
+
+def can_be_bare(work: Work) -> bool:
+    """Whether kernels_cu/gemm/bare_loop.cuh can run it. Smaller groups would gain nothing."""
+    is_plain = in_pairs(work) and not work.format.is_float
+    return is_plain and work.format.tile_groups <= 8 and not work.is_invariant
+
+
+def bare_instructions(work: Work, rows: float, c: GemmCosts) -> float:
+    """A warp's, for one tile of that loop."""
+    instructions = c.bare_instructions + (c.wide_instructions if work.format.bits > 4 else 0)
+    instructions += _BYTE_TABLE_INSTRUCTIONS if work.format.table else 0
+    return instructions + (c.group_instructions + rows / 2) * work.format.tile_groups
+
+
+def is_slow_to_decode(format: Format) -> bool:
+    """Whether half an SM's matvec falls behind the memory."""
+    return format.table is not None or format.bits < 4
+
+
+def has_stepped_tile(format: Format) -> bool:
+    """Whether kernels_cu/matvec/stepped_tile.cuh serves a shift."""
+    fields = format.scales, format.offsets
+    are_small = all(isinstance(f, Stepped) and f.integers.bits == 4 for f in fields)
+    return are_small and format.tile_groups == 16 and format.bits <= 4
+
+
+def dequantizing_instructions(work: Work, c: GemmCosts) -> float:
+    """A warp's, for one tile of the GEMM."""
+    if work.format.is_float:
+        return c.float_format_instructions
+    instructions = c.pairs_instructions if in_pairs(work) else c.floats_instructions
+    instructions += c.wide_instructions if work.format.bits > 4 else 0
+    if work.format.table:
+        is_float = isinstance(work.format.table, FloatTable)
+        instructions += _FLOAT_TABLE_INSTRUCTIONS if is_float else _BYTE_TABLE_INSTRUCTIONS
+    elif work.format.bits == 2 and work.terms == 1 and not in_pairs(work):
+        instructions += _PICKING_INSTRUCTIONS
+    return instructions + c.group_instructions * work.format.tile_groups
+
+
+def has_many_scales(format: Format) -> bool:
+    return is_bulky(format) or _field_bytes(format) >= _HEAVY_FIELD_BYTES
+
+
+def has_heavy_fields(format: Format) -> bool:
+    """Whether a tile's scales take so many registers that a kernel needs a larger share."""
+    return _field_bytes(format) > _HEAVY_FIELD_BYTES
+
+
+def is_bulky(format: Format) -> bool:
+    """Whether the GEMM's dequantizing takes more registers than usual."""
+    is_rich = format.has_shift or _field_bytes(format) >= _HEAVY_FIELD_BYTES
+    return has_heavy_fields(format) or (format.tile_groups > 8 and is_rich)
+
+
+def is_tight(work: Work, rows: int, folds: int, segments: int) -> bool:
+    """Whether a matvec reads a tile's scales a few at a time. A norm leaves it fewer registers."""
+    is_rich = work.format.has_shift or (segments > 1 and work.format.tile_groups > 8)
+    return has_heavy_fields(work.format) or (work.norms and is_rich and rows <= 4 and folds <= 2)
+
+
+def _field_bytes(format: Format) -> int:
+    return tile_bytes(format) - STRIP_CHANNELS * TILE_K * format.bits // 8
+
+
+def has_float_zero(format: Format) -> bool:
+    """Whether the zero is a float, or has to be joined with an offset in one."""
+    if format.offsets == NO_OFFSET:
+        return isinstance(format.zeros, Floats | Stepped)
+    return format.zeros != Fixed(0)

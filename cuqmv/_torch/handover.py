@@ -1,0 +1,40 @@
+"""How a norm hands its input to the product after it, while torch.compile traces."""
+
+from typing import Any
+
+import torch
+
+from cuqmv._torch import tracing
+
+_MOST_TOKENS = 4  # With more, a product may need a kernel and scratch memory for its norm.
+
+
+class _Latest:
+    norm: Any = None  # Its result, input, gain and epsilon.
+
+
+_latest = _Latest()
+
+
+def offer(y: torch.Tensor, x: torch.Tensor, gain: torch.Tensor, eps: float) -> None:
+    is_small = x.numel() <= _MOST_TOKENS * x.shape[-1]
+    if torch.fx.experimental.symbolic_shapes.statically_known_true(is_small):
+        # Once norms need no kernel, residuals are all that stands between the products.
+        from cuqmv._torch import residuals  # noqa: F401 (it takes seconds, and adds a rule)
+
+        _latest.norm = y, x, gain, eps
+        for tensor in y, x, gain:
+            tracing.watch(tensor, _latest)
+
+
+def take(y: torch.Tensor) -> tuple[torch.Tensor, Any]:
+    """What a product reads in place of y, and the gain and epsilon that it applies, or None."""
+    if not torch.compiler.is_dynamo_compiling() or not tracing.is_unchanged(y, _latest):
+        return y, None
+    norm, _latest.norm = _latest.norm, None
+    if norm is None or norm[0] is not y:
+        return y, None
+    _, x, gain, eps = norm
+    if tracing.is_unchanged(x, _latest) and tracing.is_unchanged(gain, _latest):
+        return x, (gain, eps)
+    return y, None
