@@ -1,0 +1,1 @@
+"""What cuqmv.transformers is built from. It is imported only from there."""

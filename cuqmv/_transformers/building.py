@@ -1,0 +1,85 @@
+"""From a checkpoint's settings to a model whose parameters are on `meta`."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedModel
+
+from cuqmv._checkpoints.files import File, quoted
+
+# These describe the files, or choose code to run, and neither is the model's affair.
+_LEFT_OUT = "quantization_config", "quantization", "compression_config", "format", "auto_map"
+_LEFT_OUT += ("attn_implementation", "experts_implementation", "fusion_config")  # type: ignore[assignment]
+_BY_TASK = "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ"
+
+
+def make_config(settings: dict[str, Any], file: File) -> Any:
+    model_type = settings.get("model_type")
+    if model_type is None:
+        raise file.error("no config.json with a model_type says what kind of model it is")
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        raise file.error(
+            f"model_type is {quoted(model_type)}, which transformers {transformers.__version__} "
+            "does not have; code that comes with a model is never run"
+        )
+    kind = CONFIG_MAPPING[model_type]
+    try:
+        return kind.from_dict(kind._decode_special_floats(_cleaned(settings)))
+    except Exception as error:  # Its errors have no common base.
+        raise file.error(f"transformers refuses its settings: {quoted(str(error))}") from error
+
+
+def _cleaned(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _cleaned(value) if key.endswith("_config") and isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key not in _LEFT_OUT and not key.startswith("_")
+    }
+
+
+def build(config: Any, dtype: torch.dtype, file: File) -> Any:
+    """Its buffers, which no file need hold, have their values and are on the CPU."""
+    kind = _find_class(config, file)
+    try:
+        with torch.device("meta"):
+            model = kind._from_config(config, dtype=dtype)
+    except Exception as error:
+        raise file.error(f"its settings make no {kind.__name__}: {quoted(str(error))}") from error
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            module._buffers[name] = (
+                torch.zeros_like(buffer, device="cpu") if buffer.is_meta else buffer
+            )
+    with torch.random.fork_rng(devices=[]):
+        model.initialize_weights()
+    config.architectures = [kind.__name__]
+    return model.eval()
+
+
+def _find_class(config: Any, file: File) -> Any:
+    for name in config.architectures or ():
+        kind = getattr(transformers, str(name), None)
+        if isinstance(kind, type) and issubclass(kind, PreTrainedModel):
+            return kind
+    tables = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in _BY_TASK]
+    tables = tables[1:] if config.is_encoder_decoder else tables
+    for table in *tables, transformers.MODEL_MAPPING:
+        if type(config) in table:
+            return table[type(config)]
+    raise file.error(f"its architectures, {quoted(config.architectures)}, are not transformers'")
+
+
+def read_generation_config(model: Any, folder: Path, metadata: dict[str, Any]) -> None:
+    if not model.can_generate():
+        return
+    if "general.architecture" in metadata:
+        ends = (metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom"))
+        if len(ids := [id for id in dict.fromkeys(ends) if id is not None]) > 1:
+            model.generation_config.eos_token_id = ids
+    elif (path := folder / "generation_config.json").is_file():
+        try:
+            model.generation_config = GenerationConfig.from_pretrained(folder)
+        except (OSError, TypeError, ValueError) as error:
+            raise File(path).error(f"transformers refuses it: {quoted(str(error))}") from error

@@ -1,0 +1,86 @@
+"""A GGUF's tensors under a model's names, with what llama.cpp's converter did to them undone."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import gguf
+import torch
+from transformers.modeling_gguf_pytorch_utils import TENSOR_PROCESSORS, TensorProcessor
+
+from cuqmv._torch import experts, layers
+from cuqmv._transformers import tensors
+from cuqmv._transformers.gguf_config import ROPE_DIVISORS
+from cuqmv._transformers.tensors import Reader
+from cuqmv._weights.weight import QuantizedWeight
+
+_LAYER = re.compile(r"\.(\d+)\.")
+
+
+def rename(
+    model: Any, readers: Mapping[str, Reader], architecture: str, settings: dict[str, Any]
+) -> dict[str, Reader]:
+    """A tensor that the model has no place for keeps its name."""
+    names, undo = _names(model, architecture), _Undo(model, architecture, settings)
+    return {
+        names.get(name, name): (
+            read
+            if "_exps." in name or name not in names
+            else partial(undo, name, names[name], read)
+        )
+        for name, read in readers.items()
+        if name != ROPE_DIVISORS
+    }
+
+
+def _names(model: Any, architecture: str) -> dict[str, str]:
+    own = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    table = gguf.get_tensor_name_map(own, model.config.num_hidden_layers)
+    names: dict[str, str] = {}
+    for name in model.state_dict():
+        module, _, leaf = name.rpartition(".")
+        if experts.is_experts(model.get_submodule(module)):
+            layer = _LAYER.findall(name)[0]
+            names |= {
+                f"blk.{layer}.ffn_{role}_exps.{kind}": f"{module}.{role}_proj.{kind}"
+                for role in ("gate", "up", "gate_up", "down")
+                for kind in ("weight", "bias")
+            }
+            continue
+        stem, leaves = (
+            (module, [f".{leaf}"]) if leaf in ("weight", "bias") else (name, ["", ".weight"])
+        )
+        if found := table.get_name(stem) or table.get_name(stem.partition(".")[2]):
+            names |= {found + ending: name for ending in leaves if found + ending not in names}
+    return names
+
+
+class _Undo:
+    """transformers' processors take dense arrays. A packed weight gets the rows that they pick."""
+
+    def __init__(self, model: Any, architecture: str, settings: dict[str, Any]) -> None:
+        self._model = model
+        self._processor = TENSOR_PROCESSORS.get(architecture, TensorProcessor)(config=settings)
+        self._rows: dict[Any, Any] = {}  # All layers have the same.
+
+    def __call__(self, name: str, target: str, read: Reader) -> Any:
+        value = read()
+        if name in ("output.weight", "token_embd.weight"):
+            return value
+        if isinstance(value, QuantizedWeight) and value.ndim == 2:
+            key = _LAYER.sub("", name), value.shape
+            if key not in self._rows:
+                is_turned = layers.is_conv1d(self._model.get_submodule(target.rpartition(".")[0]))
+                self._rows[key] = tensors.find_rows(
+                    value.shape,
+                    lambda x: {
+                        "": self._process(name, x).T if is_turned else self._process(name, x)
+                    },
+                )
+            if self._rows[key]:
+                return tensors.select(value, self._rows[key][""])
+        return self._process(name, tensors.dense(value).float())
+
+    def _process(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(self._processor.process(weights=tensor.numpy(), name=name).weights)

@@ -1,0 +1,268 @@
+"""from_pretrained on safetensors, and what can be done with its models."""
+
+import copy
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+import cuqmv
+from cuqmv._runtime.device import CPU
+from cuqmv.testing import assert_snr
+from tests.frameworks.models import (
+    IDS,
+    SETTINGS,
+    check_logits,
+    dequantized,
+    inputs_of,
+    make,
+    packed_names,
+    torch,
+    transformers,
+)
+from tests.support.checkpoint_files import gptq, write
+from tests.support.frameworks import compile_options, counting_calls, torch_on
+
+from cuqmv.transformers import from_pretrained  # isort: skip
+
+GREEDY = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False}
+# In one forward: for each layer, and for embeddings and the head.
+CALLS = {"llama": 2 * 4 + 2, "qwen3": 2 * 4 + 2, "gemma3_text": 6 * 4 + 2, "gpt2": 2 * 4 + 3}
+CALLS |= {"whisper": 2 * (4 + 7) + 3}
+
+
+def load(kind, folder, device=CPU, **options):
+    """A packed model, and transformers' own with the same weights."""
+    torch_on(device)
+    (dense := make(kind)).save_pretrained(folder)
+    model = from_pretrained(folder, **{"format": "q8_0", "device": device.name} | options)
+    return model, dequantized(model, dense)
+
+
+def generate(model, **options):
+    inputs = inputs_of(model, IDS[:, :4])
+    inputs.pop("decoder_input_ids", None)
+    return model.generate(**inputs, **GREEDY, **options).tolist()
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+@pytest.mark.filterwarnings("error::UserWarning:cuqmv", "error:.*(not fused|stay dense)")
+def test_architectures(library, kind, tmp_path):
+    model, reference = load(kind, tmp_path / "float", library)
+    assert type(model) is type(reference)
+    check_logits(model, reference)
+    dense = {name for name, p in model.named_parameters() if p.ndim > 1 and "bias" not in name}
+    assert all(any(w in n for w in ("conv", "router", "gate.", "positions")) for n in dense), dense
+    if library is CPU:
+        assert generate(model) == generate(reference)
+    assert generate(model, cache_implementation="static", disable_compile=True) == generate(model)
+    if kind in CALLS:
+        with counting_calls() as calls:
+            model(**inputs_of(model))
+        assert len(calls) == CALLS[kind]
+
+    model.save_pretrained(tmp_path / "packed")
+    again = from_pretrained(tmp_path / "packed", device=library.name, fuse=False)
+    assert packed_names(again) == packed_names(model)
+    assert again.get_memory_footprint() == model.get_memory_footprint()
+    check_logits(again, reference)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+@pytest.mark.filterwarnings("ignore")
+def test_compiled_generation(library, kind, tmp_path):
+    model, _ = load(kind, tmp_path, library)
+    options = transformers.CompileConfig(**compile_options(library))
+    options._compile_all_devices = True
+    wanted = {"cache_implementation": "static", "return_dict_in_generate": True}
+    wanted |= {"input_ids": IDS.to(model.device), "output_logits": True, **GREEDY}
+    found = model.generate(**wanted, compile_config=options).logits
+    assert hasattr(model, "_compiled_call")
+    expected = model.generate(**wanted, disable_compile=True).logits
+    assert_snr(torch.stack(found), torch.stack(expected), 45)
+
+
+def test_moving_copying_and_counting(library, tmp_path):
+    torch_on(library)
+    model, reference = load("qwen3", tmp_path)
+    state = {id(value): value.nbytes for value in model.state_dict(keep_vars=True).values()}
+    assert 0 <= model.get_memory_footprint() - sum(state.values()) < 1000
+    model.to(library.name)
+    for own in model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert own.lm_head.weight is own.model.embed_tokens.weight
+        check_logits(own, reference)
+    logits = model.to(torch.bfloat16)(IDS.to(model.device)).logits
+    assert logits.dtype == torch.bfloat16
+    assert_snr(logits.cpu(), reference(IDS).logits, 25)
+
+
+def test_hooks_and_hidden_states(tmp_path):
+    seen = []
+    for model in load("llama", tmp_path):
+        seen.append(own := {})
+        for name, module in model.model.layers.named_modules():
+            if not [*module.children()]:
+                module.register_forward_hook(lambda _, x, y, n=name, d=own: d.update({n: y}))
+        own["states"] = torch.stack(model(IDS, output_hidden_states=True).hidden_states)
+    assert seen[0].keys() == seen[1].keys()
+    for name in seen[0]:
+        assert_snr(seen[0][name], seen[1][name], 80)
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gpt2"])
+@pytest.mark.filterwarnings("ignore")
+def test_a_lora_adapter(library, kind, tmp_path):
+    peft = pytest.importorskip("peft")
+    model, reference = load(kind, tmp_path / "model", library)
+    before = reference(IDS).logits
+    options = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    reference = peft.get_peft_model(reference, options).eval()
+    reference.save_pretrained(tmp_path / "adapter")
+    model = peft.PeftModel.from_pretrained(model, tmp_path / "adapter")
+    check_logits(model, reference)
+    with model.disable_adapter():
+        assert_snr(model(IDS.to(model.device)).logits.cpu(), before, 45)
+    assert cuqmv.testing.snr_db(reference(IDS).logits.detach(), before) < 30
+
+
+def test_every_tools_layout(library, data):
+    torch_on(library)
+    folders = [path.parent for path in sorted(data.glob("checkpoints/*/config.json"))]
+    assert len(folders) >= 15
+    for folder in folders:
+        model = from_pretrained(folder, device=library.name, dtype=torch.float32)
+        settings = json.loads((folder / "config.json").read_text())
+        del settings["quantization_config"]
+        config = transformers.AutoConfig.for_model(**settings)
+        reference = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        file = cuqmv.load(folder, device="cpu")
+        state = {name: torch.tensor(np.asarray(file[name], np.float32)) for name in file}
+        assert set(reference.load_state_dict(state, strict=False).missing_keys) <= {
+            "lm_head.weight"
+        }
+        assert packed_names(model) >= {name for name, t in file.tensors.items() if t.quantized}
+        check_logits(model, reference.eval())
+
+
+def test_gptq_experts_and_biases_of_zeros(library, tmp_path):
+    torch_on(library)
+    make("qwen3_moe").save_pretrained(tmp_path / "float")
+    tensors, floats = {}, dict(cuqmv.load(tmp_path / "float", device="cpu"))
+    for seed, (name, value) in enumerate(floats.items()):
+        if name.endswith("_proj.weight"):
+            layer, (n, k) = name.removesuffix(".weight"), value.shape
+            own, config, floats[name] = gptq(layer, n=n, k=k, group_size=32, seed=seed)
+            tensors |= own | {f"{layer}.bias": np.zeros(n, np.float16)}
+        else:
+            tensors[name] = value
+    settings = json.loads((tmp_path / "float" / "config.json").read_text())
+    model = from_pretrained(
+        write(tmp_path / "gptq", tensors, settings | config), device=library.name
+    )
+    write(tmp_path / "float", {n: np.float32(v) for n, v in floats.items()})
+    assert "model.layers.1.mlp.experts.gate_up_proj" in packed_names(model)
+    check_logits(model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "float"))
+
+
+def test_files_of_cuqmvs_own(tmp_path):
+    model, reference = load("qwen3", tmp_path / "float")
+    fused = cuqmv.load(tmp_path / "float", device="cpu", format="q8_0", fuse=True)
+    cuqmv.save(tmp_path / "fused", fused)
+    cuqmv.save(tmp_path / "state", model.state_dict(), metadata=model.config.to_dict())
+    for name in "fused", "state":
+        again = from_pretrained(tmp_path / name, device="cpu")
+        assert again.lm_head.weight is again.model.embed_tokens.weight
+        check_logits(again, reference)
+    (tmp_path / "float" / "model.safetensors.index.json").touch()
+    with pytest.raises(ValueError, match="could be loaded in place of this model"):
+        model.save_pretrained(tmp_path / "float")
+
+
+def test_a_head_that_differs_is_not_tied(tmp_path):
+    dense = make("llama")
+    dense.save_pretrained(tmp_path)
+    write(
+        tmp_path,
+        dict(cuqmv.load(tmp_path, device="cpu")),
+        dense.config.to_dict() | {"tie_word_embeddings": True},
+    )
+    model = from_pretrained(tmp_path, format="q8_0", device="cpu")
+    check_logits(model, dequantized(model, dense))
+
+
+BAD = {
+    "lacks 1 tensors.*up_proj": lambda t, c: t.pop("model.layers.1.mlp.up_proj.weight"),
+    "lacks 1 tensors.*lm_head": lambda t, c: t.pop("lm_head.weight"),
+    r"would be ignored.*\\x1b": lambda t, c: t.update({"\x1b": np.ones(2, np.float32)}),
+    "would be ignored.*lm_head.bias": lambda t, c: t.update({"lm_head.bias": np.ones(96, "f4")}),
+    "9 tensors that would be ignored": lambda t, c: c.update(num_hidden_layers=1),
+    "more than one tensor": lambda t, c: t.update({"norm.weight": t["model.norm.weight"]}),
+    "has shape.*settings call for": lambda t, c: c.update(intermediate_size=32),
+    "must hold floats": lambda t, c: t.update({"model.norm.weight": np.ones(64, np.int32)}),
+    "model_type is 'new'.*never run": lambda t, c: c.update(model_type="new"),
+    "no config.json": lambda t, c: c.clear(),
+    "refuses its settings": lambda t, c: c.update(hidden_size="wide"),
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_a_file_that_does_not_fit_is_refused(message, tmp_path):
+    dense = make("llama")
+    tensors, config = {n: p.numpy() for n, p in dense.state_dict().items()}, dense.config.to_dict()
+    BAD[message](tensors, config)
+    with pytest.raises(cuqmv.CheckpointError, match=message):
+        from_pretrained(write(tmp_path, tensors, config), format="int4", device="cpu")
+
+
+def test_bad_arguments_and_a_model_that_stays_dense(tmp_path):
+    (dense := make("mixtral")).save_pretrained(tmp_path)
+    with pytest.raises(TypeError, match="dtype is"):
+        from_pretrained(tmp_path, dtype=torch.int8)
+    with pytest.raises(ValueError, match="format is 'q9'"):
+        from_pretrained(tmp_path, format="q9")
+    with pytest.warns(UserWarning, match="100% of the model's weights stay dense"):
+        check_logits(from_pretrained(tmp_path, device="cpu"), dense)
+
+
+@pytest.mark.gpu
+def test_loading_holds_little_beside_the_result(one_gpu, tmp_path, monkeypatch):
+    shape = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 32768}
+    config = transformers.AutoConfig.for_model("llama", **SETTINGS["llama"] | shape)
+    with torch.device("cuda"):
+        dense = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    dense.save_pretrained(tmp_path)
+    largest, pool, pooled = dense.lm_head.weight.nbytes, one_gpu.xp.get_default_memory_pool(), []
+    del dense
+    # CuPy's pool holds all that is temporary, and only grows until it is emptied.
+    empty = one_gpu.free_idle_memory
+    empty()
+    before, torchs = pool.total_bytes(), torch.cuda.memory_allocated()
+    monkeypatch.setattr(
+        one_gpu, "free_idle_memory", lambda: pooled.append(pool.total_bytes()) or empty()
+    )
+    model = from_pretrained(tmp_path, format="q4_k", device="cuda", fuse=False)
+    assert largest <= max(pooled) - before <= 2 * largest
+    assert torch.cuda.memory_allocated() - torchs < 1 << 20
+    assert model.get_memory_footprint() < 1.1 * largest
+
+
+def test_whisper_tinys_tokens(tmp_path):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        folder = hub.snapshot_download(
+            "openai/whisper-tiny", allow_patterns=["*.json", "*.safetensors"]
+        )
+    except OSError as error:
+        pytest.skip(f"openai/whisper-tiny cannot be fetched: {error}")
+    model = from_pretrained(folder, format="q8_0", device="cpu")
+    reference = dequantized(model, type(model).from_pretrained(folder).requires_grad_(False))
+    time = np.arange(32000) / 16000
+    sound = np.sin(2 * np.pi * 220 * time * (1 + time)) * np.sin(7 * time)
+    extractor = transformers.WhisperFeatureExtractor.from_pretrained(folder)
+    features = extractor(sound, sampling_rate=16000, return_tensors="pt").input_features
+    found, expected = (
+        own.generate(features, language="en", **GREEDY) for own in (model, reference)
+    )
+    assert found.tolist() == expected.tolist()
+    assert len(set(expected[0].tolist())) > 1

@@ -1,0 +1,153 @@
+"""from_pretrained on GGUF files, whose names, keys and rows are llama.cpp's."""
+
+import re
+
+import numpy as np
+import pytest
+
+import cuqmv
+from cuqmv._runtime.device import CPU
+from cuqmv.testing import assert_snr
+from tests.frameworks.models import check_logits, dequantized, make, packed_names, torch
+from tests.support.frameworks import torch_on
+
+from cuqmv.transformers import from_pretrained  # isort: skip
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "qwen3moe"])
+def test_real_files(library, data, name, tmp_path):
+    torch_on(library)
+    path, answers = data / "models" / f"{name}.gguf", np.load(data / "models" / f"{name}.npz")
+    model = from_pretrained(path, device=library.name)
+    ids = torch.tensor(answers["ids"][None], dtype=torch.long, device=model.device)
+    logits = model(ids).logits[0].cpu()
+    assert_snr(logits, answers["logits"], 80 if library is CPU else 30)
+    assert model.generate(ids[:, :8], max_new_tokens=16)[0, 8:].tolist() == list(answers["greedy"])
+    assert model.get_memory_footprint() < 1.35 * path.stat().st_size  # Short rows are padded.
+    model.save_pretrained(tmp_path)
+    assert from_pretrained(tmp_path, device=library.name)(ids).logits[0].cpu().equal(logits)
+
+
+NAMES = {
+    r"^(model|transformer)\.": "",
+    r"^(layers|h)\.": "blk.",
+    "embed_tokens|wte": "token_embd",
+    "wpe": "position_embd",
+    "^(norm|ln_f)": "output_norm",
+    "lm_head": "output",
+    "input_layernorm|ln_1": "attn_norm",
+    "pre_feedforward_layernorm|ln_2": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+    "self_attn.o_proj|attn.c_proj": "attn_output",
+    r"self_attn.([qkv])(_proj|(_norm))": r"attn_\1\3",
+    "self_attn.sinks": "attn_sinks.weight",
+    "attn.c_attn": "attn_qkv",
+    "mlp.c_fc": "ffn_up",
+    "mlp.c_proj": "ffn_down",
+    r"mlp.(gate|up|down)_proj": r"ffn_\1",
+    r"mlp.(router|gate)\.": "ffn_gate_inp.",
+    r"mlp.experts.(\w+)_proj$": r"ffn_\1_exps.weight",
+    r"mlp.experts.(\w+)_proj_bias": r"ffn_\1_exps.bias",
+}
+DECODER = {"block_count": 2, "embedding_length": 64, "feed_forward_length": 96}
+DECODER |= {"attention.head_count": 4, "attention.head_count_kv": 2, "context_length": 4096}
+DECODER |= {"attention.key_length": 32, "attention.value_length": 32}
+DECODER |= {"attention.layer_norm_rms_epsilon": 1e-5, "rope.freq_base": 500.0}
+ROUTED = {"expert_count": 4, "expert_used_count": 2}
+LINEAR = {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
+YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
+YARN |= {"rope.scaling.original_context_length": 1024}
+ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+# For each model: its architecture, its keys, and the same as transformers' settings.
+FILES = {
+    "gemma3_text": (
+        "gemma3",
+        DECODER | LINEAR | {"block_count": 6, "attention.sliding_window": 4},
+        {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "gpt_oss": (
+        "gpt-oss",
+        DECODER | ROUTED | YARN | {"expert_feed_forward_length": 64, "attention.sliding_window": 4},
+        {"rope_scaling": ROPE | {"truncate": False}},
+    ),
+    "mixtral": ("llama", DECODER | ROUTED, {}),
+    "qwen3": ("qwen3", DECODER | YARN, {"rope_scaling": ROPE}),
+    "gpt2": (
+        "gpt2",
+        {"block_count": 2, "embedding_length": 64, "feed_forward_length": 256}
+        | {"attention.head_count": 2, "context_length": 32, "attention.layer_norm_epsilon": 1e-5},
+        None,
+    ),
+}
+
+
+def convert(kind, path, extra=(), **changes):
+    """Writes a float GGUF as llama.cpp's converter would, and gives its model."""
+    architecture, keys, settings = FILES[kind]
+    shared = {"rope_theta": 500.0, "rms_norm_eps": 1e-5, "max_position_embeddings": 4096}
+    model = make(kind) if settings is None else make(kind, **shared, **settings)
+    post = "ffn_norm" if architecture in ("llama", "qwen3") else "post_attention_norm"
+    tensors = dict(extra)
+    for name, value in model.named_parameters():
+        if "_proj" in name[-5:] and kind == "gpt_oss" or re.search(r"\.c_\w+.weight", name):  # noqa: RUF021
+            value = value.mT
+        for pattern, own in (NAMES | {"post_attention_layernorm": post}).items():
+            name = re.sub(pattern, own, name)
+        if kind == "gemma3_text" and "norm" in name:
+            value = value + 1
+        if architecture == "llama" and re.search(r"attn_[qk]\.", name):
+            value = value.view(-1, 2, 16, 64).transpose(1, 2).reshape(value.shape)
+        if "gate_up" in name:
+            halves = (value[:, ::2], value[:, 1::2]) if kind == "gpt_oss" else value.chunk(2, 1)
+            tensors[name.replace("gate_up", "gate")], value = halves
+        tensors[name.replace("gate_up", "up")] = value
+    metadata = {f"{architecture}.{key}": value for key, value in (keys | changes).items()}
+    cuqmv.save(path, tensors, metadata={"general.architecture": architecture} | metadata)
+    return model
+
+
+@pytest.mark.parametrize("kind", FILES)
+@pytest.mark.filterwarnings("ignore:.*stay dense")
+def test_architectures(kind, tmp_path):
+    dense = convert(kind, path := tmp_path / "model.gguf")
+    check_logits(from_pretrained(path, device="cpu"), dense)
+    model = from_pretrained(path, format="q8_0", device="cpu")
+    assert packed_names(model) >= {
+        name for name, p in dense.named_parameters() if p.numel() > 2000 and "bias" not in name
+    }
+    check_logits(model, dequantized(model, dense))
+
+
+@pytest.mark.parametrize(
+    ("divisors", "kind"),
+    [
+        ([1] * 9 + [32] * 7, "llama3"),
+        ([1] * 9 + [3] + [8] * 6, "llama3"),
+        (np.linspace(3, 1, 16), "longrope"),
+    ],
+)
+def test_any_divisors_of_rope_are_kept(divisors, kind, tmp_path):
+    extra = {"rope_freqs.weight": np.float32(divisors)}
+    dense = convert("mixtral", path := tmp_path / "model.gguf", extra)
+    model = from_pretrained(path, format="q8_0", device="cpu")
+    assert model.config.rope_parameters["rope_type"] == kind
+    dense.model.rotary_emb.inv_freq /= torch.tensor(extra["rope_freqs.weight"])
+    check_logits(model, dequantized(model, dense))
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"attention.clamp_kqv": 8.0}, "the key 'attention.clamp_kqv' is 8.0"),
+        ({"attention.sliding_window": 4}, "the key 'attention.sliding_window' is 4"),
+        ({"final_logit_softcapping": 4.0}, "the key 'final_logit_softcapping'"),
+        ({"rope.dimension_count": 16}, "rope.dimension_count"),
+        ({"rope.scaling.type": "new"}, "rope.scaling.type is 'new'"),
+        ({"block_count": 3}, "lacks 11 tensors"),
+        ({"block_count": 1}, "11 tensors that would be ignored"),
+    ],
+)
+def test_a_key_that_would_be_ignored_is_refused(keys, message, tmp_path):
+    convert("qwen3", path := tmp_path / "model.gguf", **keys)
+    with pytest.raises(cuqmv.CheckpointError, match=message):
+        from_pretrained(path, device="cpu")
