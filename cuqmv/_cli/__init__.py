@@ -96,7 +96,16 @@ def _make_parser() -> argparse.ArgumentParser:
     command.set_defaults(run=quantize.run)
 
     add("info", help="print the GPU, driver, CuPy and NVRTC").set_defaults(run=info.run)
+    add("check", help="test every kind of kernel on this GPU, and print a report").set_defaults(
+        run=_check
+    )
     return parser
+
+
+def _check() -> None:
+    from cuqmv._cli import check  # It needs ml_dtypes, which takes long to import.
+
+    check.run()
 
 
 def _add_model_arguments(command: argparse.ArgumentParser, max_tokens: int) -> None:

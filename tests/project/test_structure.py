@@ -15,10 +15,12 @@ from tests.conftest import ROOT
 from tests.emulator import Emulator, twins
 
 # From the top. Folders of one layer do not know each other.
-PYTHON = "__main__ > _cli > __init__ > models torch jax testing > _models _torch > _checkpoints"
+PYTHON = "__main__ > _cli > __init__ > models transformers torch jax testing > _transformers"
+PYTHON += " > _models _torch > _checkpoints"
 PYTHON += " > _ops _quantize > _weights > _backends > _plan _interop > _runtime _formats > _arrays"
-CUDA = "matvec gemm utility model > product > pipeline > format > common"
-MATMUL = "_weights.weight", "_ops.linear"
+CUDA = "matvec gemm experts utility model > product > pipeline > format > common"
+# The operator `@`, and the operations as torch.compile traces them.
+UPWARDS = {("_weights.weight", "_ops.linear"), ("_interop.dynamo", "_torch.traced")}
 
 
 def python_edges():
@@ -54,8 +56,8 @@ def check_one_way(edges, layers):
 
 def test_imports_go_one_way():
     edges = set(python_edges())
-    assert MATMUL in edges
-    check_one_way(edges - {MATMUL}, PYTHON)
+    assert edges > UPWARDS
+    check_one_way(edges - UPWARDS, PYTHON)
 
 
 def test_includes_go_one_way():
@@ -91,12 +93,16 @@ def test_every_twin_is_checked_by_some_build():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("int rows, tile_tokens, tiles;", "int tile_tokens, rows, tiles;", "rows differs"),
+        (
+            "int rows, slice_rows, batch_tokens;",
+            "int slice_rows, rows, batch_tokens;",
+            "rows differs",
+        ),
         ("int rows_per_token;", "float rows_per_token;", "rows_per_token differs"),
         (
-            "int rows, tile_tokens, tiles;",
-            "int rows, tile_tokens, tiles, more;",
-            "4 names provided",
+            "int rows, slice_rows, batch_tokens;",
+            "int rows, slice_rows, batch_tokens, more;",
+            "6 names provided",
         ),
         ("kMaxAxes = 31", "kMaxAxes = 30", "the host has Strided::kMaxAxes"),
     ],
@@ -104,7 +110,7 @@ def test_every_twin_is_checked_by_some_build():
 def test_a_twin_that_differs_does_not_build(old, new, message):
     emulator = Emulator(lambda text: text.replace(old, new))
     with pytest.raises(AssertionError, match=message):
-        emulator.compile(Kernel("utility/group_by_expert.cuh", "group_by_expert"))
+        emulator.compile(Kernel("experts/group.cuh", f"group_by_expert<{emulator.facts.card}>"))
 
 
 def test_a_misspelt_member_is_an_error():

@@ -1,0 +1,77 @@
+"""The cases of `cuqmv check` that need a file: an act-order weight, and a whole model."""
+
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+import cuqmv
+from cuqmv._cli.check_products import K, Pair, Target, gaussian, on_host
+
+_WIDTH, _VOCABULARY = 256, 300
+_PROMPT = np.random.default_rng(0).integers(0, _VOCABULARY, 300).tolist()
+
+
+def act_order(on: Target, tokens: int) -> Pair:
+    random, n = np.random.default_rng(0), 1104
+    codes, groups = random.integers(0, 16, (K, n), np.uint32), random.permutation(K) // 128
+    scales = random.uniform(0.01, 0.02, (K // 128, n)).astype(np.float16)
+    words = np.bitwise_or.reduce([codes[i::8] << 4 * i for i in range(8)]).view(np.int32)
+    tensors = {"w.qweight": words, "w.scales": scales, "w.g_idx": groups.astype(np.int32)}
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": True}
+    with TemporaryDirectory() as folder:
+        _write(Path(folder), tensors, {"quantization_config": settings})
+        w = cuqmv.load(folder, device=on.device)["w.weight"]
+    x = gaussian(tokens, K)
+    return cuqmv.linear(on.put(x), w), on_host(x) @ ((codes - 8.0) * scales[groups])
+
+
+def logits(on: Target, head: int) -> Pair:
+    """A prompt and then steps. The reference is the NumPy path, in float32."""
+    model, reference = _models(on, head)
+    pieces = _PROMPT[:-4], _PROMPT[-4:-1], _PROMPT[-1:]
+    found = np.vstack([on_host(model.forward(piece)) for piece in pieces])
+    return found, on_host(reference.forward(_PROMPT))
+
+
+def sampling(on: Target) -> Pair:
+    """The logits of the tokens that are picked, against the largest."""
+    (model, reference), prompt = _models(on, 64), _PROMPT[:3]
+    picks = list(model.generate(prompt, max_tokens=8, temperature=1, top_k=1, stop=()))
+    scores = on_host(reference.forward(prompt + picks[:-1]))[-8:]
+    return scores[np.arange(8), picks], scores.max(axis=1)
+
+
+def _models(on: Target, head: int) -> "list[cuqmv.models.Model]":
+    """A Llama of one layer, on the target and on the CPU."""
+    config = {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": _VOCABULARY}
+    config |= {"hidden_size": _WIDTH, "intermediate_size": _WIDTH, "head_dim": head}
+    config |= {"num_attention_heads": _WIDTH // head, "num_key_value_heads": 1}
+    rows = {f"self_attn.{role}": head if role in "kv" else _WIDTH for role in "qkvo"}
+    rows |= {f"mlp.{role}": _WIDTH for role in ("gate", "up", "down")}
+    rows = {f"layers.0.{name}_proj": n for name, n in rows.items()} | {"embed_tokens": _VOCABULARY}
+    rows = {f"model.{name}": n for name, n in rows.items()} | {"lm_head": _VOCABULARY}
+    tensors = {
+        f"{name}.weight": gaussian(n, _WIDTH, dtype=np.float16, seed=seed, scale=_WIDTH**-0.5)
+        for seed, (name, n) in enumerate(rows.items())
+    }
+    for name in "norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm":
+        tensors[f"model.{name}.weight"] = np.ones(_WIDTH, np.float16)
+    with TemporaryDirectory() as folder:
+        _write(Path(folder), tensors, config | {"tie_word_embeddings": False})
+        return [cuqmv.models.load(folder, device=own, context=512) for own in (on.device, "cpu")]
+
+
+def _write(folder: Path, tensors: dict[str, Any], config: dict[str, Any]) -> None:
+    """Plain safetensors, as another tool writes them. `cuqmv.save` would mark them as its own."""
+    header, data = {}, b""
+    for name, array in tensors.items():
+        type = {"float16": "F16", "int32": "I32"}[array.dtype.name]
+        offsets = len(data), len(data) + array.nbytes
+        header[name] = {"dtype": type, "shape": array.shape, "data_offsets": offsets}
+        data += array.tobytes()
+    text = json.dumps(header).encode()
+    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
+    (folder / "config.json").write_text(json.dumps(config))
