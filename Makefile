@@ -21,7 +21,7 @@ DEV := $(VENV)/has-dev-$(EXTRA)
 TORCH := $(if $(filter cuda12,$(EXTRA)),torch==2.10.0,torch==2.13.0)
 
 # What the tests of other libraries' arrays and of the examples need. Without one, its tests skip.
-FRAMEWORKS ?= $(TORCH) 'jax$(if $(CUDA),[$(CUDA)])' transformers
+FRAMEWORKS ?= $(TORCH) 'jax$(if $(CUDA),[$(CUDA)])' transformers peft
 
 test: lint $(VENV)/has-frameworks-$(EXTRA)
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 12 --dist worksteal
@@ -37,7 +37,7 @@ spills: $(DEV)
 sanitize: $(DEV)
 	for tool in memcheck racecheck synccheck; do \
 		compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 \
-			$(BIN)/python -m tests.sanitize || exit; \
+			$(BIN)/python -m tests.sanitize $$tool || exit; \
 	done
 
 # Humming looks for NVRTC on the library path.
@@ -61,7 +61,7 @@ $(VENV)/has-frameworks-$(EXTRA): Makefile $(DEV)
 	touch $@
 
 $(VENV)/has-peers-$(EXTRA): Makefile $(DEV)
-	$(BIN)/pip install -q -e '.[dev,peers,$(EXTRA)]' $(TORCH)
+	$(BIN)/pip install -q -e '.[dev,peers,transformers,$(EXTRA)]' $(TORCH)
 	touch $@
 
 $(VENV)/has-dev-%: pyproject.toml | $(BIN)/pip

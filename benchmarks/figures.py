@@ -19,6 +19,9 @@ SECTIONS = (
     "first_call",
     "loading",
     "model",
+    "formats",
+    "experts",
+    "transformers_model",
     "products",
 )
 

@@ -16,9 +16,11 @@ from cuqmv._arrays import FLOAT16, named_dtype
 from cuqmv._formats.format import GGML_FORMATS, INT_FORMATS, NO_OFFSET, Fixed, Floats, Format
 from cuqmv._formats.tile_layout import count_strips
 from cuqmv._plan import costs as costs_module
+from cuqmv._plan.batching import batch_tokens
 from cuqmv._plan.choice import choices
 from cuqmv._plan.costs import COSTS, Costs
 from cuqmv._plan.gemm import GemmPlan
+from cuqmv._plan.grouped import GroupedPlan
 from cuqmv._plan.work import Store, Work
 from cuqmv._runtime.facts import Facts
 
@@ -26,7 +28,7 @@ TIMES = Path(__file__).parent / "data" / "plans.json"
 PULL = 0.1  # Towards the present costs, so that one which the data say nothing of stays.
 
 
-def work_of(cell):
+def work_of(cell, facts):
     """As the call would make it, for the formats of benchmarks.workload."""
     name, half = cell["format"], Floats(FLOAT16)
     zero, offsets = (Fixed(8), NO_OFFSET) if name == "int4" else (Fixed(0), half)
@@ -35,7 +37,8 @@ def work_of(cell):
     work = Work(format, named_dtype("bfloat16"), cell["tokens"], strips, cell["k"])
     if cell["call"] == "gather_linear":
         tokens = ROUTED_CHOICES * work.tokens
-        return work._replace(tokens=tokens, experts=ROUTED_EXPERTS, store=Store.BARE)
+        work = work._replace(tokens=tokens, experts=ROUTED_EXPERTS, store=Store.BARE)
+        return work._replace(batch_tokens=batch_tokens((work,), False, facts))
     return work._replace(strips=2 * strips, store=Store.GATED) if cell["call"] == "glu" else work
 
 
@@ -43,7 +46,8 @@ def key_of(plan):
     if isinstance(plan, GemmPlan):
         block = f"{plan.consumers}/{plan.warp_splits}/{plan.block_splits}"
         return f"{plan.tiling.rows}x{plan.tiling.warp_strips} {block}"
-    return f"{plan.consumers}x{plan.resident}/{plan.block_splits}"
+    kind = "grouped " if isinstance(plan, GroupedPlan) else ""
+    return f"{kind}{plan.consumers}x{plan.resident}/{plan.block_splits}"
 
 
 def read_cells(path):
@@ -52,9 +56,8 @@ def read_cells(path):
     facts = Facts(**report["facts"] | {"clusters": tuple(report["facts"]["clusters"])})
     cells = []
     for cell in report["cells"]:
-        plans = [
-            c.plans[0] for c in choices([work_of(cell)], facts._replace(**MODES[cell["mode"]]))
-        ]
+        own = facts._replace(**MODES[cell["mode"]])
+        plans = [choice.plans[0] for choice in choices([work_of(cell, own)], own)]
         if plans := [plan for plan in plans if key_of(plan) in cell["times"]]:
             cells.append((plans, 1e3 * np.array([cell["times"][key_of(plan)] for plan in plans])))
     return cells

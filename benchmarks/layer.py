@@ -1,11 +1,10 @@
-"""Time a transformer layer's products, and experts: python -m benchmarks.layer"""
+"""Time a transformer layer's products: python -m benchmarks.layer"""
 
 import cupy as cp
 import ml_dtypes
-import numpy as np
 
 import cuqmv
-from benchmarks.timing import count_copies, in_mode, read_bandwidth, time_calls, time_replays
+from benchmarks.timing import count_copies, in_mode, read_bandwidth, time_calls
 from benchmarks.workload import (
     Product,
     card_name,
@@ -21,7 +20,6 @@ from cuqmv.testing import assert_snr
 LAYER = {"q": (4096, 4096), "k": (1024, 4096), "v": (1024, 4096), "o": (4096, 4096)}
 LAYER |= {"gate": (14336, 4096), "up": (14336, 4096), "down": (4096, 14336)}
 TOKENS = 1, 2, 4, 8
-EXPERTS, CHOSEN = (256, 1024, 2048), 8
 
 
 def empty(*shape):
@@ -77,35 +75,6 @@ def time_layer(layers, tokens):
     return times
 
 
-def time_experts():
-    (count, n, k), random = EXPERTS, np.random.default_rng(0)
-    first = random_weight(EXPERTS, "q4_k")
-    x, y = gaussian((1, k)), empty(1, CHOSEN, n)
-    # Every expert of two copies once, so that none stays in L2.
-    routes = cp.asarray(random.permutation(count).reshape(-1, 1, CHOSEN))
-    calls = [(w, ids) for w in (first, clone(first)) for ids in routes]
-    times = {"one_token": time_calls(lambda call: cuqmv.gather_linear(x, *call, out=y), calls)}
-    assert_snr(y[0, -1], exact(x[0], first[int(routes[-1, 0, -1])]))
-    with in_mode("isolated"):
-        times["isolated_linear"] = Product.random((CHOSEN * n, k), "q4_k").time(1)
-
-    x, y = gaussian((2048, k)), empty(2048, CHOSEN, n)
-    host_ids = np.argsort(random.random((2048, count)))[:, :CHOSEN]
-    ids = cp.asarray(host_ids)
-    members = [(first[e], *map(cp.asarray, np.nonzero(host_ids == e))) for e in range(count)]
-    looped = empty(*y.shape)
-
-    def loop():
-        for w, tokens, slots in members:
-            looped[tokens, slots] = cuqmv.linear(x[tokens], w)
-
-    stream = cp.cuda.get_current_stream()
-    times["many_tokens"] = time_replays(lambda: cuqmv.gather_linear(x, first, ids, out=y), stream)
-    times["python_loop"] = time_replays(loop, stream)
-    assert_snr(y[:64], looped[:64])
-    return times
-
-
 def warm_up(w):
     fused = cuqmv.fuse(w["q"], w["k"], w["v"]), cuqmv.fuse(w["gate"], w["up"])
     cuqmv.warmup([fused, w], ml_dtypes.bfloat16, 8)
@@ -119,9 +88,7 @@ def measure():
     for tokens in TOKENS:
         times[tokens] = time_layer(layers, tokens)
         print(f"M={tokens}", *(f"{name} {time:.1f}" for name, time in times[tokens].items()))
-    experts = time_experts()
-    print("experts", *(f"{name} {time:.1f}" for name, time in experts.items()))
-    return {"floor": floor, "times": times, "experts": experts}
+    return {"floor": floor, "times": times}
 
 
 if __name__ == "__main__":

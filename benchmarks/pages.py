@@ -112,6 +112,23 @@ def setting(report):
     )
 
 
+def transformers(report):
+    def row(title, key):
+        dense, packed = found["dense"][key], found["packed"][key]
+        return [title, f"{dense:,.0f}", f"{packed:,.0f}", f"{packed / dense:.2f}"]
+
+    found = report["transformers_model"]
+    rows = {"eager": "`generate`", "compiled": "`generate`, with a static cache, compiled"}
+    rows |= {"graph": "Its decode graph alone"}
+    yield table(["", "bfloat16", "`q4_k`", "Ratio"], [row(t, key) for key, t in rows.items()])
+    ms = {key: f"{us / 1000:.2f}" for key, us in found["whisper"].items()}
+    yield (
+        f"A step of Whisper-large-v3's decoder in `q4_k` takes {ms['unfused_eager']} ms unfused "
+        f"and {ms['fused_eager']} ms fused, or {ms['unfused_graph']} and {ms['fused_graph']} ms "
+        f"as a CUDA graph. This is transformers {found['transformers']} on torch {found['torch']}."
+    )
+
+
 def model(report):
     def row(title, key, index):
         cells = [title]
@@ -224,7 +241,7 @@ def gemm(report):
 
 
 def layer(report):
-    layer, step, experts = report["layer"], report["decode"], report["layer"]["experts"]
+    layer, step = report["layer"], report["decode"]
 
     def row(name, section, key, digits, floor=None):
         times = [section["times"][m][key] for m in ("1", "2", "4", "8")]
@@ -240,11 +257,28 @@ def layer(report):
         row("The same, dense cuBLAS", step, "cublas", 0),
     ]
     yield table(["", "Floor", "M = 1", 2, 4, 8], [row for row in rows if len(row) > 2])
+
+
+def experts(report):
+    found = report["experts"]
+    titles = {"floor": "floor", "moe": "**`moe`**", "humming": "Humming"}
+    titles["gather_linear"] = "`gather_linear` three times"
+    first, *others = next(iter(found["layers"].values()))
+    yield table(
+        ["", f"Tokens = {first}", *others],
+        [
+            [f"{name}: {title}", *(f"{t[key]:.{int(t[key] < 100)}f}" for t in times.values())]
+            for name, times in found["layers"].items()
+            for key, title in titles.items()
+            if key in times[first]
+        ],
+    )
+    (one, many), whole = found["route"].values(), found["model"]
     yield (
-        f"`gather_linear` with 8 of 256 experts of (1024, 2048) takes "
-        f"{experts['one_token']:.1f} for one token, where an isolated `linear` over as many bytes "
-        f"takes {experts['isolated_linear']:.1f}. For 2048 tokens it takes "
-        f"{experts['many_tokens']:.0f}, and a Python loop {round(experts['python_loop'], -3):,.0f}."
+        f"`route` takes {one:.1f} for one token of the first layer, and {many:.0f} for 4,096. The "
+        f"whole Qwen3-30B-A3B in Q4_K_M writes {whole['decode']:.0f} tokens a second "
+        f"({whole['decode'] / whole['floor']:.0%} of the floor), and reads a prompt of 4,096 at "
+        f"{whole['prompt']:,.0f}."
     )
 
 
@@ -329,6 +363,26 @@ def host(report):
     yield table(["What", "Figure"], rows, aligned="---")
 
 
+def formats(report):
+    rows, by_gemm = report["formats"]["matvec"], report["formats"]["gemm"]
+    yield (
+        f"The matvec on {HEADLINE}, and the GEMM's time over that of `q4_k` on "
+        f"{tuple(report['formats']['gemm_shape'])}:"
+    )
+    head = [f"M = {m}" for m in rows["q4_k"]["times"]] + [f"GEMM, {m}" for m in by_gemm["q4_k"]]
+    yield table(
+        ["Format", "Floor", *head],
+        [
+            [f"`{name}`", *(f"{time:.1f}" for time in (row["floor"], *row["times"].values()))]
+            + [
+                f"{by_gemm[name][m] / usual:.2f}" if name in by_gemm else ""
+                for m, usual in by_gemm["q4_k"].items()
+            ]
+            for name, row in rows.items()
+        ],
+    )
+
+
 def planner(_):
     yield (
         f"On random shapes, the planner's choice is "
@@ -336,5 +390,8 @@ def planner(_):
     )
 
 
-_PRODUCTS = setting, matvec, gemm, planner, after_norm, act_order
-BLOCKS = {f.__name__: f for f in (headline, readme, model, *_PRODUCTS, layer, neighbours, host)}
+_PRODUCTS = setting, matvec, gemm, formats, planner, after_norm, act_order
+BLOCKS = {
+    f.__name__: f for f in (headline, readme, model, *_PRODUCTS, layer, experts, neighbours, host)
+}
+BLOCKS["transformers"] = transformers

@@ -123,3 +123,77 @@ class Humming:
     def copies(self):
         nbytes = sum(tensor.nbytes for tensor in self.layer.state_dict().values())
         return [copy.deepcopy(self.layer) for _ in range(count_copies(nbytes))]
+
+
+class HummingExperts:
+    """A layer's two products alone, for rows that were sorted beforehand."""
+
+    COMPUTE = '{"gemm_type": "indexed"}'
+
+    def __init__(self, shape, token_counts):
+        from humming.kernel.humming import HummingKernel
+        from humming.layer import HummingLayer
+
+        self.experts, self.choices, width, hidden = shape
+        self.layers, self.dense = [], []
+        for n, k in (2 * hidden, width), (width, hidden):
+            layer = HummingLayer(
+                shape_n=n,
+                shape_k=k,
+                num_experts=self.experts,
+                torch_dtype=torch.bfloat16,
+                weight_config={"dtype": "uint4", "group_size": 32, "has_zero_point": True},
+            ).cuda()
+            self.dense.append(_gaussian(self.experts, n, k, scale=0.02))
+            layer.load_from_unquantized(self.dense[-1])
+            layer.transform()
+            self.layers.append(layer)
+        self.copies = []
+        jobs = {
+            (layer.humming_config.to_str(), self.COMPUTE, json.dumps(self.tuning(layer, m, pdl)), 0)
+            for layer in self.layers
+            for m in token_counts
+            for pdl in (False, True)
+        }
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda job: HummingKernel.prepare_kernels(*job), jobs))
+
+    def tuning(self, layer, tokens, pdl):
+        from humming.tune import get_heuristics_config
+
+        table = get_heuristics_config(layer.humming_config, gemm_type="indexed")
+        chosen = next(tuning for low, high, tuning in table if low < tokens * self.choices <= high)
+        return chosen | {"use_pdl": pdl}
+
+    def time(self, routes):
+        """The faster of its own choices without PDL and with it."""
+        self.copies += [copy.deepcopy(self.layers) for _ in routes[len(self.copies) :]]
+        return min(self._time(routes, pdl) for pdl in (False, True))
+
+    def _time(self, routes, pdl):
+        from humming.testing.data import generate_moe_tensors
+
+        tokens, calls = len(routes[0]), []
+        rows = tokens, tokens * self.choices
+        inputs = [_gaussian(m, dense.shape[2]) for m, dense in zip(rows, self.dense, strict=True)]
+        for layers, ids in zip(self.copies, routes, strict=False):
+            for layer, x, top_k in zip(layers, inputs, (self.choices, 1), strict=True):
+                tuning, own = self.tuning(layer, tokens, pdl), torch.tensor(ids).long().cuda()
+                sorting = generate_moe_tensors(
+                    own, self.experts, "indexed", tuning["block_shape"][0]
+                )
+                names = "sorted_ids", "expert_ids", "num_tokens_padded"
+                options = dict(zip(names, sorting[2:], strict=True), top_k=top_k)
+                options |= {"compute_config": self.COMPUTE, "tuning_config": json.dumps(tuning)}
+                calls.append(partial(layer, x, **options))
+        calls[0](), calls[1]()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for call in calls:
+                y = call()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            stream = cp.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream)
+            microseconds = time_replays(graph.replay, stream) / len(routes)
+        expected = (self.dense[1][routes[-1][-1, -1]] @ inputs[1][-1]).float()
+        assert (y.reshape(rows[1], -1)[-1] - expected).norm() < 0.2 * expected.norm()
+        return microseconds

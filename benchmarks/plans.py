@@ -30,7 +30,7 @@ MIX += [("glu", "chained"), ("gather_linear", "chained"), ("linear", "chained")]
 
 def candidates(cell, within):
     facts = find_gpu().facts._replace(**MODES[cell["mode"]])
-    ranked = choices([fit.work_of(cell)], facts)
+    ranked = choices([fit.work_of(cell, facts)], facts)
     return [choice for choice in ranked if choice.cost <= within * ranked[0].cost]
 
 

@@ -13,10 +13,11 @@ import numpy as np
 
 import cuqmv
 from benchmarks import peers, workload
+from benchmarks.formats import FORMATS as TIMED_APART
 from benchmarks.timing import in_mode, read_bandwidth, rest
 
 FLOATS = "float16", "bfloat16"
-SHOWN = *workload.FORMATS, *FLOATS
+SHOWN = *workload.FORMATS, *FLOATS, *TIMED_APART
 MOST_AFTER_NORM = 128  # With more tokens, the norm's own time would hide the product's.
 # Each is (shapes, formats, token counts).
 SUITES = {

@@ -1,4 +1,4 @@
-"""GGUFs of Llama's shapes, with random weights, in the types that llama.cpp's Q4_K_M gives them."""
+"""GGUFs of real shapes with random weights, in the types that llama.cpp's Q4_K_M gives them."""
 
 import math
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from tests.support import gguf_files
 
 F32, Q4_K, Q6_K = 0, 12, 14
 BLOCK_BYTES = {Q4_K: 144, Q6_K: 210}
-HEADS, KV_HEADS, VOCABULARY = 32, 8, 128256
+HEADS, VOCABULARY = 32, 128256
 
 
 class Shape(NamedTuple):
@@ -17,28 +17,41 @@ class Shape(NamedTuple):
     width: int
     hidden: int
     tied: bool
+    head: int
+    kv_heads: int = 8
+    vocabulary: int = VOCABULARY
+    experts: int = 0  # With any, it is a Qwen3-MoE, and otherwise a Llama.
+    choices: int = 0
 
     def cache_bytes(self, tokens):
-        return 2 * 2 * self.layers * tokens * self.width // HEADS * KV_HEADS
+        return 2 * 2 * self.layers * tokens * self.head * self.kv_heads
 
 
-SHAPES = {"Llama-3-8B": Shape(32, 4096, 14336, False), "Llama-3.2-1B": Shape(16, 2048, 8192, True)}
+SHAPES = {
+    "Llama-3-8B": Shape(32, 4096, 14336, False, 128),
+    "Llama-3.2-1B": Shape(16, 2048, 8192, True, 64),
+}
+QWEN_MOE = Shape(48, 2048, 768, False, 128, 4, 151936, experts=128, choices=8)
 
 
 def list_tensors(shape):
-    layers, width, hidden, tied = shape
-    yield "token_embd", (VOCABULARY, width), Q6_K if tied else Q4_K
+    layers, width, hidden, tied, head, kv_heads, vocabulary, experts, _ = shape
+    yield "token_embd", (vocabulary, width), Q6_K if tied else Q4_K
     yield "output_norm", (width,), F32
     if not tied:
-        yield "output", (VOCABULARY, width), Q6_K
-    kv, edge = width // HEADS * KV_HEADS, layers // 8
+        yield "output", (vocabulary, width), Q6_K
+    q, kv, edge = HEADS * head, kv_heads * head, layers // 8
+    ending, each = ("_exps", (experts,)) if experts else ("", ())
     for i in range(layers):
         finer = Q6_K if not edge <= i < layers - edge or (i - edge) % 3 == 2 else Q4_K
         own = {"attn_norm": ((width,), F32), "ffn_norm": ((width,), F32)}
-        own |= dict.fromkeys(("attn_q", "attn_output"), ((width, width), Q4_K))
-        own |= dict.fromkeys(("ffn_gate", "ffn_up"), ((hidden, width), Q4_K))
+        own |= {"attn_q": ((q, width), Q4_K), "attn_output": ((width, q), Q4_K)}
         own |= {"attn_k": ((kv, width), Q4_K), "attn_v": ((kv, width), finer)}
-        own |= {"ffn_down": ((width, hidden), finer)}
+        own |= {f"ffn_{role}{ending}": ((*each, hidden, width), Q4_K) for role in ("gate", "up")}
+        own |= {f"ffn_down{ending}": ((*each, width, hidden), finer)}
+        if experts:
+            own |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), ((head,), F32))
+            own |= {"ffn_gate_inp": ((experts, width), F32)}
         yield from ((f"blk.{i}.{name}", *kind) for name, kind in own.items())
 
 
@@ -57,17 +70,24 @@ def write(path, shape):
     """Gives the bytes that a decode step reads."""
     keys = {"block_count": shape.layers, "embedding_length": shape.width}
     keys |= {"feed_forward_length": shape.hidden, "attention.layer_norm_rms_epsilon": 1e-5}
-    keys |= {"attention.head_count": HEADS, "attention.head_count_kv": KV_HEADS}
-    keys = {"general.architecture": "llama"} | {f"llama.{key}": v for key, v in keys.items()}
-    entries, sizes = [], []
+    keys |= {"attention.head_count": HEADS, "attention.head_count_kv": shape.kv_heads}
+    keys |= {"attention.key_length": shape.head}
+    keys |= {"expert_count": shape.experts, "expert_used_count": shape.choices}
+    family = "qwen3moe" if shape.experts else "llama"
+    keys = {"general.architecture": family} | {f"{family}.{key}": v for key, v in keys.items()}
+    entries, sizes, read = [], [], 0
     for name, dimensions, type in list_tensors(shape):
         entries.append((f"{name}.weight", dimensions, type, b"", sum(sizes)))
-        sizes.append(math.prod(dimensions) // 256 * BLOCK_BYTES.get(type, 4 * 256))
+        sizes.append(math.prod(dimensions) * BLOCK_BYTES.get(type, 4 * 256) // 256)
+        read += sizes[-1] * shape.choices // shape.experts if "_exps" in name else sizes[-1]
     pools = {type: random_blocks(type) for type in BLOCK_BYTES}
-    pools[F32] = np.ones(shape.width, np.float32).view(np.uint8)
+    gains, random = np.ones(shape.width, np.float32), np.random.default_rng(0)
     with path.open("wb") as file:
         file.write(gguf_files.gguf(entries, gguf_files.typed(keys)))
-        for (_, _, type, *_), size in zip(entries, sizes, strict=True):
-            for start in range(0, size, len(pools[type])):
-                file.write(pools[type][: size - start])
-    return sum(sizes) - (0 if shape.tied else sizes[0])
+        for (name, dimensions, type, *_), size in zip(entries, sizes, strict=True):
+            pool = pools.get(type, gains.view(np.uint8))
+            if "gate_inp" in name:
+                pool = np.float32(random.normal(0, 0.02, dimensions)).ravel().view(np.uint8)
+            for start in range(0, size, len(pool)):
+                file.write(pool[: size - start])
+    return read - (0 if shape.tied else sizes[0])
