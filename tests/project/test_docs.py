@@ -21,6 +21,15 @@ EXAMPLES = {
 assert len(EXAMPLES) >= 4
 
 
+def write_for_transformers(folder, with_adapter):
+    from tests.frameworks.models import make  # It skips without transformers.
+
+    (model := make("llama", hidden_size=256)).save_pretrained(folder / "my-model")
+    if with_adapter:
+        peft = pytest.importorskip("peft")
+        peft.get_peft_model(model, peft.LoraConfig()).save_pretrained(folder / "my-adapter")
+
+
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_example(library, example, tmp_path, monkeypatch):
     code = EXAMPLES[example]
@@ -34,6 +43,8 @@ def test_example(library, example, tmp_path, monkeypatch):
     Path("model.gguf").write_bytes(gguf([q8_0("blk.0.ffn_down.weight", 32, 256)[0]]))
     if "cuqmv.models" in code:
         write_tokenizer(write_model(tmp_path / "my-model"))
+    if "transformers" in code:
+        write_for_transformers(tmp_path, with_adapter="import peft" in code)
     exec(compile(code, example, "exec"), {})
 
 
