@@ -40,7 +40,7 @@ _OWN_KEYS = {
 # The values at which a key does nothing.
 _NEUTRAL: dict[str, Any] = {"expert_count": 0, "expert_used_count": 0, "pooling_type": 0}
 _NEUTRAL |= {"attention.causal": True, "rope.scaling.attn_factor": 1, "attention.sliding_window": 0}
-_NEUTRAL |= {"tensor_data_layout": "Meta AI original pth", "rope.scaling.type": "none"}
+_NEUTRAL |= {"tensor_data_layout": "Meta AI original pth"}
 _YARN = {"original_context_length": "original_max_position_embeddings"}
 _YARN |= {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
 _LARGEST_GEMMAS = {"gemma2": 46, "gemma3": 62}  # By their layers. No key gives their query's scale.
@@ -119,8 +119,8 @@ def _rope(keys: dict[str, Any], checkpoint: Checkpoint, file: File, model_type: 
     factor = keys.pop("rope.scaling.factor", 0) or keys.pop("rope.scale_linear", 0)
     more = {own: keys.pop(f"rope.scaling.{key}", None) for key, own in _YARN.items()}
     keys.pop("rope.scaling.finetuned", None)
-    if checkpoint.metadata.get(f"{model_type}.rope.scaling.type") == "none":
-        factor = 0
+    if kind == "none":  # It overrules a factor.
+        kind, factor = "linear", 0
     if kind not in ("linear", "yarn") or (factor and ROPE_DIVISORS in checkpoint):
         raise file.error(f"rope.scaling.type is {quoted(kind)}; only one linear or yarn is known")
     if ROPE_DIVISORS in checkpoint:

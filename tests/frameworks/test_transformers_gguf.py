@@ -118,6 +118,14 @@ def test_architectures(kind, tmp_path):
     check_logits(model, dequantized(model, dense))
 
 
+@pytest.mark.parametrize("kind", ["qwen3", "mixtral"])
+@pytest.mark.filterwarnings("ignore:.*stay dense")
+def test_a_factor_does_nothing_where_the_scaling_is_none(kind, tmp_path):
+    """Mixtral's keys begin with "llama", and not with its model_type."""
+    convert(kind, path := tmp_path / "model.gguf", **LINEAR | {"rope.scaling.type": "none"})
+    assert from_pretrained(path, device="cpu").config.rope_parameters["rope_type"] == "default"
+
+
 @pytest.mark.parametrize(
     ("divisors", "kind"),
     [
