@@ -391,7 +391,5 @@ def planner(_):
 
 
 _PRODUCTS = setting, matvec, gemm, formats, planner, after_norm, act_order
-BLOCKS = {
-    f.__name__: f for f in (headline, readme, model, *_PRODUCTS, layer, experts, neighbours, host)
-}
-BLOCKS["transformers"] = transformers
+_WHOLE = model, transformers, layer, experts, neighbours
+BLOCKS = {f.__name__: f for f in (headline, readme, *_WHOLE, *_PRODUCTS, host)}

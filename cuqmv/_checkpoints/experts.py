@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,8 +11,7 @@ from cuqmv._checkpoints.files import CheckpointError, quoted
 from cuqmv._checkpoints.fusing import fused_entry, tuple_entry
 from cuqmv._runtime.device import Device
 from cuqmv._weights.fused import FusedWeight, fuse
-from cuqmv._weights.stacking import stack
-from cuqmv._weights.weight import QuantizedWeight, from_plain
+from cuqmv._weights.stacking import split_experts, stack
 
 _ROLES = {"w1": "gate", "w3": "up", "w2": "down"}  # Mixtral's.
 _NUMBER, _KIND = r"(?P<expert>0|[1-9]\d{0,8})", r"\.(?P<kind>weight|bias)"
@@ -138,16 +136,7 @@ def _split_layer(entries: dict[str, Entry], name: str, rows: Callable[[int], lis
 
 
 def _read_halves(joined: Entry, halves: list[slice], device: Device) -> FusedWeight:
-    plain, (experts, rows, k) = joined.read(device)._plain(), joined.shape
-
-    def half(some: slice) -> QuantizedWeight:
-        streams = {
-            name: stream.reshape(experts, rows, -1)[:, some].copy().reshape(-1, stream.shape[1])
-            for name, stream in plain.streams.items()
-        }
-        return from_plain(replace(plain, shape=(experts, rows // 2, k), streams=streams), device)
-
-    return fuse(*map(half, halves))
+    return fuse(*split_experts(joined.read(device), halves))
 
 
 def _read_bias_halves(bias: Entry, halves: list[slice], device: Device) -> tuple[Any, ...]:

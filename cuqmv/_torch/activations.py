@@ -8,7 +8,6 @@ import torch
 
 from cuqmv._backends.activations import ACTIVATIONS
 
-_NAMES = "silu", "gelu", "gelu_tanh", "relu"
 # The large values show a clipped one. The two GELUs differ by 5e-4.
 SAMPLES = np.concatenate([np.linspace(-12, 12, 97), [-80, 80, 1e4]]).astype(np.float32)
 
@@ -22,4 +21,4 @@ def name_of(activation: Callable[[torch.Tensor], torch.Tensor]) -> str | None:
     if isinstance(activation, torch.nn.Module) and activation.state_dict():
         return None
     found = activation(torch.tensor(SAMPLES, device="cpu")).numpy()
-    return next((name for name in _NAMES if agree(found, ACTIVATIONS[name](SAMPLES))), None)
+    return next((name for name, own in ACTIVATIONS.items() if agree(found, own(SAMPLES))), None)

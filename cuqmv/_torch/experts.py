@@ -6,18 +6,18 @@ lie, and its `_apply_gate` is all that it does between its two products.
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from cuqmv._backends.activations import GATES
 from cuqmv._ops.experts import gather_linear, moe
 from cuqmv._torch import activations, operator
 from cuqmv._torch.classes import mix_in
 from cuqmv._torch.packed import Packed, is_traced
-from cuqmv._weights.fused import FusedWeight, fuse
-from cuqmv._weights.weight import QuantizedWeight, from_plain
+from cuqmv._weights.fused import FusedWeight
+from cuqmv._weights.weight import QuantizedWeight
 
 MATRICES = "gate_up_proj", "down_proj"
 _FLAGS = "is_transposed", "is_concatenated", "has_bias", "_apply_gate"
@@ -104,16 +104,6 @@ def dense_parameter(module: Any, parts: Sequence[torch.Tensor]) -> torch.Tensor:
     return whole if module.is_transposed else whole.transpose(1, -1)
 
 
-def split(module: Any, w: QuantizedWeight) -> FusedWeight:
-    """The gate and up, exactly, from the (E, 2H, K) weight that holds both."""
-    count, n, k = w.shape
-    numbers = np.arange(count * n).reshape(count, n)
-    with w._device.current():
-        rows = replace(w._plain(), shape=(count * n, k))
-        each = (rows.select(w._device.upload(numbers[:, own].ravel())) for own in halves(module))
-        return fuse(*(from_plain(replace(p, shape=(count, n // 2, k)), w._device) for p in each))
-
-
 def pack_in_place(module: Any, gate_up: FusedWeight, down: QuantizedWeight) -> None:
     dtype, activation = module.down_proj.dtype, _find_activation(module)
     module._activation = activation
@@ -129,14 +119,14 @@ def join(module: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     return torch.stack([gate, up], -1).flatten(-2)
 
 
+@np.errstate(over="ignore")
 def _find_activation(module: Any) -> str | None:
     """By what the gate computes. None if it is none of those of `moe`."""
     if any(True for _ in module.buffers()):
         return None
     gate, up = torch.meshgrid([torch.tensor(activations.SAMPLES, device="cpu")] * 2, indexing="ij")
     found = module._apply_gate(join(module, gate, up))
-    clamped = gate.clamp(max=7)
-    if activations.agree(found, clamped * torch.sigmoid(1.702 * clamped) * (up.clamp(-7, 7) + 1)):
+    if activations.agree(found, GATES["swiglu_oai"](gate.numpy(), up.numpy())):
         return "swiglu_oai"
 
     def activate(x: torch.Tensor) -> torch.Tensor:

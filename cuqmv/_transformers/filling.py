@@ -12,7 +12,8 @@ from cuqmv._torch import experts, layers, quantizing, reading, state
 from cuqmv._torch.packed import Packed, parts_of
 from cuqmv._transformers import tensors
 from cuqmv._transformers.matching import Job, find_ties
-from cuqmv._weights.fused import FusedWeight
+from cuqmv._weights.fused import FusedWeight, fuse
+from cuqmv._weights.stacking import split_experts
 from cuqmv._weights.weight import QuantizedWeight
 
 
@@ -80,7 +81,9 @@ class Filler:
             self._check_shape(name, [w.shape for w in value.parts], [(count, n // 2, k)] * 2)
             return value
         self._check_shape(name, getattr(value, "shape", ()), (count, n, k))
-        return experts.split(module, value) if leaf == "gate_up_proj" else value
+        if leaf == "gate_up_proj":
+            return fuse(*split_experts(value, experts.halves(module)))
+        return value
 
     def _as_tensor(self, name: str, value: torch.Tensor) -> torch.Tensor:
         place = self._places[name]

@@ -1,6 +1,7 @@
-"""Experts, from matrices that were stored one by one."""
+"""Experts, from matrices that were stored one by one, or joined with others."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -28,6 +29,16 @@ def stack(weights: Iterable[QuantizedWeight]) -> QuantizedWeight:
                 )
     check_shape((len(matrices), *matrices[0].shape), "the stack")
     return _copy(matrices)
+
+
+def split_experts(w: QuantizedWeight, pieces: Iterable[slice]) -> list[QuantizedWeight]:
+    """For each slice, an exact copy of those rows of every expert."""
+    (count, n, k), device = w.shape, w._device
+    numbers = np.arange(count * n).reshape(count, n)
+    with device.current():
+        rows = replace(w._plain(), shape=(count * n, k))
+        each = (rows.select(device.upload(numbers[:, piece].ravel())) for piece in pieces)
+        return [from_plain(replace(p, shape=(count, p.shape[0] // count, k)), device) for p in each]
 
 
 def _traits(w: QuantizedWeight) -> dict[str, object]:
