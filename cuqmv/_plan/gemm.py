@@ -276,8 +276,7 @@ def tilings(work: Work, facts: Facts) -> list[Tiling]:
     if _uses_wgmma(work, facts):
         fitting = _WGMMA_TILINGS_OF_EXPERTS if work.experts else _WGMMA_TILINGS
     else:
-        most = registers.most_mma_rows
-        fitting = [t for t in _MMA_TILINGS if t.rows <= most(work, t.warp_strips, facts)]
+        fitting = [t for t in _MMA_TILINGS if registers.mma_sums_fit(work, *t, facts)]
     if work.experts:  # Warps that cannot split K need a stage with a tile for each of them.
         fitting = [t for t in fitting if _may_split(work, t) or _fit(work, facts, t, 8, 1, 1)]
     if work.batch_tokens:
@@ -357,7 +356,7 @@ def _deepest(
 
 
 def _may_split(work: Work, tiling: Tiling) -> bool:
-    """See kMaySplit."""
+    """The kernel's kMaySplit: large batches of experts leave no registers for split-K."""
     return not work.experts or tiling.rows <= 64
 
 

@@ -225,7 +225,8 @@ def kernel(works: Sequence[Work], facts: Facts) -> Kernel:
             source = f"XNormed<{str(_scatters(work)).lower()}>"
         return f"Matvec<{tile}, {source}, {work.cuda_routing_and_store}, {facts.card}>"
 
-    warps = min(registers.matvec_warps(work, _rows(work), facts) for work in works)
+    mixed = len(works) > 1
+    warps = min(registers.matvec_warps(w._replace(mixed=mixed), _rows(w), facts) for w in works)
     return product_kernel("matvec/matvec.cuh", warps, map(job, works))
 
 

@@ -19,7 +19,8 @@ _LEAST_BESIDE_SUMS = 48  # Registers, in which one step of a format with 16 grou
 def matvec_warps(work: Work, rows: int, facts: Facts) -> int:
     if facts.capability != 90 or has_heavy_fields(work.format):
         return 12
-    if rows <= 8:
+    is_crowded = work.norms and work.mixed  # Each segment brings its own code for the norm.
+    if rows <= (4 if is_crowded else 8):
         return 20
     return 12 if work.joined > 1 and has_float_zero(work.format) else 16
 
@@ -48,11 +49,13 @@ def wgmma_steps(format: Format, rows: int, registers: int) -> int:
     return 1 if format.tile_groups > 8 and registers <= rows // 2 + _LEAST_BESIDE_SUMS else 2
 
 
-def most_mma_rows(work: Work, warp_strips: int, facts: Facts) -> int:
-    """Totals for a second term, many scales or routed rows leave fewer."""
+def mma_sums_fit(work: Work, rows: int, warp_strips: int, facts: Facts) -> bool:
+    """Totals for a second term, many scales, routed rows, or wide codes with a shift leave room
+    for fewer."""
     if work.terms > 1:
-        return 64 if warp_strips == 1 else 0
-    is_crowded = has_many_scales(work.format) or work.experts or work.mixed
+        return rows <= 64 and warp_strips == 1
+    is_crowded = has_many_scales(work.format) or work.experts > 0 or work.mixed
+    is_crowded |= work.format.has_shift and work.format.bits > 4
     # Of the cards before Blackwell, sm_86 and sm_89 need the most registers for the same code.
     is_short = facts.capability >= 100 or (facts.capability in (86, 89) and work.format.has_shift)
-    return (96 if is_short or is_crowded else 128) // warp_strips
+    return rows * warp_strips <= (96 if is_short or is_crowded else 128)

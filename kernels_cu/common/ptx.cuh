@@ -27,13 +27,13 @@ DEVICE u32 keep(u32 value) {
   return value;
 }
 
-// Warp. Likewise for a value that all lanes share, which may then live in a uniform register.
-DEVICE u32 keep_uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
-
 // Warp. Likewise for an address.
 DEVICE const u8* keep(const u8* address) {
   return (const u8*)((u64)keep(u32((u64)address >> 32)) << 32 | keep(u32((u64)address)));
 }
+
+// Warp. Likewise for a value that all lanes share, which may then live in a uniform register.
+DEVICE u32 keep_uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 
 // A branch that is never taken, given a `zero` that the compiler cannot see through. Loads are not
 // moved across it; left free, the compiler runs so many of them ahead that it spills.

@@ -223,13 +223,13 @@ struct Gemm {
   DEVICE int source_strip(int i) const { return OwnStrip::source_strip(warp_strip + i, lane); }
 
   // An expert's batches differ in size, so there are up to four main loops to choose from. Most
-  // are nearly full. Other small tiles have two.
+  // are nearly full. Other tiles have two, where their sums leave the registers for that.
   template <int kUsed>
   DEVICE void multiply(Sums& sums, GemmStream<kWarpStrips>& stream, int rows) const {
     constexpr bool kIsFirst = kUsed == Loop::kRows;
     constexpr int kFewer = kIsFirst || Loop::kRows <= 64 ? kUsed - 16 : kUsed > 64 ? 64 : 32;
-    constexpr bool kAdapts =
-        Routing::kRouted ? kUsed > 32 || Loop::kRows <= 64 : kIsFirst && Loop::kRows <= 64;
+    constexpr bool kAdapts = Routing::kRouted ? kUsed > 32 || Loop::kRows <= 64
+                                              : kIsFirst && Loop::kRows * kWarpStrips <= 64;
     if constexpr (kAdapts && kFewer > 0)
       if (rows <= kFewer) return multiply<kFewer>(sums, stream, rows);
     Loop::template run<kUsed>(sums, stream, lane);

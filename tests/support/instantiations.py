@@ -70,6 +70,8 @@ def nearest_to_spilling():
         yield of_gemm(q6_k, FLOAT16, gemm.Tiling(rows), 90, Store.ACTIVATED)
     for card, dtype in itertools.product((86, 89), (BFLOAT16, FLOAT16)):
         yield of_gemm(q5_1, dtype, gemm.Tiling(96), card)
+    yield of_gemm(q6_k, BFLOAT16, gemm.Tiling(64, 2), 86)
+    yield product_kernels(GGML_FORMATS["q5_k"], BFLOAT16, 80, "glu")[-1], 80  # Its last tiling.
     for tokens in 1, 4, 8, 16:
         work = Work(GGML_FORMATS["q4_1"], FLOAT16, tokens, 0, 0, XSource.SCATTERED)
         yield matvec.kernel([work], CARDS[90]), 90
@@ -91,8 +93,9 @@ def of_experts():
 
 def of_models():
     """Attention and sampling, and the steps of a Q4_K_M file that come nearest to spilling."""
-    for tokens in 1, 2, 3, 4:
-        q = Work(GGML_FORMATS["q4_k"], BFLOAT16, tokens, 0, 0, result=FLOAT32, norms=True, folds=2)
+    for tokens in 1, 2, 3, 4, 8:
+        q = Work(GGML_FORMATS["q4_k"], BFLOAT16, tokens, 0, 0, result=FLOAT32, norms=True)
+        q = q._replace(folds=2 if tokens <= 4 else 0)  # Steps are invariant, and prompts are not.
         yield matvec.kernel([q, q._replace(format=GGML_FORMATS["q6_k"])], CARDS[90]), 90
         yield matvec.kernel([q._replace(store=Store.GATED, result=BFLOAT16)], CARDS[90]), 90
     for card, facts in CARDS.items():
