@@ -27,6 +27,13 @@ DEVICE void scale(SumFragment& sum, float factor) {
   for (int i = 0; i < 4; ++i) sum.value[i] = ptx::mul(sum.value[i], factor);
 }
 
+// Number i of those that are stored one after another.
+template <class Number, int kBytes>
+DEVICE float widen_at(const Words<kBytes>& stored, int i) {
+  constexpr int kSize = sizeof(typename Number::Storage);
+  return Number::widen(stored.word[i * kSize / 4] >> 8 * (i * kSize % 4));
+}
+
 // For arrays whose type is known only at run time.
 enum NumberType : i64 { kAbsent, kF16, kBF16, kF32 };
 
@@ -59,6 +66,10 @@ struct F16 {
 
   static DEVICE float widen(u32 bits) { return ptx::widen_f16(bits); }
   static DEVICE u32 round(float low, float high = 0) { return ptx::round_f16x2(low, high); }
+  // A normal number that needs no rounding, in both halves. Unlike round(), it takes no register.
+  static DEVICE u32 constant(float value) {
+    return ((__float_as_uint(value) >> 13) - (112 << 10)) * 0x00010001;
+  }
   static DEVICE u32 fma(u32 a, u32 b, u32 c) { return ptx::fma_f16x2(a, b, c); }
   static DEVICE SumFragment mma(WeightFragment w, TokenFragment x, SumFragment sums) {
     return ptx::mma_f16(w, x, sums);
@@ -92,6 +103,7 @@ struct BF16 {
 
   static DEVICE float widen(u32 bits) { return __uint_as_float(bits << 16); }
   static DEVICE u32 round(float low, float high = 0) { return ptx::round_bf16x2(low, high); }
+  static DEVICE u32 constant(float value) { return (__float_as_uint(value) >> 16) * 0x00010001; }
   static DEVICE u32 fma(u32 a, u32 b, u32 c) { return ptx::fma_bf16x2(a, b, c); }
   static DEVICE SumFragment mma(WeightFragment w, TokenFragment x, SumFragment sums) {
     return ptx::mma_bf16(w, x, sums);

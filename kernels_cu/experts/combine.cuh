@@ -96,7 +96,7 @@ __global__ void combine(const __grid_constant__ CombineArguments a) {
         const bool has_row = !a.routes.is_dropped(term.expert);
 #pragma unroll
         for (int i = 0; i < kCombinedChannels; ++i) {
-          const float value = Row::widen(loaded[j].word[i * kSize / 4] >> 8 * (i * kSize % 4));
+          const float value = widen_at<Row>(loaded[j], i);
           if (start + j < count) sums[i] = ptx::fma(term.weight, has_row ? value : 0, sums[i]);
         }
       }

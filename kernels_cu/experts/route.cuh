@@ -33,9 +33,7 @@ struct Eight {
   DEVICE void read(const u8* row, int first, int k) {
     raw.read(row + (i64)kSize * math::min(first, (k - 1) & ~7));
   }
-  DEVICE float operator[](int i) const {
-    return Number::widen(raw.word[i * kSize / 4] >> 8 * (i * kSize % 4));
-  }
+  DEVICE float operator[](int i) const { return widen_at<Number>(raw, i); }
 };
 
 template <class Value>

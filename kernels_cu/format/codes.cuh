@@ -122,8 +122,7 @@ struct ByteValues {
   template <class Operand>
   DEVICE u32 centred(int step, int i, u32 minus) const {
     const float factor = Operand::Bytes::kFactor / Decoder::lift(i);
-    return Operand::fma(bytes<Operand::Bytes::kMagic>(step, i), Operand::round(factor, factor),
-                        minus);
+    return Operand::fma(bytes<Operand::Bytes::kMagic>(step, i), Operand::constant(factor), minus);
   }
 
   template <class Operand>

@@ -129,9 +129,7 @@ struct Floats : Stored {
     DEVICE void read(const u8* field, u32 pair, u32 first) {
       raw.read(field + (pair * kGroups + first) * 2 * kSize);
     }
-    DEVICE float operator[](int i) const {
-      return Number::widen(raw.word[i * kSize / 4] >> 8 * (i * kSize % 4));
-    }
+    DEVICE float operator[](int i) const { return widen_at<Number>(raw, i); }
     DEVICE float times(int i, float factor) const { return ptx::mul((*this)[i], factor); }
   };
 };

@@ -76,10 +76,6 @@ class Normalizer {
   DEVICE int batch_k() const { return 8 * threads * kPieces; }
   DEVICE int start(int first, int piece) const { return first + 8 * threads * piece; }
 
-  static DEVICE float value(const Piece& piece, int i) {
-    return Number::widen(piece.word[i * kSize / 4] >> 8 * (i * kSize % 4));
-  }
-
   // All loads go out before any is used. None is skipped, or its registers would stay taken.
   DEVICE void load(int first) {
 #pragma unroll
@@ -122,8 +118,8 @@ class Normalizer {
     using Operand = typename Number::Operand;
 #pragma unroll
     for (int i = 0; i < 8; i += 2) {
-      const float low = ptx::mul(ptx::mul(value(piece, i), factor), gain[i]);
-      const float high = ptx::mul(ptx::mul(value(piece, i + 1), factor), gain[i + 1]);
+      const float low = ptx::mul(ptx::mul(widen_at<Number>(piece, i), factor), gain[i]);
+      const float high = ptx::mul(ptx::mul(widen_at<Number>(piece, i + 1), factor), gain[i + 1]);
       const u32 rounded = operands[0].word[i / 2] = Operand::round(low, high);
       if constexpr (kTerms == 2)
         operands[1].word[i / 2] = Operand::round(ptx::add(low, -Operand::widen(rounded)),
@@ -161,7 +157,7 @@ class Normalizer {
         if (start(first, piece) >= norm.k) break;
 #pragma unroll
         for (int i = 0; i < 8 * kTokens; ++i) {
-          float scaled = value(values[piece][i % kTokens], i / kTokens);
+          float scaled = widen_at<Number>(values[piece][i % kTokens], i / kTokens);
           if constexpr (!kSame<Number, F16>) scaled = ptx::mul(scaled, scale);
           sums[i % kTokens] = ptx::fma(scaled, scaled, sums[i % kTokens]);
         }

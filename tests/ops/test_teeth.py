@@ -12,7 +12,10 @@ from tests.support import BFLOAT16, DTYPES, check, formula, gaussian, pack_argum
 FAULTS = {
     "flipped nibble": ("unit[p / 4] >> 4 * (p % 4)", "unit[p / 4] >> 4 * (p == 6 ? 0 : p % 4)"),
     "wrong stride": ("problem.x_stride", "(problem.x_stride - 16)"),
-    "group off by one": ("raw.word[i * kSize / 4]", "raw.word[(i * kSize / 4 + 1) % kCount]"),
+    "group off by one": (
+        "widen_at<Number>(raw, i)",
+        "widen_at<Number>(raw, (i + 2) % (2 * kCount))",
+    ),
     "missing code mask": ("pair & kMask * lift(i)", "pair & (kMask * lift(i) | 0x10)"),
     "missing tail mask": ("math::max(left - 8 * lane, 0), 8)", "8, 8)"),
     "no tail": ("2 * math::min(math::max(left - 8 * lane, 0), 8)", "0"),

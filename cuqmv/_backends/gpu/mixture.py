@@ -6,7 +6,7 @@ from cuqmv._backends.gpu import arguments as structs
 from cuqmv._backends.gpu import grouping
 from cuqmv._backends.gpu.layouts import Placement
 from cuqmv._backends.gpu.product import Part, Product, Routed, gated_works, plain_work
-from cuqmv._backends.gpu.staging import Rows, Staging
+from cuqmv._backends.gpu.staging import Rows, Staging, padded_rows
 from cuqmv._backends.gpu.steps import StepList
 from cuqmv._plan import grouped
 from cuqmv._plan.batching import batch_tokens
@@ -76,14 +76,14 @@ class _Mixture:
         if batch:
             grouping.add_grouping(routes, work._replace(tokens=rows), positions, self.facts, steps)
 
-        hidden = self._new_rows(rows, self.hidden, dtype)
+        hidden = padded_rows(steps, rows, self.hidden, dtype.itemsize)
         routed = Routed(routes, self.choices, batch, scatters=False)
         gate_up = Product(self.facts, steps, x, dtype, rows, planned, routed, self.norm)
         gate_up.add_gated(self.parts[:2], hidden, dtype, str(call.activation))
 
         # The GEMM has so many rows that their size counts. It rounds them as `linear` would.
         row_type = dtype if batch * terms(dtype) > grouped.ROWS else FLOAT32
-        results = self._new_rows(rows, self.channels, row_type)
+        results = padded_rows(steps, rows, self.channels, row_type.itemsize)
         if dtype == FLOAT32:
             hidden = staging.split(hidden, rows, self.hidden)
         routed = Routed(routes, 1, batch, gathers=False, scatters=False, is_settled=True)
@@ -115,7 +115,3 @@ class _Mixture:
             self.facts.uses_pdl,
         )
         steps.add(launch, arguments)
-
-    def _new_rows(self, rows: int, length: int, dtype: DType) -> Rows:
-        stride = ceil_div(length, 8) * 8 * dtype.itemsize
-        return Rows(self.steps.scratch(rows * stride), stride, dtype.itemsize)

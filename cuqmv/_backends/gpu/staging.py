@@ -29,6 +29,16 @@ class Rows(NamedTuple):
     element_stride: int
 
 
+def padded_rows(steps: StepList, count: int, length: int, itemsize: int) -> Rows:
+    """In scratch memory. They can be read 8 values at a time, to their very end."""
+    stride = _padded_bytes(length, itemsize)
+    return Rows(steps.scratch(count * stride), stride, itemsize)
+
+
+def _padded_bytes(length: int, itemsize: int) -> int:
+    return ceil_div(length, 8) * 8 * itemsize
+
+
 def strided(address: int, axes: Sequence[tuple[int, int]]) -> Strided:
     each = tuple(Axis(size=size, stride=stride) for size, stride in axes)
     return Strided(start=address, count=len(axes), axes=each)
@@ -66,9 +76,8 @@ class Staging:
         """Rows in their own type, one after another, that can be read 8 values at a time."""
         layout, rows = self._layouts[slot], self._in_place(slot)
         k, size = layout.shape[-1], layout.dtype.itemsize
-        stride = ceil_div(k, 8) * 8 * size
         if rows and layout.rows == 1:  # TMA wants a stride even for one row.
-            rows = rows._replace(token_stride=stride)
+            rows = rows._replace(token_stride=_padded_bytes(k, size))
         if (
             rows
             and slot not in self._placement.misaligned
@@ -78,7 +87,7 @@ class Staging:
             and not (padded and k % 8)
         ):
             return rows
-        rows = Rows(self._steps.scratch(len(self._wanted(slot)) * stride), stride, size)
+        rows = padded_rows(self._steps, len(self._wanted(slot)), k, size)
         self._copy(slot, rows)
         return rows
 
@@ -133,8 +142,7 @@ class Staging:
         return Rows(self._steps.scratch(len(self._wanted(slot)) * stride), stride, size)
 
     def _for_terms(self, count: int, length: int) -> Rows:
-        stride = ceil_div(length, 8) * 16
-        return Rows(self._steps.scratch(count * terms(FLOAT32) * stride), stride, 2)
+        return padded_rows(self._steps, count * terms(FLOAT32), length, 2)
 
     def _copy(
         self, slot: str, rows: Rows, to_array: bool = False, kernel: Kernel | None = None
