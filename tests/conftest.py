@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from cuqmv._runtime.device import CPU, NoGpuError
+from cuqmv._runtime.imitation import as_asked
 from cuqmv._runtime.lookup import find_gpu
 from tests.emulator import Emulator
 
@@ -21,6 +22,7 @@ settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
 EMULATOR = Emulator()
+EMULATOR.facts = as_asked(EMULATOR.facts)
 GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "pre-hopper")]
 
 

@@ -18,6 +18,7 @@ from cuqmv._plan import matvec
 from cuqmv._plan.batching import MOST_SIZES
 from cuqmv._plan.choice import kernels
 from cuqmv._plan.gemm import GemmPlan
+from cuqmv._plan.gemm_kernels import adding_kernel, may_leave_sums
 from cuqmv._runtime.device import Gpu
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel
@@ -100,6 +101,8 @@ def _kernels(weights: tuple[WeightLayout, ...], use: _Use, facts: Facts) -> Iter
             if step.plans and isinstance(step.plans[0], GemmPlan):  # Fewer rows, other tilings.
                 found = kernels([plan.work for plan in step.plans], facts)
                 yield from (k for k in found if k.header == step.launch.kernel.header)
+                if may_leave_sums(work := step.plans[0].work, facts):
+                    yield adding_kernel(work)
 
 
 def _calls(weights: tuple[WeightLayout, ...], use: _Use) -> Iterator[Call]:

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import NamedTuple, TypeAlias
 
 from cuqmv._formats.tile_layout import tile_bytes
-from cuqmv._plan import gemm, grouped, matvec, traits
+from cuqmv._plan import gemm, gemm_kernels, grouped, matvec, traits
 from cuqmv._plan.work import Work, XSource
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel, Launch
@@ -103,7 +103,7 @@ def kernels(works: Sequence[Work], facts: Facts) -> list[Kernel]:
         for tokens in range(1, min(work.tokens, most) + 1)
     ]
     if work.tokens > most or work.splits:
-        found += [gemm.kernel(works, tiling, facts) for tiling in gemm.tilings(work, facts)]
+        found += [gemm_kernels.kernel(works, tiling, facts) for tiling in gemm.tilings(work, facts)]
     return list(dict.fromkeys(found))
 
 

@@ -58,32 +58,37 @@ class ManyRowsCosts(NamedTuple):
 
 
 class GemmCosts(NamedTuple):
-    pairs_instructions: float = 425  # A warp's, to dequantize a tile in 16-bit pairs,
-    floats_instructions: float = 565  # or in float32,
-    wide_instructions: float = 75  # and more for codes of over 4 bits,
-    group_instructions: float = 7  # and for each group.
-    bare_instructions: float = 200  # The first two, for codes that stay bare.
+    pairs_instructions: float = 368  # A warp's, to dequantize a tile in 16-bit pairs,
+    floats_instructions: float = 488  # or in float32,
+    wide_instructions: float = 76.8  # and more for codes of over 4 bits,
+    group_instructions: float = 7.07  # and for each group.
+    bare_instructions: float = 254  # The first two, for codes that stay bare.
+    factored_instructions: float = 287  # The same with a factor left out,
+    offset_instructions: float = 152  # and more for an offset.
     float_format_instructions: float = 150  # All of them, for a tile of 16-bit floats.
     instruction_ns: float = 0.164
-    half_speed_warps_squared: float = 11.4  # Few consumers cannot hide their latencies.
-    bare_warps_squared: float = 30  # That loop waits for each group.
-    routed_share: float = 1.25  # Of that time, with experts.
-    wgmma_row_ns: float = 1.02  # A tile's wgmma, for each row,
-    wgmma_stolen_row_ns: float = 0.56  # and what it takes from the dequantizing beside it.
-    mma_row_ns: float = 1.5  # A tile's mma.sync, for each row,
-    mma_load_row_ns: float = 0.7  # and loading that row, which a warp's strips share.
-    k_tile_ns: float = 73  # The barriers of a k tile.
-    refill_ns: float = 610  # Filling a warp's only stage of weights again.
-    cp_async_bytes_per_ns: float = 34  # The most that one SM's threads fetch.
-    tma_bytes_per_ns: float = 125  # L2's bandwidth, over the number of SMs.
-    slice_saving: float = 0.735  # Of the time of the strips that a slice leaves out.
-    store_ns: float = 1.2  # For each strip and row, from registers.
-    reduction_ns: float = 690  # Meeting in a reduction,
-    reduced_ns: float = 2.9  # and more for each strip, row and warp that shares it,
-    local_saving_ns: float = 2  # less this for the share that stays in its block.
-    cluster_block_ns: float = 345  # Placing each further block of a cluster, without PDL.
-    handover_ns: float = 380  # If the next kernel does not find room for all its blocks,
-    late_ns: float = 1280  # and more, times the share of them that start late.
+    half_speed_warps_squared: float = 11.2  # Few consumers cannot hide their latencies.
+    bare_warps_squared: float = 27.5  # That loop waits for each group.
+    routed_share: float = 1.27  # Of that time, with experts.
+    wgmma_row_ns: float = 1.03  # A tile's wgmma, for each row,
+    wgmma_stolen_row_ns: float = 0.536  # and what it takes from the dequantizing beside it.
+    mma_row_ns: float = 1.35  # A tile's mma.sync, for each row,
+    mma_load_row_ns: float = 0.693  # and loading that row, which a warp's strips share.
+    k_tile_ns: float = 69.3  # The barriers of a k tile.
+    refill_ns: float = 500  # Filling a warp's only stage of weights again.
+    cp_async_bytes_per_ns: float = 34.4  # The most that one SM's threads fetch.
+    tma_bytes_per_ns: float = 129  # L2's bandwidth, over the number of SMs.
+    slice_saving: float = 0.73  # Of the time of the strips that a slice leaves out.
+    store_ns: float = 1.13  # For each strip and row, from registers.
+    reduction_ns: float = 669  # Meeting in a reduction,
+    reduced_ns: float = 2.63  # and more for each strip, row and warp that shares it,
+    local_saving_ns: float = 2.03  # less this for the share that stays in its block.
+    cluster_block_ns: float = 244  # Placing each further block of a cluster, without PDL.
+    adding_ns: float = 2500  # With no clusters: the kernel that adds the partial sums,
+    partial_ns: float = 3.04  # and more for each strip and row.
+    new_block_ns: float = 1810  # With split-K, each further wave has blocks of its own to start.
+    handover_ns: float = 334  # If the next kernel does not find room for all its blocks,
+    late_ns: float = 1090  # and more, times the share of them that start late.
 
 
 class Costs(NamedTuple):

@@ -7,13 +7,26 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from cuqmv._arrays import ceil_div, number
+from cuqmv._arrays import ceil_div
 from cuqmv._formats.format import TILE_K
 from cuqmv._formats.tile_layout import tile_bytes
-from cuqmv._plan import registers, traits
+from cuqmv._plan import traits
 from cuqmv._plan.costs import COSTS, Costs, GemmCosts, at_once, reading_time
+from cuqmv._plan.gemm_kernels import (
+    Tiling,
+    adding_kernel,
+    all_tilings,
+    is_bare,
+    is_factored,
+    kernel,
+    may_leave_sums,
+    may_split,
+    most_warps,
+    uses_wgmma,
+    x_by_tma,
+)
 from cuqmv._plan.shared_memory import Pipeline, PipelineLayout, SharedMemory
-from cuqmv._plan.work import Work, log2, product_kernel
+from cuqmv._plan.work import Work, log2
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel, Launch
 from cuqmv._runtime.structs import Int, Struct, constant, twin
@@ -22,11 +35,21 @@ X_ROW_BYTES = constant("kXRowBytes", 128)  # In a stage.
 _PRODUCERS = constant("kGemmProducers", 4)
 _PIECE_ROWS = 8 * constant("kPieceN8s", 4)
 _PIECE_BYTES = 64 * _PIECE_ROWS  # Of one strip's sums.
-_MMA_WARPS = 12
+_ADDING_WARPS = constant("kAddingWarps", 4)
 
 # Stages of weights and of x, the best first. One of weights lasts as long as four of x.
-_DEPTHS = ((8, 32), (6, 24), (4, 16), (3, 12), (4, 8), (3, 8), (2, 8), (4, 4), (3, 4), (2, 4))
-_MMA_DEPTHS = ((4, 16), (4, 12), (3, 12), (3, 8), (2, 8), (2, 6), (2, 4), (1, 4))
+_DEPTHS = [(8, 32), (6, 24), (8, 16), (6, 16), (4, 16), (3, 12), (4, 8), (3, 8), (2, 8)]
+_DEPTHS += [(4, 4), (3, 4), (2, 4)]
+
+
+@twin()
+class Divisor(Struct):
+    value: Int
+    reciprocal: Int
+
+
+def _divisor(value: int) -> Divisor:
+    return Divisor(value=value, reciprocal=value and ceil_div(1 << 31, value))
 
 
 @twin()
@@ -44,17 +67,11 @@ class GemmSchedule(Struct):
     slices: Int
     slice_strips: Int
     tile_tokens: Int
-    block_splits: Int
+    block_splits: Divisor
     warp_split_bits: Int
-    share: Int
+    split_warps: Divisor
+    share: Divisor
     reads_once: Int
-
-
-class Tiling(NamedTuple):
-    """What one kernel is compiled for."""
-
-    rows: int  # Of x, in a block.
-    warp_strips: int = 1
 
 
 class OutputTiles(NamedTuple):
@@ -73,11 +90,6 @@ class _Memory(NamedTuple):
     size: int
 
 
-_WGMMA_TILINGS = [Tiling(rows) for rows in range(32, 257, 32)]
-_WGMMA_TILINGS_OF_EXPERTS = [Tiling(rows) for rows in (32, 64, 96, 128, 144)]  # More would spill.
-_MMA_TILINGS = [Tiling(32), Tiling(64), Tiling(96), Tiling(32, 2), Tiling(64, 2)]
-
-
 @dataclass(frozen=True)
 class GemmPlan:
     work: Work = field(repr=False)
@@ -85,7 +97,7 @@ class GemmPlan:
     tiling: Tiling
     consumers: int
     warp_splits: int  # Split-K: the warps that share a strip,
-    block_splits: int  # and the blocks of a cluster.
+    block_splits: int  # and the blocks that share an output tile.
     weight_stages: int
     x_stages: int
 
@@ -112,13 +124,13 @@ class GemmPlan:
     @property
     def box_rows(self) -> int:
         """The rows of x that TMA brings at once, or 0 if threads copy them."""
-        return self.tile_tokens * self.work.terms if _x_by_tma(self.work, self.facts) else 0
+        return self.tile_tokens * self.work.terms if x_by_tma(self.work, self.facts) else 0
 
     @cached_property
     def output_tiles(self) -> OutputTiles:
         count, warpgroups = self.strip_tiles * self.token_tiles, self.consumers // 4
         last_wave = count % self._room
-        if self._share or self.work.experts or not 0 < last_wave < count:
+        if self._sources > 1 or self.work.experts or not 0 < last_wave < count:
             return OutputTiles(count, count, 1, self.block_strips)
         slice_warpgroups = ceil_div(warpgroups, self._room // last_wave)
         slices = ceil_div(warpgroups, slice_warpgroups)
@@ -130,15 +142,33 @@ class GemmPlan:
     @cached_property
     def launch(self) -> Launch:
         tiles = self.output_tiles.total
-        clusters = tiles if self._share else min(tiles, self._room)
+        clusters = tiles if self._sources > 1 else min(tiles, self._room)
         return Launch(
             self.kernel([self.work]),
             blocks=clusters * self.block_splits,
             threads=32 * (self.consumers + _PRODUCERS),
             shared_bytes=self.memory.size,
             pdl=self.facts.uses_pdl,
-            cluster=self.block_splits,
+            cluster=1 if self.leaves_sums else self.block_splits,
         )
+
+    @property
+    def leaves_sums(self) -> bool:
+        """Whether its blocks' sums meet in scratch memory: see kernels_cu/gemm/partial_sums.cuh."""
+        return self.block_splits > 1 and may_leave_sums(self.work, self.facts)
+
+    @property
+    def strip_pieces(self) -> int:
+        return self.tiling.rows // _PIECE_ROWS
+
+    @property
+    def partial_bytes(self) -> int:
+        return self.block_splits * self._pieces * _PIECE_BYTES if self.leaves_sums else 0
+
+    @property
+    def adding_launch(self) -> Launch:
+        blocks = ceil_div(self._pieces, _ADDING_WARPS)
+        return Launch(adding_kernel(self.work), blocks, 32 * _ADDING_WARPS)
 
     @property
     def schedule(self) -> GemmSchedule:
@@ -156,9 +186,10 @@ class GemmPlan:
             slices=self.output_tiles.slices,
             slice_strips=self.output_tiles.slice_strips,
             tile_tokens=self.tile_tokens,
-            block_splits=self.block_splits,
+            block_splits=_divisor(self.block_splits),
             warp_split_bits=log2(self.warp_splits),
-            share=self._share,
+            split_warps=_divisor(self.consumers // self.warp_splits),
+            share=_divisor(self._share),
             reads_once=self._expected_token_tiles < 1.5 * self._matrices,
         )
 
@@ -183,34 +214,35 @@ class GemmPlan:
     def cost(self, costs: Costs = COSTS) -> float:
         work, c = self.work, costs.gemm
         tiles = self.strip_tiles * math.ceil(self._expected_token_tiles)
-        waves, k_tiles = ceil_div(tiles, self._room), ceil_div(work.k_tiles, self.block_splits)
-        # With wgmma, warps that split K have k tiles of their own.
-        side_by_side = self.warp_splits if _uses_wgmma(work, self.facts) else 1
-        steps = ceil_div(k_tiles, side_by_side)
+        # Fewer warps are less efficient, so a slice does not save all of its share.
+        saved = c.slice_saving * (1 - self.output_tiles.slice_strips / self.block_strips)
+        waves = ceil_div(tiles, self._room) - saved
+        k_tiles = ceil_div(work.k_tiles, self.block_splits)
+        steps = ceil_div(k_tiles, self.warp_splits)
 
-        multiplying = self.block_strips * side_by_side * steps * self._weight_tile_time(c)
+        multiplying = self.block_strips * self.warp_splits * steps * self._weight_tile_time(c)
         x_bytes = 2 * TILE_K * self.tile_tokens * work.terms
         fetched = k_tiles * (self.block_strips * tile_bytes(work.format) + x_bytes)
         reading = reading_time(self._matrices * work.matrix_bytes, self.facts) / waves
         busy = at_once(multiplying, fetched / self._bytes_per_ns(tiles, c), reading)
         busy += c.k_tile_ns * k_tiles
-        if self.weight_stages == side_by_side:  # A warp waits while its only stage is filled again.
+        if self.weight_stages == self.warp_splits:  # A warp waits while its only stage is refilled.
             busy += c.refill_ns * (steps - 1)
-
-        # Fewer warps are less efficient, so a slice does not save all of its share.
-        saved = c.slice_saving * (1 - self.output_tiles.slice_strips / self.block_strips)
-        return (waves - saved) * (busy + self._finishing_time(c)) + self._handover_time(tiles, c)
+        starting = c.new_block_ns * (waves - 1) if self._sources > 1 else 0
+        return waves * (busy + self._finishing_time(c)) + starting + self._handover_time(tiles, c)
 
     def _weight_tile_time(self, c: GemmCosts) -> float:
         """An SM's time for one tile. While wgmma runs, other instructions go at half speed."""
         work, rows, warp_strips = self.work, self._used_rows, self.tiling.warp_strips
         instructions = traits.dequantizing_instructions(work, c)
         latency = c.half_speed_warps_squared
-        if _is_bare(work, self.tiling, self.facts):
+        if is_factored(work, self.tiling):
+            instructions = traits.factored_instructions(work, rows, c)
+        if is_bare(work, self.tiling, self.facts):
             instructions, latency = traits.bare_instructions(work, rows, c), c.bare_warps_squared
         slowdown = (1 + latency / self.consumers**2) * (c.routed_share if work.experts else 1)
         dequantizing = c.instruction_ns * instructions * slowdown
-        if _uses_wgmma(work, self.facts):
+        if uses_wgmma(work, self.facts):
             return max(c.wgmma_row_ns * rows, dequantizing + c.wgmma_stolen_row_ns * rows)
         return dequantizing + (c.mma_row_ns + c.mma_load_row_ns / warp_strips) * rows * work.terms
 
@@ -224,6 +256,8 @@ class GemmPlan:
     def _finishing_time(self, c: GemmCosts) -> float:
         """What an output tile costs besides its main loop."""
         results = self.block_strips * self._used_rows
+        if self.leaves_sums:
+            return c.adding_ns + c.partial_ns * results
         if not self._share:
             return c.store_ns * results
         each = c.reduced_ns - c.local_saving_ns / self.block_splits
@@ -254,8 +288,11 @@ class GemmPlan:
 
     @property
     def _room(self) -> int:
-        """The clusters that the GPU holds at once."""
-        return self.facts.room(self.block_splits)
+        return _room(self.work, self.facts, self.block_splits)
+
+    @property
+    def _pieces(self) -> int:
+        return self.token_tiles * self.work.strips * self.strip_pieces
 
     @property
     def _sources(self) -> int:
@@ -265,63 +302,33 @@ class GemmPlan:
     @property
     def _share(self) -> int:
         """The pieces in each block's reduction, or 0 if sums need not meet."""
-        if self._sources == 1:
+        if self._sources == 1 or self.leaves_sums:
             return 0
-        pieces = self.block_strips * self.tiling.rows // _PIECE_ROWS
-        return ceil_div(pieces, self.block_splits)
+        return ceil_div(self.block_strips * self.strip_pieces, self.block_splits)
 
 
 def tilings(work: Work, facts: Facts) -> list[Tiling]:
     """Those that are worth weighing for this many tokens or fewer."""
-    if _uses_wgmma(work, facts):
-        fitting = _WGMMA_TILINGS_OF_EXPERTS if work.experts else _WGMMA_TILINGS
-    else:
-        fitting = [t for t in _MMA_TILINGS if registers.mma_sums_fit(work, *t, facts)]
-    if work.experts:  # Warps that cannot split K need a stage with a tile for each of them.
-        fitting = [t for t in fitting if _may_split(work, t) or _fit(work, facts, t, 8, 1, 1)]
+    fitting = all_tilings(work, facts)
+    if work.experts:  # The smallest block must have room for its stages.
+        warps = 8 if uses_wgmma(work, facts) else 4
+        fitting = [t for t in fitting if may_split(work, t) or _fit(work, facts, t, warps, 1, 1)]
     if work.batch_tokens:
         return [t for t in fitting if t.rows == work.batch_tokens * work.terms]
     return [t for t in fitting if t.rows < work.tokens * work.terms + _PIECE_ROWS]
 
 
-def kernel(works: Sequence[Work], tiling: Tiling, facts: Facts) -> Kernel:
-    warps = min(_most_warps(w._replace(mixed=len(works) > 1), tiling, facts) for w in works)
-    uses_wgmma = _uses_wgmma(works[0], facts)
-
-    def job(work: Work) -> str:
-        in_pairs = str(traits.in_pairs(work)).lower()
-        weights = f"Dequantizer<{work.format.cuda}, {number(work.dtype)}, {in_pairs}>"
-        if work.format.is_float:
-            weights = f"FloatConverter<{work.format.cuda}, {number(work.dtype)}>"
-        loop = f"MmaLoop<{weights}, {tiling.rows}, {tiling.warp_strips}>"
-        if uses_wgmma:
-            taken, left = registers.WGMMA_SHARES[warps]
-            steps = registers.wgmma_steps(work.format, tiling.rows, taken)
-            loop = f"WgmmaLoop<{weights}, {tiling.rows}, {taken}, {left}, {steps}>"
-            if _is_bare(work, tiling, facts):
-                types = f"{work.format.cuda}, {number(work.dtype)}"
-                loop = f"BareLoop<{types}, {tiling.rows}, {taken}, {left}>"
-        source = "XByTma" if _x_by_tma(work, facts) else "XByThreads"
-        if _gathers(work):
-            source = "XGathered"
-        return f"Gemm<{loop}, {source}, {work.cuda_routing_and_store}, {facts.card}>"
-
-    return product_kernel("gemm/gemm.cuh", warps, map(job, works), needs_sm_90a=uses_wgmma)
-
-
 def plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
     # Consumers, and those of them that share a strip.
-    blocks = [
-        (8, 1),
-        (8, 2),
-        *([(12, 1), (16, 1)] if _uses_wgmma(work, facts) else [(8, 4)]),
-    ]
-    sizes = [size for size in range(1, min(work.k_tiles, 8) + 1) if facts.room(size)]
+    blocks = [(8, 1), (4, 1)]
+    if uses_wgmma(work, facts):
+        blocks = [(8, 1), (8, 2), (12, 1), (16, 1), (16, 2), (16, 4)]
+    sizes = [size for size in range(1, min(work.k_tiles, 8) + 1) if _room(work, facts, size)]
     for tiling, (consumers, warp_splits) in itertools.product(tilings(work, facts), blocks):
-        if consumers + _PRODUCERS > _most_warps(work, tiling, facts):
+        if consumers + _PRODUCERS > most_warps(work, tiling, facts):
             continue
         for size in sizes:
-            if warp_splits * size > 1 and not _may_split(work, tiling):
+            if warp_splits * size > 1 and not may_split(work, tiling):
                 break
             if work.splits not in (None, (warp_splits, size)):
                 continue
@@ -344,43 +351,16 @@ def _deepest(
     work: Work, facts: Facts, tiling: Tiling, consumers: int, warp_splits: int, block_splits: int
 ) -> tuple[int, int] | None:
     """The deepest pipelines that fit, and that the warps which split K share out evenly."""
-    if _uses_wgmma(work, facts):
-        depths = [(w, x) for w, x in _DEPTHS if w % warp_splits == x // 4 % warp_splits == 0]
-    else:
-        depths = [(w, x) for w, x in _MMA_DEPTHS if x % warp_splits == 0]
-    for depth in depths:
+    depths = [(w, x) for w, x in _DEPTHS if w % warp_splits == x // 4 % warp_splits == 0]
+    for depth in depths if uses_wgmma(work, facts) else [*depths, (1, 4)]:
         plan = GemmPlan(work, facts, tiling, consumers, warp_splits, block_splits, *depth)
         if plan.memory.size <= facts.shared_bytes:
             return depth
     return None
 
 
-def _may_split(work: Work, tiling: Tiling) -> bool:
-    """The kernel's kMaySplit: large batches of experts leave no registers for split-K."""
-    return not work.experts or tiling.rows <= 64
-
-
-def _uses_wgmma(work: Work, facts: Facts) -> bool:
-    return facts.wgmma and facts.capability == 90 and work.terms == 1
-
-
-def _is_bare(work: Work, tiling: Tiling, facts: Facts) -> bool:
-    if not (_uses_wgmma(work, facts) and traits.can_be_bare(work)):
-        return False
-    return tiling.rows <= (64 if work.format.tile_groups < 8 else 32)
-
-
-def _x_by_tma(work: Work, facts: Facts) -> bool:
-    return facts.is_hopper_or_later and not _gathers(work)
-
-
-def _gathers(work: Work) -> bool:
-    return work.experts > 0 and work.gathers
-
-
-def _most_warps(work: Work, tiling: Tiling, facts: Facts) -> int:
-    if not _uses_wgmma(work, facts):
-        return _MMA_WARPS
-    if tiling.rows > 32 and _is_bare(work, tiling, facts) and (work.experts or work.mixed):
-        return 16  # It holds its sums twice.
-    return registers.wgmma_warps(work, tiling.rows)
+def _room(work: Work, facts: Facts, block_splits: int) -> int:
+    """The output tiles that the GPU works on at once."""
+    if may_leave_sums(work, facts):
+        return facts.processors // block_splits
+    return facts.room(block_splits)

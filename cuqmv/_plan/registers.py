@@ -50,12 +50,15 @@ def wgmma_steps(format: Format, rows: int, registers: int) -> int:
 
 
 def mma_sums_fit(work: Work, rows: int, warp_strips: int, facts: Facts) -> bool:
-    """Totals for a second term, many scales, routed rows, or wide codes with a shift leave room
-    for fewer."""
+    """Totals for a second term leave room for fewer, and so do many scales, a rich kernel around
+    the loop, and wide codes with a shift."""
     if work.terms > 1:
         return rows <= 64 and warp_strips == 1
-    is_crowded = has_many_scales(work.format) or work.experts > 0 or work.mixed
+    has_small_groups = work.format.tile_groups > 8
+    if not facts.is_hopper_or_later and (work.mixed or (work.experts and has_small_groups)):
+        return rows * warp_strips <= 64
+    is_crowded = has_small_groups or has_many_scales(work.format)
+    is_crowded |= work.experts > 0 or work.mixed or work.store is Store.ACTIVATED
     is_crowded |= work.format.has_shift and work.format.bits > 4
-    # Of the cards before Blackwell, sm_86 and sm_89 need the most registers for the same code.
-    is_short = facts.capability >= 100 or (facts.capability in (86, 89) and work.format.has_shift)
-    return rows * warp_strips <= (96 if is_short or is_crowded else 128)
+    # Cards after sm_80 need more registers for the same code.
+    return rows * warp_strips <= (96 if is_crowded or facts.capability > 80 else 128)

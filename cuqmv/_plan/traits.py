@@ -1,5 +1,6 @@
 """What a format asks of the kernels: how it is dequantized, and the registers that takes."""
 
+from cuqmv._arrays import FLOAT16
 from cuqmv._formats.format import (
     NO_OFFSET,
     STRIP_CHANNELS,
@@ -39,6 +40,27 @@ def bare_instructions(work: Work, rows: float, c: GemmCosts) -> float:
     instructions = c.bare_instructions + (c.wide_instructions if work.format.bits > 4 else 0)
     instructions += _BYTE_TABLE_INSTRUCTIONS if work.format.table else 0
     return instructions + (c.group_instructions + rows / 2) * work.format.tile_groups
+
+
+def can_be_factored(work: Work) -> bool:
+    """Whether kernels_cu/gemm/factored.cuh can run it, and saves instructions."""
+    format = work.format
+    if work.terms > 1 or work.is_invariant or format.is_float:
+        return False
+    if not isinstance(format.scales, Stepped):
+        return in_pairs(work) and format.tile_groups <= 2 and work.dtype != FLOAT16
+    has_spare_bits = format.bits in (4, 5) and format.scales.integers.bits <= 6 and not format.table
+    return in_pairs(work) or (has_spare_bits and format.zeros == Fixed(0) and work.dtype != FLOAT16)
+
+
+def factored_instructions(work: Work, rows: float, c: GemmCosts) -> float:
+    """A warp's, for one tile."""
+    format = work.format
+    instructions = c.factored_instructions + (c.wide_instructions if format.bits > 4 else 0)
+    instructions += c.offset_instructions if format.offsets != NO_OFFSET else 0
+    instructions += _BYTE_TABLE_INSTRUCTIONS if format.table else 0
+    spans = 1 if isinstance(format.scales, Stepped) else format.tile_groups
+    return instructions + c.group_instructions * format.tile_groups + rows / 2 * spans
 
 
 def is_slow_to_decode(format: Format) -> bool:
@@ -85,7 +107,8 @@ def is_bulky(format: Format) -> bool:
 def is_tight(work: Work, rows: int, folds: int, segments: int) -> bool:
     """Whether a matvec reads a tile's scales a few at a time. A norm leaves it fewer registers."""
     is_rich = work.format.has_shift or (segments > 1 and work.format.tile_groups > 8)
-    return has_heavy_fields(work.format) or (work.norms and is_rich and rows <= 4 and folds <= 2)
+    is_full = (rows <= 4 and folds <= 2) or (rows > 8 and work.joined > 1)
+    return has_heavy_fields(work.format) or (work.norms and is_rich and is_full)
 
 
 def _field_bytes(format: Format) -> int:

@@ -88,7 +88,11 @@ class Work(NamedTuple):
     def cuda_routing_and_store(self) -> str:
         sides = f"{self.gathers}, {self.scatters}".lower()
         routing = f"ByExpert<{sides}>" if self.experts else "InOrder"
-        return f"{routing}, {self.store}<{number(self.result or self.dtype)}>"
+        return f"{routing}, {self.cuda_store}"
+
+    @property
+    def cuda_store(self) -> str:
+        return f"{self.store}<{number(self.result or self.dtype)}>"
 
 
 def terms(dtype: DType) -> int:

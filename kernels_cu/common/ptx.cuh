@@ -35,6 +35,12 @@ DEVICE const u8* keep(const u8* address) {
 // Warp. Likewise for a value that all lanes share, which may then live in a uniform register.
 DEVICE u32 keep_uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 
+// Warp. An address for a loop to keep. From sm_90 on, the start of shared memory comes from a slow
+// special register. Before, it is a constant, which takes no register unless it is hidden.
+DEVICE Shared keep_shared(u32 offset) {
+  return __CUDA_ARCH__ >= 900 ? keep_uniform(shared_start() + offset) : shared_start() + offset;
+}
+
 // A branch that is never taken, given a `zero` that the compiler cannot see through. Loads are not
 // moved across it; left free, the compiler runs so many of them ahead that it spills.
 DEVICE void hold_loads(u32 zero) {
@@ -82,6 +88,14 @@ DEVICE u32 twice(u32 pair) {
 
 // Warp. The value of lane `quad` among each four.
 DEVICE u32 from_quad(u32 value, int quad) { return __shfl_sync(~0u, value, quad, 4); }
+
+// Warp, sm_90. True in one lane, and always in the same. The compiler knows that it is alone, and
+// needs no loop over the lanes around its TMA.
+DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
 
 // ---- Arithmetic. CuPy compiles with -ftz=true; spelled out like this, subnormals survive.
 
@@ -255,6 +269,9 @@ DEVICE void sync_warps(int warps) {
   asm volatile("bar.sync 1, %0;" ::"r"(warps * kLanes) : "memory");
 }
 
+// Like __syncthreads, for warps that reach it in different branches.
+DEVICE void sync_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 DEVICE void init_barrier(Shared barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals)
                : "memory");
@@ -278,20 +295,22 @@ CUQMV_PHASE_IS_OVER(phase_is_over_now, "test_wait")
 
 #if CUQMV_ARCH >= 900
 CUQMV_PHASE_IS_OVER(phase_is_over_soon, "try_wait")  // It sleeps a while before it says no.
+template <int kNapNanoseconds>
 DEVICE void wait_for_phase(Shared barrier, u32 parity) {
   while (!phase_is_over_soon(barrier, parity)) {}
 }
 #else
-// Warp. Sleeping leaves the SM to the warps that work; it is brief, since nothing cuts it short.
+// Warp. Sleeping leaves the SM to the warps that work, but nothing cuts it short.
 // The vote and bra.uni show the compiler that the lanes stay together. Written in C++, the loop
 // costs registers, and a second copy of much of the code for a warp that has split.
+template <int kNapNanoseconds>
 DEVICE void wait_for_phase(Shared barrier, u32 parity) {
   asm volatile("{ .reg .pred p;"
                " again: mbarrier.test_wait.parity.shared.b64 p, [%0], %1;"
                " vote.sync.all.pred p, p, -1; @p bra.uni over;"
-               " nanosleep.u32 20; bra.uni again;"
+               " nanosleep.u32 %2; bra.uni again;"
                " over: }"
-               ::"r"(barrier), "r"(parity) : "memory");
+               ::"r"(barrier), "r"(parity), "n"(kNapNanoseconds) : "memory");
 }
 #endif
 
@@ -303,6 +322,12 @@ DEVICE void prefetch(const u8* at) { asm volatile("prefetch.global.L2 [%0];" ::"
 // 16 bytes, between addresses that are aligned to 16.
 DEVICE void copy_async(Shared to, const u8* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Without a branch, into which the compiler would move all that the addresses take.
+DEVICE void copy_async_if(bool wanted, Shared to, const u8* from) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16; }"
+               ::"r"(u32(wanted)), "r"(to), "l"(from) : "memory");
 }
 
 // Reads only `bytes`, and writes zeros for the rest. It takes several more instructions.

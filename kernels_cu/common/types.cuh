@@ -58,6 +58,15 @@ DEVICE constexpr T max(T a, T b) {
 
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+// The host's way to spare a kernel a division, which is a chain of two dozen instructions.
+// A dividend times the value must be below 2^31.
+struct Divisor {
+  int value;
+  u32 reciprocal;  // 2^31 / value, rounded up.
+
+  DEVICE u32 divide(u32 dividend) const { return (u64)dividend * reciprocal >> 31; }
+};
+
 // A run of bytes that moves in the widest loads its size allows, and must be aligned to match.
 template <int kBytes>
 struct alignas(math::min(math::max(kBytes, 4), 16)) Words {

@@ -1,7 +1,10 @@
 // The GEMM's main loops: one consumer warp's way from the two pipelines to its sums.
 //
-// run<kUsed>() multiplies the first kUsed of an output tile's rows.
+//   run<kUsed>()  multiplies the first kUsed of an output tile's rows
+//   kSplitsK      whether the warps of a block can split K
+//   kIsCrowded    whether its sums leave so few registers that others must be spared
 #pragma once
+#include "gemm/factored.cuh"
 #include "gemm/weights.cuh"
 #include "gemm/x.cuh"
 
@@ -12,6 +15,7 @@ struct GemmStream {
   int k_tiles;
   int warp_rank, warp_splits;  // Split-K among the warps that share these strips.
   float gain[kStrips];
+  bool is_tight;  // Whether the kernel around the loop leaves it few registers.
 
   // For a warp with nothing to multiply, which no other warp counts on.
   DEVICE void skip() {
@@ -23,7 +27,7 @@ struct GemmStream {
   }
 
   static DEVICE void pass(Pipeline& pipeline) {
-    pipeline.wait_until_full();  // Or the release could count towards the phase before.
+    pipeline.idle_until_full();  // Or the release could count towards the phase before.
     pipeline.release();          // The producer waits for every consumer.
     pipeline.advance();
   }
@@ -41,55 +45,67 @@ DEVICE void move_sums(SumFragment (&from)[kStrips][kN8s], SumFragment (&to)[kStr
   }
 }
 
-// mma.sync, for every card and every type. Warps split K by units, which needs less memory.
+// mma.sync, for every card and every type.
 template <class Weights, int kXRows, int kWarpStrips>
 struct MmaLoop {
   using Format = typename Weights::Format;
   using Number = typename Weights::Number;
   static constexpr int kRows = kXRows, kStrips = kWarpStrips;
-  static constexpr bool kSplitsShareTiles = true;
+  static constexpr bool kSplitsK = false, kIsCrowded = kRows * kStrips > 96;
   using Sums = SumFragment[kStrips][kRows / 8];
 
   static DEVICE void give_registers() {}
   static DEVICE void take_registers() {}
 
-  // The planner gives x a multiple of `warp_splits` stages, so a warp sees every phase of the
-  // stages it uses.
+  // The planner gives x room for whole k tiles.
   template <int kUsed>
   static DEVICE void run(Sums& totals, GemmStream<kStrips>& stream, u32 lane) {
     Sums recent = {};
 #pragma unroll
     for (int i = 0; i < kStrips * kRows / 8; ++i) totals[i % kStrips][i / kStrips] = {};
     Sums& sums = Number::kTerms > 1 ? recent : totals;
+    Weights weights[kStrips];
+    const auto start_spans = [&](int unit) {
+#pragma unroll
+      for (int i = 0; i < kStrips; ++i) weights[i].start_span(sums[i], unit);
+    };
     const u32 line = ptx::keep(offset_in_x_stage(lane % 8, lane / 8 * 8));
-    stream.x.advance(stream.warp_rank);
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < stream.k_tiles; ++k_tile, stream.weights.advance()) {
+    for (int k_tile = 0; k_tile < stream.k_tiles; ++k_tile) {
       const u8* tiles = ptx::pointer(stream.weights.data());
-      Weights weights[kStrips];
       stream.weights.wait_until_full();  // The tiles have landed.
 #pragma unroll
       for (int i = 0; i < kStrips; ++i)
         weights[i].read_groups(tiles + stream.tile_at[i], stream.source_lane[i], stream.gain[i]);
-#pragma unroll 1
-      for (int unit = stream.warp_rank; unit < kTileUnits; unit += stream.warp_splits) {
+      if (Weights::kSpanUnits == kTileUnits) start_spans(0);
+#pragma unroll(kUnrolled)
+      for (int unit = 0; unit < kTileUnits; ++unit) {
 #pragma unroll
         for (int i = 0; i < kStrips; ++i)
           weights[i].read_codes(tiles + stream.tile_at[i], stream.source_lane[i], unit);
-        stream.x.wait_until_full();  // As late as can be, since the codes need no x.
+        const Pipeline x = stream.x.ahead(unit);
+        x.wait_until_full();  // As late as can be, since the codes need no x.
+        if (kHasShortSpans && Weights::starts_span(unit)) start_spans(unit);
 #pragma unroll
-        for (int step = 0; step < kUnitSteps; step += 2) {
-          if (kRows * kStrips > 96 && step > 0) ptx::hold_loads(lane / kLanes);
-          multiply_two_steps<kUsed>(sums, weights, unit, step,
-                                    stream.x.data() + (line ^ 2 * step * kStepK));
-        }
-        stream.x.release();  // mma.sync has read it by now.
-        stream.x.advance(stream.warp_splits);
+        for (int step = 0; step < kUnitSteps; step += 2)
+          multiply_two_steps<kUsed>(sums, weights, unit, unit % kUnrolled * kUnitSteps + step,
+                                    x.data() + (line ^ 2 * step * kStepK));
+        x.release();  // mma.sync has read it by now.
       }
       stream.weights.release();  // The producer may fill the stage again.
+      stream.weights.advance();
+      stream.x.advance(kTileUnits);
       if constexpr (Number::kTerms > 1) move_sums(sums, totals);
     }
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) weights[i].finish(sums[i]);
   }
+
+ private:
+  // Spans within a tile are cheap only if their rescaling can be interleaved with the products.
+  static constexpr bool kHasShortSpans = Weights::kSpanUnits % kTileUnits != 0;
+  static constexpr int kUnrolled = kHasShortSpans ? kTileUnits : 1;
+  static constexpr int kN8sAtOnce = kHasShortSpans ? 8 : 4;  // Of x, where the loop is crowded.
 
   template <int kUsed>
   static DEVICE void multiply_two_steps(Sums& sums, Weights* weights, int unit, int step,
@@ -100,6 +116,8 @@ struct MmaLoop {
       weights[i / 2].convert(w[i % 2][i / 2], unit, step + i % 2);
 #pragma unroll
     for (int n8 = 0; n8 < kUsed / 8; ++n8) {
+      // Loads do not cross this. Left free, the compiler runs so many ahead that it spills.
+      if (kIsCrowded && n8 % kN8sAtOnce == 0 && n8 + step % kUnitSteps > 0) __syncwarp();
       TokenFragment x[2];
       ptx::load_matrices(x[0], x[1], line + n8 * 8 * kXRowBytes);
 #pragma unroll
@@ -126,7 +144,7 @@ struct WgmmaLoop : DonatingLoop<kRegisters, kProducerRegisters> {
   using Format = typename Weights::Format;
   using Number = typename Weights::Number;
   static constexpr int kRows = kXRows, kStrips = 1;
-  static constexpr bool kSplitsShareTiles = false;
+  static constexpr bool kSplitsK = true, kIsCrowded = false;
   static_assert(Number::kTerms == 1, "float32 needs the totals of MmaLoop");
   using Sums = SumFragment[1][(kRows + 31) / 32 * 4];  // In whole pieces.
 
@@ -138,12 +156,14 @@ struct WgmmaLoop : DonatingLoop<kRegisters, kProducerRegisters> {
     stream.weights.advance(stream.warp_rank);
     stream.x.advance(stream.warp_rank * kTileUnits);
     Pipeline x_before = stream.x;
+    Weights weights;
 #pragma unroll 1
     for (int k_tile = stream.warp_rank; k_tile < stream.k_tiles; k_tile += stream.warp_splits) {
       const u8* tile = ptx::pointer(stream.weights.data() + stream.tile_at[0]);
-      Weights weights;
       stream.weights.wait_until_full();  // The tile has landed.
-      weights.read_groups(tile, lane, stream.gain[0]);
+      // The addresses of the fields take registers, unless they are worked out for each tile.
+      const bool finds_fields_anew = stream.is_tight && Weights::kSpanUnits > 0;
+      weights.read_groups(tile, finds_fields_anew ? ptx::keep(lane) : lane, stream.gain[0]);
 #pragma unroll
       for (int step = 0; step < kTileK / kStepK; step += kSteps) {
         const int unit = step / kUnitSteps;
@@ -155,6 +175,11 @@ struct WgmmaLoop : DonatingLoop<kRegisters, kProducerRegisters> {
 
         // As late as can be, since dequantizing needs no x.
         if (new_unit) stream.x.ahead(unit).wait_until_full();
+        if (new_unit && Weights::starts_span(unit)) {
+          wait_for(sums);  // They are about to be rescaled.
+          weights.start_span(sums, unit);
+          pin(sums);
+        }
         start_steps(sums, w, stream.x.data(), step);
         ptx::wgmma_wait<1>();  // The batch before this one is done, and its registers are free.
         // Only now has the last product of the unit before finished reading its x.
@@ -167,10 +192,24 @@ struct WgmmaLoop : DonatingLoop<kRegisters, kProducerRegisters> {
       stream.weights.advance(stream.warp_splits);
       stream.x.advance(stream.warp_splits * kTileUnits);
     }
-    ptx::wgmma_wait<0>();  // The sums are complete, and the last x has been read.
+    wait_for(sums);  // They are complete, and the last x has been read.
     if (stream.k_tiles > stream.warp_rank) x_before.release();
+    weights.finish(sums);
 #pragma unroll
-    for (int n8 = 0; n8 < kUsed / 8; ++n8) ptx::pin(sums[n8]), all_sums[0][n8] = sums[n8];
+    for (int n8 = 0; n8 < kUsed / 8; ++n8) all_sums[0][n8] = sums[n8];
+  }
+
+ private:
+  template <int kN8s>
+  static DEVICE void pin(SumFragment (&sums)[kN8s]) {
+#pragma unroll
+    for (SumFragment& sum : sums) ptx::pin(sum);
+  }
+
+  template <int kN8s>
+  static DEVICE void wait_for(SumFragment (&sums)[kN8s]) {
+    ptx::wgmma_wait<0>();
+    pin(sums);
   }
 
   template <int kN8s>

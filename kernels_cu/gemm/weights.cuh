@@ -16,10 +16,22 @@ DEVICE void round_to_terms(WeightFragment (&terms)[Number::kTerms], int i, float
         Operand::round(low - Operand::widen(rounded), high - Operand::widen(rounded >> 16));
 }
 
+// The base of converters that leave no factor out of the weights. See factored.cuh for one that
+// does.
+struct WholeWeights {
+  static constexpr int kSpanUnits = 0;
+  static DEVICE constexpr bool starts_span(u32) { return false; }
+
+  template <class Sums>
+  DEVICE void start_span(Sums&, int) {}
+  template <class Sums>
+  DEVICE void finish(Sums&) {}
+};
+
 // With kInPairs it works on two 16-bit values at once, and otherwise in float32. There a group of
 // 2-bit codes has its four weights worked out beforehand, and each code picks one.
 template <class WeightFormat, class XNumber, bool kInPairs>
-class Dequantizer {
+class Dequantizer : public WholeWeights {
  public:
   using Format = WeightFormat;
   using Number = XNumber;
@@ -118,7 +130,7 @@ class Dequantizer {
 
 // The same for a FloatFormat. The gain is 1 where the weights have the operands' type.
 template <class WeightFormat, class XNumber>
-class FloatConverter {
+class FloatConverter : public WholeWeights {
  public:
   using Format = WeightFormat;
   using Number = XNumber;

@@ -18,17 +18,19 @@ struct XArguments {
   int box_bytes;
 };
 
-// By TMA, which leaves the consumers more instructions. sm_90.
+// By TMA, which leaves the consumers more instructions. sm_90. A stage of few rows is soon used up,
+// so the one thread that asks for them must be quick.
 struct XByTma {
-  static constexpr int kThreads = 1, kArrivals = 1;
+  static constexpr int kThreads = kLanes, kArrivals = 1;
 
   static DEVICE void prepare(const XArguments& x) { ptx::prefetch_map(x.map); }
 
-  // Consumers work on `together` k tiles at once, so those are fetched side by side.
+  // Warp. Consumers work on `together` k tiles at once, so those are fetched side by side.
   template <class Number, class Routing, int kN8s>
   static DEVICE void fetch(Pipeline& pipeline, const XArguments& x, const Problem&, Batch batch,
                            int first_k_tile, int k_tiles, int together) {
     static_assert(!Routing::kGathers, "a box holds neighbouring rows");
+    if (!ptx::is_elected()) return;
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; k_tile += together) {
 #pragma unroll 1
@@ -71,10 +73,12 @@ struct XByThreads {
       stage.wait_until_free();  // Its consumers are done with what it held.
       if (k + kUnitK <= problem.k) {
         const u8* from = x + 2ll * k;
-#pragma unroll 8
-        for (int i = 0; i < 2 * kN8s; ++i, from += 4 * problem.x_stride)
-          if (4 * i < rows)  // Every other step moves the swizzle on by four rows.
-            ptx::copy_async(stage.data() + (at ^ i % 2 * 64) + 4 * i * kXRowBytes, from);
+#pragma unroll
+        for (int i = 0; i < 2 * kN8s; ++i, from += 4 * problem.x_stride) {
+          // Every other step moves the swizzle on by four rows.
+          const Shared to = stage.data() + (at ^ i % 2 * 64) + 4 * i * kXRowBytes;
+          ptx::copy_async_if(4 * i < rows, to, from);
+        }
       } else {
         const int bytes = 2 * math::min(math::max(problem.k - k - 8 * piece, 0), 8);
 #pragma unroll 1

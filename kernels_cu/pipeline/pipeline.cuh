@@ -14,6 +14,10 @@ constexpr int kReleasingLanes = kLanes;
 constexpr int kReleasingLanes = 1;
 #endif
 
+// The nanoseconds between two looks at a barrier, before sm_90. Each look takes instruction slots
+// from the warps that work, so those that nobody is waiting for look seldom.
+constexpr int kShortNap = 20, kLongNap = 256;
+
 // The planner lays out shared memory. Barriers lie apart from the stages, whose memory may be used
 // again: the hardware caches a barrier, and can write it back over whatever took its place.
 struct PipelineLayout {
@@ -28,17 +32,19 @@ class Pipeline {
  public:
   // Warp.
   DEVICE explicit Pipeline(const PipelineLayout& layout)
-      : stage(ptx::keep_uniform(ptx::shared_start() + layout.start)),
+      : stage(ptx::keep_shared(layout.start)),
         end(stage + layout.size),
         barriers(stage - layout.start + layout.barriers),
         layout(layout) {}
 
-  // Block, which must then synchronize. Setting up a barrier is slow, so the warps share the work.
-  DEVICE void init(int arrivals_to_fill, int consumer_warps) const {
+  // The block's first `warps` share the work, since setting up a barrier is slow. The block must
+  // then synchronize.
+  DEVICE void init(int arrivals_to_fill, int consumer_warps,
+                   u32 warps = blockDim.x / kLanes) const {
     if (threadIdx.x % kLanes) return;
 #pragma unroll 1
     for (u32 at = threadIdx.x / kLanes * kBarrierPairBytes; at < layout.barriers_size;
-         at += blockDim.x / kLanes * kBarrierPairBytes) {
+         at += warps * kBarrierPairBytes) {
       ptx::init_barrier(full() + at, arrivals_to_fill);
       ptx::init_barrier(empty() + at, consumer_warps * kReleasingLanes);
     }
@@ -48,10 +54,12 @@ class Pipeline {
   DEVICE Shared full() const { return barriers; }
 
   // The producer's wait, for the consumers of the phase before.
-  DEVICE void wait_until_free() const { ptx::wait_for_phase(empty(), parity ^ 1); }
-  DEVICE void wait_until_full() const { ptx::wait_for_phase(full(), parity); }
+  DEVICE void wait_until_free() const { ptx::wait_for_phase<kLongNap>(empty(), parity ^ 1); }
+  DEVICE void wait_until_full() const { ptx::wait_for_phase<kShortNap>(full(), parity); }
+  // The same, for a warp that has no use for the stage.
+  DEVICE void idle_until_full() const { ptx::wait_for_phase<kLongNap>(full(), parity); }
   // A consumer's wait for the other consumers of this phase.
-  DEVICE void wait_until_released() const { ptx::wait_for_phase(empty(), parity); }
+  DEVICE void wait_until_released() const { ptx::wait_for_phase<kShortNap>(empty(), parity); }
   DEVICE bool is_full() const { return ptx::phase_is_over_now(full(), parity); }
   DEVICE bool is_released() const { return ptx::phase_is_over_now(empty(), parity); }
 

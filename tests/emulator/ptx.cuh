@@ -13,6 +13,8 @@ inline T* pointer(Shared address) {
 inline u32 keep(u32 value) { return emulator::shuffle(value, threadIdx.x % kLanes); }
 inline const u8* keep(const u8* address) { return keep(0u), address; }
 inline u32 keep_uniform(u32 value) { return emulator::shuffle(value, 0); }
+inline Shared keep_shared(u32 offset) { return keep_uniform(shared_start() + offset); }
+inline bool is_elected() { return emulator::sync_warp(), threadIdx.x % kLanes == 0; }
 inline void hold_loads(u32) {}
 inline void store_if(bool wanted, Shared to, u16 value) {
   if (wanted) *pointer<u16>(to) = value;
@@ -117,6 +119,7 @@ template <int>
 void grow_registers() {}
 
 using emulator::sync_warps;
+inline void sync_roles() { emulator::sync_block(); }
 inline void init_barrier(Shared at, int arrivals) { emulator::init_barrier(pointer(at), arrivals); }
 inline void arrive(Shared at) { emulator::arrive(pointer(at), 0); }
 inline void arrive_expecting(Shared at, int bytes) { emulator::arrive(pointer(at), bytes); }
@@ -124,7 +127,8 @@ inline void arrive_after_copies(Shared at) { emulator::arrive_after_copies(point
 inline bool phase_is_over_now(Shared at, u32 parity) {
   return emulator::phase_is_over(pointer(at), parity);
 }
-inline void wait_for_phase(Shared at, u32 parity) {
+template <int kNapNanoseconds>
+void wait_for_phase(Shared at, u32 parity) {
   while (!phase_is_over_now(at, parity)) {
   }
   if (CUQMV_ARCH < 900) emulator::sync_warp();  // For the vote, which needs every lane.
@@ -135,6 +139,10 @@ inline void wait_for_copies() {}
 inline void copy_async(Shared to, const u8* from, int bytes = 16) {
   emulator::copy_async(pointer(to), from, bytes);
 }
+inline void copy_async_if(bool wanted, Shared to, const u8* from) {
+  if (wanted) copy_async(to, from);
+}
+
 inline void tma_load_bulk(Shared to, const u8* from, int bytes, Shared barrier, bool) {
   emulator::tma_load_bulk(pointer(to), from, bytes, pointer(barrier));
 }

@@ -126,7 +126,9 @@ def test_a_norm_is_no_launch_of_its_own_in_the_matvec(kernels, dtype):
     most = 8 if dtype == FLOAT32 else 16
     for tokens in 1, 5, most, most + 1:
         steps = steps_of(w, gaussian((tokens, 1024), dtype), gain=gains(1024)).steps
-        assert len(steps) == 1 + (tokens > most)
+        assert [bool(step.plans) for step in steps[:2]] == (
+            [False, True] if tokens > most else [True]
+        )
 
 
 @pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32], ids=str)

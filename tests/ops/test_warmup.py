@@ -7,7 +7,7 @@ import pytest
 
 import cuqmv
 from cuqmv._arrays import FLOAT32
-from tests.support import BFLOAT16, check, gaussian, multiply, quantized, strided
+from tests.support import BFLOAT16, check, gaussian, multiply, quantized, steps_of, strided
 from tests.support.checkpoint_files import gptq, write
 from tests.support.experts import Layer
 
@@ -40,6 +40,17 @@ def test_products_of_every_kind(kernels, compiled, dtype, tmp_path):
     cuqmv.take(w, kernels.upload(ids), dtype=dtype)
     out = strided(gaussian((2, 35, 48), dtype), "fortran", kernels)[0]
     cuqmv.linear(strided(x.reshape(2, 35, 256), "fortran", kernels)[0], w, out=out)
+    assert compiled == warmed
+
+
+def test_split_k_without_clusters(kernels, compiled, monkeypatch):
+    """The most tokens need no split-K here, and fewer do."""
+    monkeypatch.setattr(kernels, "facts", kernels.facts._replace(capability=80, processors=4))
+    w, dense = quantized(48, 8192, "q4_k", kernels)
+    cuqmv.warmup(w, BFLOAT16, 4096)
+    warmed, x = set(compiled), gaussian((17, 8192), BFLOAT16)
+    assert steps_of(w, x).steps[0].plans[0].leaves_sums
+    check(multiply(x, w), x, dense)
     assert compiled == warmed
 
 

@@ -24,7 +24,7 @@ def test_no_spills(kernel, card):
     assert compiled.local_bytes == 0
     assert "Performance Loss" not in compiled.log
     if donation := re.search(
-        r"product<(\d+), Gemm<WgmmaLoop<.*?, (\d+), (\d+), \d>, X", kernel.name
+        r"product<(\d+), Gemm<(?:Wgmma|Bare)Loop<.*?, (\d+), (\d+)(?:, \d)?>, X", kernel.name
     ):
         # Consumers would wait for ever for registers that the block does not have.
         warps, taken, left = map(int, donation.groups())

@@ -3,7 +3,7 @@
 import pytest
 
 from cuqmv._formats.format import GGML_FORMATS
-from cuqmv._plan import gemm, matvec
+from cuqmv._plan import gemm_kernels, matvec
 from cuqmv._plan.work import Store, Work
 from tests.support import BFLOAT16, CARDS
 from tests.support.formats import READ_ONLY
@@ -22,7 +22,7 @@ def test_no_spills(format, tokens):
     if tokens <= matvec.most_tokens(BFLOAT16):
         kernel = matvec.kernel([work._replace(norms=True)], CARDS[90])
     else:
-        kernel = gemm.kernel([work], gemm.Tiling(tokens), CARDS[90])
+        kernel = gemm_kernels.kernel([work], gemm_kernels.Tiling(tokens), CARDS[90])
     compiled = compile_kernel(kernel, 90)
     assert compiled.local_bytes == 0
     assert "Performance Loss" not in compiled.log

@@ -76,7 +76,7 @@ def test_both_sides_of_each_threshold(kernels, threshold, n, k, dtype):
         check(multiply(x, w), x, dense)
 
 
-def test_the_largest_clusters(kernels, monkeypatch):
+def test_the_most_blocks_that_split_k(kernels, monkeypatch):
     monkeypatch.setattr(kernels, "facts", kernels.facts._replace(processors=132, clusters=CLUSTERS))
     w, dense = quantized(150, 2100, "int4", kernels)
     x = gaussian((17, 2100), BFLOAT16)
@@ -84,7 +84,7 @@ def test_the_largest_clusters(kernels, monkeypatch):
     for plan in each_plan(w, x, lambda plan: plan.block_splits > 3 and plan.consumers < 16):
         check(multiply(x, w), x, dense)
         sizes.add(plan.block_splits)
-    assert sizes == ({4, 5, 6, 7, 8} if kernels.facts.capability >= 90 else set())
+    assert sizes == {4, 5, 6, 7, 8}
 
 
 @pytest.mark.parametrize("wgmma", [True, False])
@@ -197,10 +197,12 @@ def test_the_choice_follows_the_memorys_speed():
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
-def test_scratch_is_only_for_awkward_arrays(kernels, dtype):
+def test_scratch_is_only_for_awkward_arrays_and_partial_sums(kernels, dtype):
     x = gaussian((40, 2048), dtype)
     steps = steps_of(quantized(32, 2048, "q4_k", kernels)[0], x)
-    assert steps.scratch_bytes == (x.nbytes if dtype == FLOAT32 else 0)
+    partial = sum(plan.partial_bytes for step in steps.steps for plan in step.plans)
+    assert steps.scratch_bytes == (x.nbytes if dtype == FLOAT32 else 0) + partial
+    assert not (partial and kernels.facts.is_hopper_or_later)
 
 
 def test_plans_are_printed_once_on_request(kernels, monkeypatch, capsys):

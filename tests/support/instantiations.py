@@ -10,7 +10,8 @@ from cuqmv._arrays import FLOAT16, FLOAT32, number
 from cuqmv._backends.gpu import grouping, mixture, tiled
 from cuqmv._formats.format import FLOAT_FORMATS, GGML_FORMATS, Fixed, Floats, Format
 from cuqmv._models import attention_launches, sampling
-from cuqmv._plan import batching, choice, gemm, matvec
+from cuqmv._plan import batching, choice, gemm_kernels, matvec
+from cuqmv._plan.gemm_kernels import Tiling
 from cuqmv._plan.work import Store, Work, XSource
 from cuqmv._quantize.search import MOMENTS
 from cuqmv._runtime.device import SPIN
@@ -53,25 +54,27 @@ def nearest_to_spilling():
     """Where the limits in cuqmv/_plan/registers.py are tested."""
     q6_k, q5_1 = GGML_FORMATS["q6_k"], GGML_FORMATS["q5_1"]
     float_zero = Format("int4", 4, 64, Floats(FLOAT16), Floats(FLOAT16))
-    small_groups = Format("int4", 4, 16, Floats(FLOAT16), Fixed(8))
+    small_groups, large_groups = (
+        Format("int4", 4, g, Floats(FLOAT16), Fixed(8)) for g in (16, 128)
+    )
 
     def of_gemm(format, dtype, tiling, card, store=Store.LINEAR):
-        return gemm.kernel(
+        return gemm_kernels.kernel(
             [Work(format, dtype, 4096, 0, 0, store=store)], tiling, CARDS[card]
         ), card
 
     for dtype in BFLOAT16, FLOAT16:
         yield matvec.kernel([Work(float_zero, dtype, 16, 0, 0, store=Store.GATED)], CARDS[90]), 90
     for format in q6_k, small_groups:
-        yield of_gemm(format, BFLOAT16, gemm.Tiling(128), 90)
+        yield of_gemm(format, BFLOAT16, Tiling(128), 90)
     for rows in 64, 96:
-        yield of_gemm(q6_k, FLOAT16, gemm.Tiling(rows), 90, Store.GATED)
+        yield of_gemm(q6_k, FLOAT16, Tiling(rows), 90, Store.GATED)
     for rows in 96, 128:
-        yield of_gemm(q6_k, FLOAT16, gemm.Tiling(rows), 90, Store.ACTIVATED)
+        yield of_gemm(q6_k, FLOAT16, Tiling(rows), 90, Store.ACTIVATED)
     for card, dtype in itertools.product((86, 89), (BFLOAT16, FLOAT16)):
-        yield of_gemm(q5_1, dtype, gemm.Tiling(96), card)
-    yield of_gemm(q6_k, BFLOAT16, gemm.Tiling(64, 2), 86)
-    yield product_kernels(GGML_FORMATS["q5_k"], BFLOAT16, 80, "glu")[-1], 80  # Its last tiling.
+        yield of_gemm(q5_1, dtype, Tiling(96), card)
+    for format in GGML_FORMATS["q4_k"], GGML_FORMATS["q5_k"], large_groups:
+        yield product_kernels(format, BFLOAT16, 80, "glu")[-1], 80  # Its last tiling.
     for tokens in 1, 4, 8, 16:
         work = Work(GGML_FORMATS["q4_1"], FLOAT16, tokens, 0, 0, XSource.SCATTERED)
         yield matvec.kernel([work], CARDS[90]), 90
@@ -123,6 +126,7 @@ def covering_set():
     others = [tiled.TILE, tiled.UNTILE, MOMENTS, SPIN]
     others += [Kernel("utility/staging.cuh", n) for n in ("copy<u16>", "copy<u32>", "split<F32>")]
     others += [Kernel("utility/reorder.cuh", "reorder<Ampere>"), *grouping.kernels(CARDS[80])]
+    others.append(gemm_kernels.adding_kernel(Work(every[0], FLOAT32, 0, 0, 0, store=Store.GATED)))
     for dtype in DTYPES:
         others.append(Kernel("utility/gate.cuh", f"gate<{number(dtype)}>"))
         others.append(Kernel("utility/normalize.cuh", f"normalize<{number(dtype)}, Ampere>"))

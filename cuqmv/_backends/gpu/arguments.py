@@ -116,11 +116,28 @@ class XArguments(Struct):
     box_bytes: Int
 
 
+@twin()
+class PartialSums(Struct):
+    data: Address
+    sources: Int
+    token_tiles: Int
+    strips: Int
+    strip_pieces: Int
+
+
 @twin(alignment=64)
 class GemmArguments(Struct):
     x_source: XArguments
     problem: Problem
     schedule: GemmSchedule
+    partial: PartialSums
+
+
+@twin()
+class AddingArguments(Struct):
+    problem: Problem
+    partial: PartialSums
+    tile_tokens: Int
 
 
 def segments(jobs: Sequence[Struct]) -> Struct:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cuqmv._arrays import FLOAT32, DType, ceil_div, number
 from cuqmv._backends.gpu import arguments as structs
 from cuqmv._backends.gpu.layouts import WeightLayout
-from cuqmv._backends.gpu.staging import Rows
+from cuqmv._backends.gpu.staging import Rows, padded_rows
 from cuqmv._backends.gpu.steps import TURNSTILES, StepList, TensorMap
 from cuqmv._backends.gpu.tiled import ORDER_AT, gain_at
 from cuqmv._formats.tile_layout import count_strips
@@ -144,13 +144,29 @@ class Product:
                     shape = self.tokens * plan.work.terms, plan.work.k
                     maps.append(TensorMap(hole, x.token_stride, shape, plan.box_rows))
                 source = structs.XArguments(box_bytes=X_ROW_BYTES * plan.box_rows)
-                jobs.append(structs.GemmArguments(x_source=source, **shared))
+                partial = self._partial_sums(plan)
+                jobs.append(structs.GemmArguments(x_source=source, partial=partial, **shared))
             elif isinstance(plan, GroupedPlan):
                 jobs.append(structs.GroupedArguments(**shared))
             else:
                 turnstiles = self.steps.address(TURNSTILES) if plan.takes_turns else 0
                 jobs.append(structs.MatvecArguments(turnstiles=turnstiles, **shared))
         self.steps.add(choice.launch, structs.segments(jobs), tuple(maps), choice.plans)
+        for plan, job in zip(choice.plans, jobs, strict=True):
+            if isinstance(plan, GemmPlan) and plan.leaves_sums:
+                arguments = structs.AddingArguments(job.problem, job.partial, plan.tile_tokens)
+                self.steps.add(plan.adding_launch, arguments)
+
+    def _partial_sums(self, plan: GemmPlan) -> structs.PartialSums:
+        if not plan.leaves_sums:
+            return structs.PartialSums()
+        return structs.PartialSums(
+            data=self.steps.scratch(plan.partial_bytes),
+            sources=plan.block_splits,
+            token_tiles=plan.token_tiles,
+            strips=plan.work.strips,
+            strip_pieces=plan.strip_pieces,
+        )
 
     def _routes(self) -> structs.Routes:
         if not self.routed:
@@ -186,8 +202,7 @@ class Product:
     def _normed(self) -> Rows:
         """From a step of its own, which all launches that need it share."""
         tokens = self.tokens // (self.routed.rows_per_token if self.routed else 1)
-        stride = ceil_div(self.norm.k, 8) * 16
-        normed = Rows(self.steps.scratch(tokens * terms(self.dtype) * stride), stride, 2)
+        normed = padded_rows(self.steps, tokens * terms(self.dtype), self.norm.k, 2)
         arguments = structs.NormalizeArguments(
             norm=self.norm,
             x=self.x.address,
@@ -204,7 +219,7 @@ class Product:
     def _add_reordering(self, x: Rows, part: Part) -> Rows:
         """Gives x in the order of the weight's stored columns."""
         rows, pieces = self.tokens * terms(self.dtype), ceil_div(part.w.shape[-1], 8)
-        reordered = Rows(self.steps.scratch(rows * pieces * 16), pieces * 16, 2)
+        reordered = padded_rows(self.steps, rows, part.w.shape[-1], 2)
         window = 8 * ceil_div(pieces, ceil_div(8 * pieces, _MOST_WINDOW))
         windows = ceil_div(8 * pieces, window)
         arguments = structs.ReorderArguments(
