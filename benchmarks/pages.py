@@ -228,15 +228,38 @@ def gemm(report):
     steps = [
         (int(m), b / a) for row in report["products"]["steps"] for m, (a, b) in row["times"].items()
     ]
+    both = [c for c in [*cells(report, "matvec"), *every] if (c["n"], c["k"]) in shapes(every)]
+    shares = [
+        statistics.geometric_mean(c["floor"] / c["chained"] for c in both if c["tokens"] == m)
+        for m in (16, 32, 64)
+    ]
+    yield (
+        "At M = 16, 32 and 64 these weights reach {:.0%}, {:.0%} and {:.0%} of the floor, as "
+        "geometric means. ".format(*shares)
+        + f"One more row costs at most {max(r for m, r in steps if m != 16):.2f} times as much, or "
+        f"{max(r for m, r in steps if m == 16):.2f} from 16 to 17."
+    )
+
+
+def pre_hopper(report):
+    def entry(cell):
+        text = f"{cell['pre_hopper']:.0f} / {cell['peers']['marlin']:.0f}"
+        return f"**{text}**" if cell["pre_hopper"] > cell["peers"]["marlin"] else text
+
+    every = cells(report, "gemm")
+    rows = {shape: cells(report, "gemm", "int4", shape) for shape in shapes(every)}
+    yield table(
+        ["`int4`, cuqmv / Marlin", *tokens_head(next(iter(rows.values())))],
+        [[shape, *map(entry, row)] for shape, row in rows.items()],
+    )
     slower = statistics.geometric_mean(
         c["pre_hopper"] / c["chained"] for c in every if c["tokens"] == 4096
     )
     over_ggml = [c["peers"]["ggml"] / c["pre_hopper"] for c in every if "ggml" in c["peers"]]
     yield (
-        f"One more row costs at most {max(r for m, r in steps if m != 16):.2f} times as much, or "
-        f"{max(r for m, r in steps if m == 16):.2f} from 16 to 17. The pre-Hopper code takes "
-        f"{slower:.1f} times as long at M = 4096, and is at least {min(over_ggml):.2f} times "
-        f"as fast as ggml in the {len(over_ggml)} cases that ggml has."
+        f"Over the four formats it takes {slower:.1f} times as long as wgmma at M = 4096, and is "
+        f"at least {min(over_ggml):.2f} times as fast as ggml in the {len(over_ggml)} cases that "
+        "ggml has."
     )
 
 
@@ -390,6 +413,6 @@ def planner(_):
     )
 
 
-_PRODUCTS = setting, matvec, gemm, formats, planner, after_norm, act_order
+_PRODUCTS = setting, matvec, gemm, pre_hopper, formats, planner, after_norm, act_order
 _WHOLE = model, transformers, layer, experts, neighbours
 BLOCKS = {f.__name__: f for f in (headline, readme, *_WHOLE, *_PRODUCTS, host)}
