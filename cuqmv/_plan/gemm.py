@@ -311,18 +311,22 @@ def tilings(work: Work, facts: Facts) -> list[Tiling]:
     """Those that are worth weighing for this many tokens or fewer."""
     fitting = all_tilings(work, facts)
     if work.experts:  # The smallest block must have room for its stages.
-        warps = 8 if uses_wgmma(work, facts) else 4
-        fitting = [t for t in fitting if may_split(work, t) or _fit(work, facts, t, warps, 1, 1)]
+        block = min(_blocks(work, facts))
+        fitting = [t for t in fitting if may_split(work, t) or _fit(work, facts, t, *block, 1)]
     if work.batch_tokens:
         return [t for t in fitting if t.rows == work.batch_tokens * work.terms]
     return [t for t in fitting if t.rows < work.tokens * work.terms + _PIECE_ROWS]
 
 
-def plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
-    # Consumers, and those of them that share a strip.
-    blocks = [(8, 1), (4, 1)]
+def _blocks(work: Work, facts: Facts) -> list[tuple[int, int]]:
+    """Consumers, and those of them that share a strip."""
     if uses_wgmma(work, facts):
-        blocks = [(8, 1), (8, 2), (12, 1), (16, 1), (16, 2), (16, 4)]
+        return [(8, 1), (8, 2), (12, 1), (16, 1), (16, 2), (16, 4)]
+    return [(8, 1), (4, 1)]
+
+
+def plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
+    blocks = _blocks(work, facts)
     sizes = [size for size in range(1, min(work.k_tiles, 8) + 1) if _room(work, facts, size)]
     for tiling, (consumers, warp_splits) in itertools.product(tilings(work, facts), blocks):
         if consumers + _PRODUCERS > most_warps(work, tiling, facts):

@@ -37,9 +37,8 @@ def can_be_bare(work: Work) -> bool:
 
 def bare_instructions(work: Work, rows: float, c: GemmCosts) -> float:
     """A warp's, for one tile of that loop."""
-    instructions = c.bare_instructions + (c.wide_instructions if work.format.bits > 4 else 0)
-    instructions += _BYTE_TABLE_INSTRUCTIONS if work.format.table else 0
-    return instructions + (c.group_instructions + rows / 2) * work.format.tile_groups
+    scaling = rows / 2 * work.format.tile_groups
+    return c.bare_instructions + _decoding_instructions(work.format, c) + scaling
 
 
 def can_be_factored(work: Work) -> bool:
@@ -56,11 +55,10 @@ def can_be_factored(work: Work) -> bool:
 def factored_instructions(work: Work, rows: float, c: GemmCosts) -> float:
     """A warp's, for one tile."""
     format = work.format
-    instructions = c.factored_instructions + (c.wide_instructions if format.bits > 4 else 0)
+    instructions = c.factored_instructions + _decoding_instructions(format, c)
     instructions += c.offset_instructions if format.offsets != NO_OFFSET else 0
-    instructions += _BYTE_TABLE_INSTRUCTIONS if format.table else 0
     spans = 1 if isinstance(format.scales, Stepped) else format.tile_groups
-    return instructions + c.group_instructions * format.tile_groups + rows / 2 * spans
+    return instructions + rows / 2 * spans
 
 
 def is_slow_to_decode(format: Format) -> bool:
@@ -80,13 +78,18 @@ def dequantizing_instructions(work: Work, c: GemmCosts) -> float:
     if work.format.is_float:
         return c.float_format_instructions
     instructions = c.pairs_instructions if in_pairs(work) else c.floats_instructions
-    instructions += c.wide_instructions if work.format.bits > 4 else 0
-    if work.format.table:
-        is_float = isinstance(work.format.table, FloatTable)
-        instructions += _FLOAT_TABLE_INSTRUCTIONS if is_float else _BYTE_TABLE_INSTRUCTIONS
-    elif work.format.bits == 2 and work.terms == 1 and not in_pairs(work):
+    if work.format.bits == 2 and work.terms == 1 and not (work.format.table or in_pairs(work)):
         instructions += _PICKING_INSTRUCTIONS
-    return instructions + c.group_instructions * work.format.tile_groups
+    return instructions + _decoding_instructions(work.format, c)
+
+
+def _decoding_instructions(format: Format, c: GemmCosts) -> float:
+    """What wide codes, a table and groups add to a tile, in any of the GEMM's loops."""
+    instructions = c.wide_instructions if format.bits > 4 else 0
+    if format.table:
+        is_float = isinstance(format.table, FloatTable)
+        instructions += _FLOAT_TABLE_INSTRUCTIONS if is_float else _BYTE_TABLE_INSTRUCTIONS
+    return instructions + c.group_instructions * format.tile_groups
 
 
 def has_many_scales(format: Format) -> bool:

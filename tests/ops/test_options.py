@@ -126,9 +126,8 @@ def test_a_norm_is_no_launch_of_its_own_in_the_matvec(kernels, dtype):
     most = 8 if dtype == FLOAT32 else 16
     for tokens in 1, 5, most, most + 1:
         steps = steps_of(w, gaussian((tokens, 1024), dtype), gain=gains(1024)).steps
-        assert [bool(step.plans) for step in steps[:2]] == (
-            [False, True] if tokens > most else [True]
-        )
+        adding = sum(getattr(plan, "leaves_sums", False) for step in steps for plan in step.plans)
+        assert len(steps) == 1 + (tokens > most) + adding
 
 
 @pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32], ids=str)
