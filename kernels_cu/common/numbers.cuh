@@ -17,6 +17,11 @@ DEVICE float reciprocal_of_power(float power) {
   return __uint_as_float(0x7f000000 - __float_as_uint(power));
 }
 
+// Warp. As ptx::from_quad.
+DEVICE float float_from_quad(float value, int quad) {
+  return __uint_as_float(ptx::from_quad(__float_as_uint(value), quad));
+}
+
 DEVICE void add_to(SumFragment& sum, SumFragment part) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) sum.value[i] = ptx::add(sum.value[i], part.value[i]);

@@ -126,8 +126,13 @@ struct ByteValues {
   }
 
   template <class Operand>
+  static DEVICE float float_minus(float zero, int i) {
+    return (Operand::Bytes::kBias / Decoder::lift(i) + zero) * -Operand::Bytes::kUnit;
+  }
+
+  template <class Operand>
   static DEVICE u32 minus(float zero, int i) {
-    const float value = (Operand::Bytes::kBias / Decoder::lift(i) + zero) * -Operand::Bytes::kUnit;
+    const float value = float_minus<Operand>(zero, i);
     return Operand::round(value, value);
   }
 

@@ -44,11 +44,8 @@ class FactoredDequantizer {
   // Warp. Brings the sums into the units of this unit's span.
   template <class Sums>
   DEVICE void start_span(Sums& sums, int unit) {
-    const auto lend = [=](float own) {
-      return F32::widen(ptx::from_quad(__float_as_uint(own), unit));
-    };
     if constexpr (kSpanUnits == kTileUnits) rescale(sums, factors[0], factors[1]);
-    else rescale(sums, lend(factors[0]), lend(factors[1]));
+    else rescale(sums, float_from_quad(factors[0], unit), float_from_quad(factors[1], unit));
   }
 
   template <class Sums>
@@ -134,7 +131,7 @@ class FactoredDequantizer {
     if constexpr (kIsStepped) scale = groups.scale.counts.times(at, left);
     if constexpr (kHasOffset)
       return with_offset(scale, groups.offset.times(at, gain) * __fdividef(1, factors[at % 2]));
-    const float minus = (Bytes::kBias / LaneCodes::lift(at) + groups.zero[at]) * -kUnit;
+    const float minus = LaneCodes::template float_minus<Operand>(groups.zero[at], at);
     if constexpr (kAtOnce) return {Operand::round(scale * lowering(at), ptx::mul(scale, minus))};
     else return {Operand::round(scale), minus};
   }

@@ -105,12 +105,11 @@ struct GemmFinisher {
     }
   }
 
-  static DEVICE int first_token(u32 piece) { return piece % kStripPieces * 8 * kPieceN8s / kTerms; }
+  static DEVICE int first_token(u32 piece) { return first_token_of<kTerms>(piece % kStripPieces); }
 
   DEVICE Origin find_origin(OutputTile tile, u32 piece) const {
-    const int strip = tile.first_strip + piece / kStripPieces, token = first_token(piece);
-    return OwnStrip::origin({strip, 0, tile.batch.first + token, tile.batch.tokens - token},
-                            job.lane);
+    const int strip = tile.first_strip + piece / kStripPieces;
+    return OwnStrip::origin(origin_of<kTerms>(piece % kStripPieces, strip, tile.batch), job.lane);
   }
 
   // A loop cannot index registers.

@@ -56,7 +56,7 @@ struct Gemm {
   const int first_k_tile = splitter.divide(rank * problem.k_tiles());
   const int k_tiles = splitter.divide((rank + 1) * problem.k_tiles()) - first_k_tile;
   const int warp_split_bits = kWarpsMaySplit ? schedule.warp_split_bits : 0;
-  const int split_warps = consumers >> warp_split_bits;
+  const int split_warps = consumers >> warp_split_bits;  // Reading the schedule's would spill.
   const int strips = split_warps * kWarpStrips;
   // Neighbouring warps take the same k, since a warpgroup shares its x.
   const int warp_rank = kWarpsMaySplit ? ptx::keep_uniform(schedule.split_warps.divide(warp)) : 0;

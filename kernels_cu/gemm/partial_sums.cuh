@@ -38,9 +38,8 @@ __global__ void __launch_bounds__(kLanes* kAddingWarps)
 
   const u32 strip = piece / partial.strip_pieces;
   const Batch batch = InOrder::batch(problem, strip / partial.strips, arguments.tile_tokens);
-  const int token = piece % partial.strip_pieces * 8 * kPieceN8s / kTerms;
   typename OwnStrip::Results results{OwnStrip::origin(
-      {int(strip % partial.strips), 0, batch.first + token, batch.tokens - token}, lane)};
+      origin_of<kTerms>(piece % partial.strip_pieces, strip % partial.strips, batch), lane)};
   Store::template start<InOrder>(problem, batch, results);
 
   Piece sums = {};

@@ -6,9 +6,22 @@
 //   add()           adds a piece to its results
 #pragma once
 #include "product/results.cuh"
+#include "product/routes.cuh"
 
 constexpr int kPieceN8s = 4;  // Results are finished in pieces of one strip by this many n8s.
 using Piece = SumFragment[kPieceN8s];
+
+// Of a strip's pieces, where x has kTerms rows for each token.
+template <int kTerms>
+DEVICE int first_token_of(u32 piece) {
+  return piece * 8 * kPieceN8s / kTerms;
+}
+
+template <int kTerms>
+DEVICE Origin origin_of(u32 piece, int strip, Batch batch) {
+  const int token = first_token_of<kTerms>(piece);
+  return {strip, 0, batch.first + token, batch.tokens - token};
+}
 
 // For a store that makes one result of kJoined strips.
 template <int kJoined, int kTerms>

@@ -178,7 +178,7 @@ struct GroupedTile {
 
   // Warp.
   static DEVICE float borrow(const float* scales, int group, int half) {
-    return F32::widen(ptx::from_quad(__float_as_uint(scales[group % 2 * 2 + half]), group / 2));
+    return float_from_quad(scales[group % 2 * 2 + half], group / 2);
   }
 
   static DEVICE WeightFragment fragment(const LaneCodes& codes, int step) {
