@@ -87,9 +87,10 @@ struct Activated : Linear<Result> {
 
   template <class Routing, class Results>
   static DEVICE void finish(const Problem& problem, Batch batch, Results& results) {
+    // This comes first, since it needs every register that the sums leave.
+    activate<2 * Results::kTokens>(problem.activation, *results.sums[0]);
     const Part& part = Activated::part_of(problem, results.strip);
     const int channel = first_channel<Activated>(part, results);
-    activate<2 * Results::kTokens>(problem.activation, *results.sums[0]);
     Results added{Origin(results)};
     problem.residual.fill(added, channel, part.channels,
                           [&](int position) { return Routing::y_row(problem, position); });

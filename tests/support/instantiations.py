@@ -58,10 +58,9 @@ def nearest_to_spilling():
         Format("int4", 4, g, Floats(FLOAT16), Fixed(8)) for g in (16, 128)
     )
 
-    def of_gemm(format, dtype, tiling, card, store=Store.LINEAR):
-        return gemm_kernels.kernel(
-            [Work(format, dtype, 4096, 0, 0, store=store)], tiling, CARDS[card]
-        ), card
+    def of_gemm(format, dtype, tiling, card, store=Store.LINEAR, **fields):
+        work = Work(format, dtype, 4096, 0, 0, store=store, **fields)
+        return gemm_kernels.kernel([work], tiling, CARDS[card]), card
 
     for dtype in BFLOAT16, FLOAT16:
         yield matvec.kernel([Work(float_zero, dtype, 16, 0, 0, store=Store.GATED)], CARDS[90]), 90
@@ -71,6 +70,8 @@ def nearest_to_spilling():
         yield of_gemm(q6_k, FLOAT16, Tiling(rows), 90, Store.GATED)
     for rows in 96, 128:
         yield of_gemm(q6_k, FLOAT16, Tiling(rows), 90, Store.ACTIVATED)
+    for format in GGML_FORMATS["q4_k"], GGML_FORMATS["q8_0"], large_groups:
+        yield of_gemm(format, BFLOAT16, Tiling(64), 90, **USES["activation"])
     for card, dtype in itertools.product((86, 89), (BFLOAT16, FLOAT16)):
         yield of_gemm(q5_1, dtype, Tiling(96), card)
     for format in GGML_FORMATS["q4_k"], GGML_FORMATS["q5_k"], large_groups:
