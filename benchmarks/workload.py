@@ -9,6 +9,7 @@ import numpy as np
 import cuqmv
 from benchmarks import foreign, modes
 from benchmarks.timing import count_copies, time_calls
+from cuqmv._weights.handle import handle
 from cuqmv._weights.weight import wrap
 
 BFLOAT16 = cp.dtype(ml_dtypes.bfloat16)
@@ -37,8 +38,8 @@ def random_weight(shape, format):
 
 
 def clone(w):
-    tiles, tables = w._stored.tiles.copy(), w._stored.tables.copy()
-    return wrap(dataclasses.replace(w._stored, tiles=tiles, tables=tables), w._device)
+    tiles, tables = handle(w).stored.tiles.copy(), handle(w).stored.tables.copy()
+    return wrap(dataclasses.replace(handle(w).stored, tiles=tiles, tables=tables), handle(w).device)
 
 
 def stored_bytes(w):

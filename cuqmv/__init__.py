@@ -1,15 +1,12 @@
-"""Multiply activations by packed INT4, INT5 and INT6 weights on NVIDIA GPUs."""
+"""Multiply activations by packed weights of 2 to 8 bits on NVIDIA GPUs."""
 
 import importlib as _importlib
 import typing as _typing
 
 from cuqmv import testing
+from cuqmv._api import dequantize, gather_linear, glu, linear, moe, route, take
 from cuqmv._formats.format import FORMATS
-from cuqmv._ops.experts import gather_linear, moe
-from cuqmv._ops.linear import glu, linear
 from cuqmv._ops.norm import RmsNorm
-from cuqmv._ops.routing import route
-from cuqmv._ops.rows import dequantize, take
 from cuqmv._ops.warmup import warmup
 from cuqmv._quantize.executorch import from_executorch
 from cuqmv._quantize.pack import pack

@@ -11,6 +11,7 @@ from cuqmv._interop import frameworks as _frameworks
 from cuqmv._ops import checks as _checks
 from cuqmv._ops import linear as _ops
 from cuqmv._runtime import device as _devices
+from cuqmv._weights import handle as _handle
 from cuqmv._weights import weight as _weight
 
 __all__ = ["linear"]
@@ -37,7 +38,7 @@ def linear(
 
 
 def _run(w: _weight.QuantizedWeight, context: _Any, out: _Any, *inputs: _Any) -> None:
-    device, found = w._device, _frameworks.DLPACK.device(out, "x")
+    device, found = _handle.handle(w).device, _frameworks.DLPACK.device(out, "x")
     if found is not device:
         raise ValueError(
             f"JAX computes on {found.name} but the weight is on {device.name}; "

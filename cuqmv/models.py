@@ -1,19 +1,21 @@
 """Whole language models: Llama, Mistral, Mixtral, Qwen2, Qwen3 and Qwen3-MoE, for one stream."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from cuqmv._arrays import FLOAT32, Array
 from cuqmv._checkpoints import loading
+from cuqmv._checkpoints.checkpoint import contents
+from cuqmv._checkpoints.end_tokens import end_tokens
+from cuqmv._checkpoints.hub import locate
 from cuqmv._interop.memory import making_room
 from cuqmv._models import opening
-from cuqmv._models.arguments import check_ids, check_integer, check_sampling, import_from_extra
+from cuqmv._models.arguments import check_ids, check_integer, check_sampling
 from cuqmv._models.sampling import Sampling
 from cuqmv._models.text import Text
+from cuqmv._models.tokenizer import Tokenizer
 from cuqmv._runtime.device import Device, Gpu
 from cuqmv._runtime.lookup import DeviceLike
 
@@ -38,34 +40,26 @@ def load(
     context = check_integer(context, "context", 1, 1 << 30)
     if not (progress is None or callable(progress)):
         raise TypeError(f"progress is {progress!r}; it must be a function, or None")
-    path = opening.locate(path)
+    path = locate(path)
     checkpoint = loading.load(path, device=device, format=format)
     source = opening.describe(checkpoint, Path(path).absolute(), context)
     text = opening.start(checkpoint, source, context, progress or (lambda *_: None))
-    model, tokenizer = object.__new__(Model), object.__new__(Tokenizer)
-    model._text, model._device, model._end_tokens = (
-        text,
-        checkpoint._device,
-        source.config.end_tokens,
-    )
-    model._tokenizer, tokenizer._source, tokenizer._size = tokenizer, source, text.vocabulary
-    return model
+    tokenizer = Tokenizer(source.settings, source.folder, text.vocabulary)
+    ends = end_tokens(source.settings, source.folder)
+    return Model(text, contents(checkpoint).device, tokenizer, ends)
 
 
 class Model:
     """A decoder with its cache, for one thread at a time. It comes from `load`."""
 
-    _text: Text
-    _device: Device
-    _end_tokens: frozenset[int]
-    _tokenizer: "Tokenizer"
-    _writer: object = None  # The generator whose text the cache holds.
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise TypeError("a Model comes from cuqmv.models.load")
+    def __init__(
+        self, text: Text, device: Device, tokenizer: Tokenizer, ends: frozenset[int]
+    ) -> None:
+        self._text, self._device, self._tokenizer, self._end_tokens = text, device, tokenizer, ends
+        self._writer: object = None  # The generator whose text the cache holds.
 
     @property
-    def tokenizer(self) -> "Tokenizer":
+    def tokenizer(self) -> Tokenizer:
         return self._tokenizer
 
     @property
@@ -156,53 +150,3 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model on {self.device} with a context of {self.context}>"
-
-
-class Tokenizer:
-    """A model's own, which needs the extra `models`. If its files have none, using it raises."""
-
-    _source: opening.Source
-    _size: int
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise TypeError("a Tokenizer comes with a model, from cuqmv.models.load")
-
-    def encode(self, text: str, *, bos: bool = True) -> list[int]:
-        """Special tokens in the text are recognized. `bos` adds a BOS if the model uses one."""
-        if not isinstance(text, str):
-            raise TypeError(f"text is a {type(text).__name__}; it must be a string")
-        text.encode()  # A lone surrogate gets Python's own error, which gives its position.
-        ids: list[int] = self._read.tokenizer.encode(text, add_special_tokens=False).ids
-        return [*self._read.opening, *ids] if bos else ids
-
-    def decode(self, ids: Sequence[int] | Array) -> str:
-        """The text, with its special tokens."""
-        ids = check_ids(ids, "ids", self._size)
-        return str(self._read.tokenizer.decode(ids, skip_special_tokens=False))
-
-    def stream(self, ids: Iterable[int]) -> Iterator[str]:
-        """The text as its tokens come: in whole characters, and without special tokens."""
-        checked = (check_integer(id, "an id in ids", 0, self._size - 1) for id in ids)
-        pieces: Iterator[str] = self._module.stream(self._read.tokenizer, checked)
-        return pieces
-
-    def chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """The ids that ask for the next reply. Each message has a `role` and a `content`."""
-        if not isinstance(messages, Sequence) or not all(
-            isinstance(message, Mapping) and "role" in message for message in messages
-        ):
-            raise TypeError(
-                f"messages is {messages!r:.80}; it must list dicts with a role and a content"
-            )
-        if not self._read.template:
-            raise self._source.settings.file.error("the model has no chat template")
-        text = self._module.render(self._read.template, messages, self._read.words)
-        return self.encode(text, bos=False)  # A template writes its own.
-
-    @property
-    def _module(self) -> Any:
-        return import_from_extra("cuqmv._models.vocabulary", "a tokenizer")
-
-    @cached_property
-    def _read(self) -> Any:
-        return self._module.read(self._source.settings, self._source.folder)

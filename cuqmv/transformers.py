@@ -7,10 +7,11 @@ from typing import Any as _Any
 import torch as _torch
 
 from cuqmv._checkpoints import files as _files
+from cuqmv._checkpoints import hub as _hub
 from cuqmv._checkpoints import loading as _loading
 from cuqmv._checkpoints import mixes as _mixes
+from cuqmv._checkpoints.tools import settings as _settings
 from cuqmv._interop import frameworks as _frameworks
-from cuqmv._models import opening as _opening
 from cuqmv._runtime import lookup as _lookup
 from cuqmv._torch import experts as _experts
 from cuqmv._torch import quantizing as _quantizing
@@ -51,7 +52,7 @@ def from_pretrained(
         raise TypeError(f"fuse is {fuse!r}; it must be True or False")
     if dtype is not None:
         dtype = getattr(_torch, _frameworks.number_type(dtype).name)
-    path, target = _opening.locate(path), _lookup.resolve(device)
+    path, target = _hub.locate(path), _lookup.resolve(device)
     if target.name != "cpu" and not _torch.cuda.is_available():
         raise RuntimeError(f"device is {target.name}, but this PyTorch has no CUDA; give 'cpu'")
     checkpoint = _loading.load(path, device=target, format=format, stack_experts=True)
@@ -67,7 +68,7 @@ def from_pretrained(
         config, dtype or (config.dtype if config.dtype in _FLOATS else usual), file
     )
     folder = _Path(path) if _Path(path).is_dir() else _Path(path).parent
-    _building.read_generation_config(model, folder, checkpoint.metadata)
+    _building.read_generation_config(model, folder, _settings.Settings(file, checkpoint.metadata))
 
     has_stacks = any(map(_experts.is_experts, model.modules()))
     if not has_stacks and any(".experts." in name for name in checkpoint):

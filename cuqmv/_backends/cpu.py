@@ -13,7 +13,7 @@ from cuqmv._formats.plain import Plain
 @np.errstate(all="ignore")  # Infinities and NaNs pass through in silence, as they do on a GPU.
 def run(call: Call) -> None:
     if call.x is None:
-        _write_rows(call.weights[0], call.ids, call.results[0])
+        call.weights[0].write_dense(call.results[0], call.ids)
         return
     x = call.x if call.gain is None else _normed(call.x, call.gain, call.eps)
     if call.router is not None:
@@ -92,11 +92,3 @@ def _product(x: Array, w: Plain, ids: Array | None = None, row_by_row: bool = Fa
         dense = w.dense_rows(rows).T
         flat[:, rows] = [token.copy() @ dense for token in tokens] if row_by_row else tokens @ dense
     return flat.reshape(*x.shape[:-1], n)
-
-
-def _write_rows(w: Plain, ids: Array | None, dense: Array) -> None:
-    """`dense` is contiguous."""
-    k = dense.shape[-1]
-    flat, chosen = dense.reshape(-1, k), None if ids is None else ids.ravel()
-    for rows in row_slices(len(flat), k, np):
-        flat[rows] = w.dense_rows(rows if chosen is None else chosen[rows])

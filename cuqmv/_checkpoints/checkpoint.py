@@ -1,7 +1,7 @@
 """The mapping that `load` returns, whatever the kind of file."""
 
 import difflib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -53,6 +53,15 @@ def _describe(e: Entry) -> TensorInfo:
     return info
 
 
+class Contents(NamedTuple):
+    """The inside of a Checkpoint, which the library's other folders use and its users do not."""
+
+    metadata: dict[str, Any]
+    entries: dict[str, Entry]
+    device: Device
+    files: frozenset[Path]
+
+
 class Checkpoint(Mapping[str, Any]):
     """Tensors by name, from `load`. Every look-up reads the file again, so keep what you need.
 
@@ -61,13 +70,11 @@ class Checkpoint(Mapping[str, Any]):
 
     __module__ = "cuqmv"
 
-    metadata: dict[str, Any]
-    files: frozenset[Path]
-    _entries: dict[str, Entry]
-    _device: Device
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise TypeError("a Checkpoint comes from load")
+    def __init__(self, own: Contents | None = None, /) -> None:
+        if not isinstance(own, Contents):
+            raise TypeError("a Checkpoint comes from load")
+        self.metadata, self.files = own.metadata, own.files
+        self._contents, self._entries, self._device = own, own.entries, own.device
 
     @cached_property
     def tensors(self) -> dict[str, TensorInfo]:
@@ -109,10 +116,5 @@ class Checkpoint(Mapping[str, Any]):
         return f"<Checkpoint of {len(self)} tensors for {self._device.name}>"
 
 
-def make_checkpoint(
-    metadata: dict[str, Any], entries: dict[str, Entry], device: Device, files: Iterable[Path]
-) -> Checkpoint:
-    made = object.__new__(Checkpoint)
-    made.metadata, made.files = metadata, frozenset(files)
-    made._entries, made._device = entries, device
-    return made
+def contents(checkpoint: Checkpoint) -> Contents:
+    return checkpoint._contents

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from cuqmv._checkpoints.checkpoint import Checkpoint, Entry, make_checkpoint
+from cuqmv._checkpoints.checkpoint import Checkpoint, Contents, Entry
 from cuqmv._checkpoints.containers import gguf, safetensors
 from cuqmv._checkpoints.containers.finding import find_beside, find_files, kind_of
 from cuqmv._checkpoints.experts import stack_entries
@@ -64,7 +64,7 @@ def load(
         )
     entries = stack_entries(entries, metadata) if stack_experts else entries
     entries = fuse_entries(entries, metadata) if fuse else entries
-    return make_checkpoint(metadata, entries, target, (file.path for file in files))
+    return Checkpoint(Contents(metadata, entries, target, frozenset(file.path for file in files)))
 
 
 def _read(files: list[File]) -> tuple[dict[str, Any], dict[str, Entry], list[File]]:

@@ -67,6 +67,13 @@ class Plain:
         }
         return replace(self, shape=(len(indices), *self.shape[1:]), streams=streams)
 
+    def write_dense(self, dense: Array, ids: Array | None = None) -> None:
+        """Fills a contiguous NumPy array with all rows, or with those that `ids` names."""
+        k = dense.shape[-1]
+        flat, chosen = dense.reshape(-1, k), None if ids is None else ids.ravel()
+        for rows in row_slices(len(flat), k, np):
+            flat[rows] = self.dense_rows(rows if chosen is None else chosen[rows])
+
     def dense_rows(self, rows: slice | Array) -> Array:
         """Some rows in float32."""
         format, k = self.format, self.shape[-1]

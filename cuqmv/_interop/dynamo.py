@@ -3,10 +3,8 @@
 import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar, cast
 
-_Parameters = ParamSpec("_Parameters")
-_Result = TypeVar("_Result")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -21,32 +19,30 @@ def _has_dynamo() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def eager(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+def eager(function: _Function, trace: Callable[[str, Any, Any], Any]) -> _Function:
     """Inside a compiled function, the call is an operator of the graph, or else one graph break.
 
     Dynamo would otherwise rewrite every frame below it, which gains nothing and can go wrong.
+    `trace` takes the function's name and arguments, and gives None where it has no operator.
     """
     name = function.__name__
 
     @wraps(function)
-    def call(*arguments: _Parameters.args, **options: _Parameters.kwargs) -> _Result:
+    def call(*arguments: Any, **options: Any) -> Any:
         if not _has_dynamo():
             return function(*arguments, **options)
         import torch
 
         if torch.compiler.is_dynamo_compiling():
-            from cuqmv._torch import traced  # Upwards: the operators call the operations.
-
-            result: _Result | None = traced.call(name, arguments, options)
+            result = trace(name, arguments, options)
             if result is not None:
                 return result
         # Dynamo passes over this frame if it sees no tensor in it, and would go on with the next.
         elif not getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", bool)():
             return function(*arguments, **options)
-        untraced: _Result = torch.compiler.disable(function)(*arguments, **options)
-        return untraced
+        return torch.compiler.disable(function)(*arguments, **options)
 
-    return call
+    return cast(_Function, call)
 
 
 def is_compiling(array: object) -> bool:

@@ -70,7 +70,6 @@ class Config(NamedTuple):
     head_norms: bool
     biased: frozenset[str]  # The matrices that must have a bias. Any other may.
     may_tie: bool  # Whether the embedding may serve as the output head.
-    end_tokens: frozenset[int]
     activation: str = "silu"
     experts: Experts | None = None
 

@@ -1,9 +1,7 @@
 """Checks of the arguments of cuqmv.models."""
 
-import importlib
 from collections.abc import Iterable
 from numbers import Integral, Real
-from types import ModuleType
 from typing import Any
 
 from cuqmv._interop.caller import on_host
@@ -48,12 +46,3 @@ def check_sampling(
         top_p=top_p,
         top_k=top_k if top_k < vocabulary else 0,
     )
-
-
-def import_from_extra(name: str, purpose: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise RuntimeError(
-            f"{purpose} needs the package {error.name}; install cuqmv with the extra, cuqmv[models]"
-        ) from error

@@ -17,6 +17,7 @@ from cuqmv._models.sampling import Pick, Sampling
 from cuqmv._models.weights import Mlp, Projection, Weights
 from cuqmv._runtime.device import Device, Gpu
 from cuqmv._runtime.queue import Queue
+from cuqmv._weights.handle import handle
 
 PIECE_TOKENS = 1024  # The most in one pass. It bounds the memory, and fills the GEMM.
 
@@ -57,7 +58,9 @@ class Decoder:
         first_k, kv, _ = config.heads.widths
         q, k, v = qkv[:, :first_k], qkv[:, first_k:-kv], qkv[:, -kv:]
 
-        yield Call((self._weights.embedding._stored,), None, (x,), ids=self.input[1 : 1 + tokens])
+        yield Call(
+            (handle(self._weights.embedding).stored,), None, (x,), ids=self.input[1 : 1 + tokens]
+        )
         for index, layer in enumerate(self._weights.layers):
             yield self._product(x, layer.qkv, q, k, v)
             yield Attend(
@@ -100,7 +103,7 @@ class Decoder:
 
     def _product(self, x: Array, w: Projection, *results: Array, **options: Any) -> Call:
         return Call(
-            tuple(part._stored for part in w.parts),
+            tuple(handle(part).stored for part in w.parts),
             x,
             results,
             w.biases,

@@ -38,9 +38,6 @@ _NEUTRAL = {
     "tensor_data_layout": "Meta AI original pth",
 }
 
-# A file names only one end token, where its model may have several.
-_END_WORDS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"}
-
 
 def read(keys: Settings, context: int, most_layers: int) -> Config:
     spelled = {own: name for name, own in GGUF_NAMES.items()}
@@ -72,7 +69,6 @@ def read(keys: Settings, context: int, most_layers: int) -> Config:
         head_norms=architecture.head_norms,
         biased=frozenset("qkv" if architecture.qkv_biases else ""),
         may_tie=True,
-        end_tokens=_end_tokens(keys),
         experts=experts,
     )
 
@@ -95,10 +91,3 @@ def _rope(keys: Settings, own: str, size: int) -> Rope:
     trained = keys.count(scaling + _YARN[0], None) or keys.count(f"{own}context_length")
     laps = keys.positive(scaling + _YARN[1], 1), keys.positive(scaling + _YARN[2], 32)
     return rope.yarn(size, base, factor, trained, laps)
-
-
-def _end_tokens(keys: Settings) -> frozenset[int]:
-    named = (keys.get(f"tokenizer.ggml.{end}_token_id", int, None) for end in ("eos", "eot", "eom"))
-    words = keys.names("tokenizer.ggml.tokens")
-    found = (id for id, word in enumerate(words) if word in _END_WORDS)
-    return frozenset({*named, *found} - {None})

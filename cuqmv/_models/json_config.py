@@ -43,7 +43,7 @@ _ROPES = {
 }
 
 
-def read(config: Settings, generation: Settings | None, context: int, most_layers: int) -> Config:
+def read(config: Settings, context: int, most_layers: int) -> Config:
     architecture = ARCHITECTURES[config.choice("model_type", ARCHITECTURES)]
     built = _EXPERT_COUNTS if architecture.has_experts else ()
     config.refuse((key for key in _NOT_BUILT if key not in built), _NOT_BUILT)
@@ -66,7 +66,6 @@ def read(config: Settings, generation: Settings | None, context: int, most_layer
         head_norms=architecture.head_norms,
         biased=frozenset(biased),
         may_tie=config.get("tie_word_embeddings", bool, True),
-        end_tokens=frozenset(_end_tokens(config) + _end_tokens(generation)),
         activation=_ACTIVATIONS[config.choice("hidden_act", _ACTIVATIONS, "silu")],
         experts=_experts(config, layers) if architecture.has_experts else None,
     )
@@ -148,11 +147,3 @@ def _yarn(own: Settings, size: int, base: float, factor: float, trained: int) ->
     if above and below:
         magnitude = rope.yarn_magnitude(factor, above) / rope.yarn_magnitude(factor, below)
     return made._replace(magnitude=own.positive("attention_factor", magnitude))
-
-
-def _end_tokens(settings: Settings | None) -> list[int]:
-    if not settings or "eos_token_id" not in settings:
-        return []
-    (value,) = settings.all_values("eos_token_id")
-    each = value if isinstance(value, list) else [value]
-    return [settings.overridden({"eos_token_id": id}).get("eos_token_id", int) for id in each]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from cuqmv._arrays import Array, Shape, is_float, number
-from cuqmv._checkpoints.checkpoint import Checkpoint, Entry, make_checkpoint
+from cuqmv._checkpoints.checkpoint import Checkpoint, Entry, contents
 from cuqmv._checkpoints.experts import is_expert, stack_entries
 from cuqmv._checkpoints.files import CheckpointError, File, quoted
 from cuqmv._models.architectures import Config
@@ -214,17 +214,17 @@ class Reader:
 
     def _matrix(self, name: str, tensor: Any, shape: Shape) -> QuantizedWeight:
         self._check_shape(name, tensor.shape, shape)
-        return _as_weight(name, tensor, self._checkpoint._device, self._file)
+        return _as_weight(name, tensor, contents(self._checkpoint).device, self._file)
 
     def _vector(self, name: str, tensor: Any, size: int) -> Array:
-        return self._checkpoint._device.upload(self._on_host(name, tensor, size))
+        return contents(self._checkpoint).device.upload(self._on_host(name, tensor, size))
 
     def _on_host(self, name: str, tensor: Any, size: int) -> Array:
         """As float32. Converting it there spares a GPU the compiling of a kernel."""
         self._check_shape(name, tensor.shape, (size,))
         if not is_float(tensor.dtype):
             raise self._file.error(f"tensor {name!r} is {tensor.dtype}; it must hold floats")
-        return self._checkpoint._device.download(tensor).astype(np.float32)
+        return contents(self._checkpoint).device.download(tensor).astype(np.float32)
 
     def _check_shape(self, name: str, shape: object, wanted: object) -> None:
         if shape != wanted:
@@ -250,10 +250,10 @@ def _with_stacked_experts(checkpoint: Checkpoint, file: File) -> Checkpoint:
         return _as_weight(name, entry.read(device), device, file)
 
     entries: dict[str, Entry] = {}
-    for name, entry in checkpoint._entries.items():
+    for name, entry in contents(checkpoint).entries.items():
         if is_expert(name, entry) and not entry.problem:
             entry = entry._replace(quantized=True, read=partial(read, name, entry))
         renamed = name.replace(".block_sparse_moe.", ".mlp.")
         entries[name if renamed in checkpoint else renamed] = entry
     stacked = stack_entries(entries, checkpoint.metadata)
-    return make_checkpoint(checkpoint.metadata, stacked, checkpoint._device, checkpoint.files)
+    return Checkpoint(contents(checkpoint)._replace(entries=stacked))

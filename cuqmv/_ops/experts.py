@@ -7,20 +7,19 @@ from typing import Any
 from cuqmv._arrays import AnyArray, Array
 from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.replay import replay
-from cuqmv._interop.dynamo import eager
 from cuqmv._interop.frameworks import framework_of
 from cuqmv._ops import checks
 from cuqmv._ops.norm import RmsNorm
 from cuqmv._ops.options import check_options
 from cuqmv._ops.running import Results, run
 from cuqmv._weights.fused import FusedWeight
+from cuqmv._weights.handle import fused_replays, handle
 from cuqmv._weights.weight import QuantizedWeight, check_weight
 
 _NO_BIASES = None, None, None
 _OF_BIASES = "it must be a tuple of 3: those of gate, up and down"
 
 
-@eager
 def gather_linear(
     x: AnyArray, experts: QuantizedWeight, ids: Array, *, out: Array | None = None
 ) -> AnyArray:
@@ -30,13 +29,13 @@ def gather_linear(
     it gives a row of NaN.
     """
     w = check_weight(experts, "experts")
-    results = replay(w._replays, "gather_linear", (x, ids, None, None, out))
+    results = replay(handle(w).replays, "gather_linear", (x, ids, None, None, out))
     if not results:
         if len(w.shape) != 3:
             raise ValueError(f"experts has shape {w.shape}; it must be (E, N, K)")
         framework_of(ids, "ids")  # Raises unless it is an array.
         call = Call((w,), x, (out,), ids=ids)
-        results = run(call, "x", _check_gathering, w._replays, "gather_linear")
+        results = run(call, "x", _check_gathering, handle(w).replays, "gather_linear")
     y: AnyArray = results[0]
     return y
 
@@ -44,7 +43,7 @@ def gather_linear(
 def _check_gathering(call: Call) -> Results:
     (w,), x, ids = call.weights, call.x, call.ids
     checks.check_x(x, w)
-    checks.check_ids(w._device, ids, w.shape[0], "experts")
+    checks.check_ids(handle(w).device, ids, w.shape[0], "experts")
     if ids.ndim != 2 or x.shape[:-1] not in (ids.shape[:1], ids.shape):
         raise ValueError(
             f"x has shape {x.shape} and ids {ids.shape}; "
@@ -53,7 +52,6 @@ def _check_gathering(call: Call) -> Results:
     return Results([(*ids.shape, w.shape[1])], [x.dtype])
 
 
-@eager
 def moe(
     x: AnyArray,
     gate_up: FusedWeight,
@@ -86,12 +84,14 @@ def moe(
     each = _NO_BIASES if biases is None else checks.check_each(biases, "biases", 3, _OF_BIASES)
     # A program holds down's addresses, and so its key names down.
     operation = options, weakref.ref(check_weight(down, "down"))
-    results = replay(gate_up._replays, operation, (x, ids, residual, gain, *each, weights, out))
+    results = replay(
+        fused_replays(gate_up), operation, (x, ids, residual, gain, *each, weights, out)
+    )
     if not results:
         _check_experts(gate_up.parts, down)
         framework_of(ids, "ids"), framework_of(weights, "weights")  # Raises unless an array.
         call = Call((*gate_up.parts, down), x, (out,), each, residual, ids, gain=gain, mix=weights)
-        results = run(options.describe(call), "x", _check_mixing, gate_up._replays, operation)
+        results = run(options.describe(call), "x", _check_mixing, fused_replays(gate_up), operation)
     y: AnyArray = results[0]
     return y
 
@@ -116,7 +116,7 @@ def _check_experts(gate_up: Sequence[QuantizedWeight], down: QuantizedWeight) ->
 def _check_mixing(call: Call) -> Results:
     (gate, _, down), x, ids = call.weights, call.x, call.ids
     checks.check_x(x, gate)
-    checks.check_ids(gate._device, ids, gate.shape[0], "experts", least=-1)
+    checks.check_ids(handle(gate).device, ids, gate.shape[0], "experts", least=-1)
     if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1] or not ids.shape[-1]:
         raise ValueError(
             f"x has shape {x.shape} and ids {ids.shape}; for x of (..., K), ids must be (..., k), "

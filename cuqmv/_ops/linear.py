@@ -8,7 +8,6 @@ from cuqmv._arrays import AnyArray, Array
 from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.replay import replay
 from cuqmv._interop.caller import Caller
-from cuqmv._interop.dynamo import eager
 from cuqmv._interop.frameworks import FloatType
 from cuqmv._interop.memory import making_room
 from cuqmv._ops import checks
@@ -16,6 +15,7 @@ from cuqmv._ops.norm import RmsNorm
 from cuqmv._ops.options import Options, check_options
 from cuqmv._ops.running import Results, run
 from cuqmv._weights.fused import FusedWeight
+from cuqmv._weights.handle import fused_replays, handle
 from cuqmv._weights.weight import QuantizedWeight, check_matrix, check_weight
 
 _PLAIN = Options()
@@ -51,7 +51,6 @@ def linear(
 ) -> tuple[AnyArray, ...]: ...
 
 
-@eager
 def linear(
     x: Array,
     w: QuantizedWeight | FusedWeight,
@@ -82,7 +81,7 @@ def linear(
     if not (norm is None and activation is None and out_dtype is None and invariant_up_to is None):
         gain, options = check_options(norm, activation, False, out_dtype, invariant_up_to)
     if isinstance(w, QuantizedWeight):
-        if results := replay(w._replays, options, (x, None, residual, gain, bias, out)):
+        if results := replay(handle(w).replays, options, (x, None, residual, gain, bias, out)):
             return results[0]
         return _run(w, Call((w,), x, (out,), (bias,), residual, gain=gain), options)[0]
     if not isinstance(w, FusedWeight):
@@ -91,11 +90,10 @@ def linear(
         raise ValueError("residual was given with a fused weight; it needs a single weight")
     biases = checks.check_each(bias, "bias", len(w.parts))
     outs = checks.check_each(out, "out", len(w.parts))
-    results = replay(w._replays, options, (x, None, None, gain, *biases, *outs))
+    results = replay(fused_replays(w), options, (x, None, None, gain, *biases, *outs))
     return tuple(results or _run(w, Call(w.parts, x, outs, biases, gain=gain), options))
 
 
-@eager
 def glu(
     x: AnyArray,
     w: FusedWeight,
@@ -116,14 +114,15 @@ def glu(
         raise TypeError(f"the weight is a {type(w).__name__}; glu needs fuse(gate, up)")
     gain, options = check_options(norm, activation, True, out_dtype, invariant_up_to)
     biases = checks.check_each(bias, "bias", 2)
-    results = replay(w._replays, options, (x, None, None, gain, *biases, out))
+    results = replay(fused_replays(w), options, (x, None, None, gain, *biases, out))
     y: AnyArray = (results or _run(w, Call(w.parts, x, (out,), biases, gain=gain), options))[0]
     return y
 
 
 def _run(w: QuantizedWeight | FusedWeight, arrays: Call, options: Options) -> list[Any]:
     call = options.describe(arrays)
-    return run(call, "x", partial(_check, options.out_dtype), w._replays, options)
+    replays = fused_replays(w) if isinstance(w, FusedWeight) else handle(w).replays
+    return run(call, "x", partial(_check, options.out_dtype), replays, options)
 
 
 def _check(out_dtype: Any, call: Call) -> Results:
@@ -137,11 +136,10 @@ def _check(out_dtype: Any, call: Call) -> Results:
     return Results(shapes, [checks.result_type(call, out_dtype)] * len(shapes))
 
 
-@eager
 @making_room
 def matmul(w: QuantizedWeight, v: Array) -> Array:
     """`w @ v`"""
-    with Caller(v, "the right operand of @", w._device) as caller:
+    with Caller(v, "the right operand of @", handle(w).device) as caller:
         columns = caller.view(v, "the right operand of @")
         if columns.ndim < 2:
             return linear(v, w)

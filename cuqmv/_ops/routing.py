@@ -8,7 +8,6 @@ import numpy as np
 from cuqmv._arrays import FLOAT32, AnyArray, Array
 from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.replay import Replays, replay
-from cuqmv._interop.dynamo import eager
 from cuqmv._interop.frameworks import framework_of
 from cuqmv._ops import checks
 from cuqmv._ops.norm import RmsNorm
@@ -22,7 +21,6 @@ _SCORINGS = "softmax", "sigmoid"
 _replays: Replays = {}  # No weight takes part, to keep them.
 
 
-@eager
 def route(
     x: AnyArray,
     router: Array,

@@ -8,11 +8,11 @@ from cuqmv._arrays import AnyArray, Array
 from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.replay import replay
 from cuqmv._interop.caller import Caller
-from cuqmv._interop.dynamo import eager
 from cuqmv._interop.frameworks import FloatType, number_type
 from cuqmv._interop.memory import making_room
 from cuqmv._ops import checks
 from cuqmv._ops.running import Results, run, run_views
+from cuqmv._weights.handle import handle
 from cuqmv._weights.weight import QuantizedWeight, check_matrix, check_weight
 
 
@@ -26,29 +26,27 @@ def take(
 def take(w: QuantizedWeight, ids: AnyArray, *, dtype: FloatType = np.float32) -> AnyArray: ...
 
 
-@eager
 def take(w: QuantizedWeight, ids: Array, *, dtype: FloatType = np.float32) -> Array:
     """`dequantize(w, dtype=dtype)[ids]`, reading only those rows.
 
     An id out of range, a negative one too, raises on the CPU. On a GPU it gives a row of NaN.
     """
     operation: Any = "take", dtype
-    if results := replay(check_weight(w)._replays, operation, (None, ids, None, None, None)):
+    if results := replay(handle(check_weight(w)).replays, operation, (None, ids, None, None, None)):
         return results[0]
     n, k = check_matrix(w).shape
 
     def check(call: Call) -> Results:
-        checks.check_ids(w._device, call.ids, n, "rows")
+        checks.check_ids(handle(w).device, call.ids, n, "rows")
         return Results([(*call.ids.shape, k)], [number_type(dtype)])
 
-    return run(Call((w,), None, (None,), ids=ids), "ids", check, w._replays, operation)[0]
+    return run(Call((w,), None, (None,), ids=ids), "ids", check, handle(w).replays, operation)[0]
 
 
-@eager
 @making_room
 def dequantize(w: QuantizedWeight, *, dtype: FloatType = np.float32) -> Array:
     """The dense weight, as a NumPy or CuPy array: exact in float32, and else rounded from that."""
-    dense = check_weight(w)._device.empty(w.shape, number_type(dtype))
-    with Caller(dense, "the result", w._device) as caller:
-        run_views(Call((w._stored,), None, (dense,)), caller)
+    dense = handle(check_weight(w)).device.empty(w.shape, number_type(dtype))
+    with Caller(dense, "the result", handle(w).device) as caller:
+        run_views(Call((handle(w).stored,), None, (dense,)), caller)
     return dense

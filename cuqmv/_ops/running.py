@@ -11,6 +11,7 @@ from cuqmv._backends.gpu.replay import Replay, Replays, keep
 from cuqmv._interop.caller import Caller
 from cuqmv._interop.memory import making_room
 from cuqmv._runtime.device import Gpu
+from cuqmv._weights.handle import handle
 
 
 class Results(NamedTuple):
@@ -29,7 +30,7 @@ def run(
     The results come from the library of the array named `lead`. `check` gets the call with views
     of its arrays. The program is kept in `replays`, for the next call of this `operation`.
     """
-    device = given.weights[0]._device if given.weights else None
+    device = handle(given.weights[0]).device if given.weights else None
     with Caller(given.arrays[lead], lead, device) as caller:
         call = given.with_inputs(caller.view)
         shapes, dtypes = check(
@@ -37,7 +38,9 @@ def run(
         )
         outs = list(zip(given.results, shapes, dtypes, strict=True))
         results = tuple(caller.result(*out) for out in outs)
-        call = call._replace(weights=tuple(w._stored for w in given.weights), results=results)
+        call = call._replace(
+            weights=tuple(handle(w).stored for w in given.weights), results=results
+        )
 
         brought = [slot for slot, out in given.outputs.items() if out is not None]
         program = run_views(call, caller, brought)

@@ -23,6 +23,7 @@ from cuqmv._runtime.device import Gpu
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel
 from cuqmv._weights.fused import FusedWeight
+from cuqmv._weights.handle import handle
 from cuqmv._weights.weight import QuantizedWeight, check_weight
 
 _IDS = np.dtype(np.int64)
@@ -68,9 +69,9 @@ def warmup(
     if hasattr(weights, "dtype") and not _is_module(weights):
         check_weight(weights)
     kinds = {
-        (gpu, describe(Call(tuple(part._stored for part in parts), None, ())).weights)
+        (gpu, describe(Call(tuple(handle(part).stored for part in parts), None, ())).weights)
         for parts in _find_weights(weights)
-        if isinstance(gpu := parts[0]._device, Gpu)
+        if isinstance(gpu := handle(parts[0]).device, Gpu)
     }
     kinds |= {
         (gpu, (*pair, down))

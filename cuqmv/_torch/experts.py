@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from cuqmv._backends.activations import GATES
-from cuqmv._ops.experts import gather_linear, moe
 from cuqmv._torch import activations, operator
 from cuqmv._torch.classes import mix_in
+from cuqmv._torch.operations import gather_linear, moe
 from cuqmv._torch.packed import Packed, is_traced
 from cuqmv._weights.fused import FusedWeight
 from cuqmv._weights.weight import QuantizedWeight

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules import module as torch_module
 
-from cuqmv._ops.linear import glu
 from cuqmv._torch import activations, reading, tracing
 from cuqmv._torch.classes import mix_in
 from cuqmv._torch.groups import Group
 from cuqmv._torch.layers import Linear, autocast
+from cuqmv._torch.operations import glu
 from cuqmv._torch.packed import is_traced
 
 _TORCHS_NAMES = {"torch", "nn", "functional", "F", "silu", "gelu", "relu", "mul"}

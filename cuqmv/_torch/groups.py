@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 
 from cuqmv._interop.frameworks import torch_framework
-from cuqmv._ops.linear import linear
 from cuqmv._runtime.device import CPU
 from cuqmv._torch import handover, operands, operator, tracing, watch
 from cuqmv._torch.layers import Linear, autocast
+from cuqmv._torch.operations import linear
 from cuqmv._torch.packed import is_traced
 from cuqmv._weights.fused import FusedWeight, fuse
+from cuqmv._weights.handle import handle
 
 _stream = torch_framework().stream
 
@@ -51,7 +52,7 @@ class Group:
 
     def update(self, layer: Linear) -> None:
         self._weights[layer._place] = layer.weight
-        together = len({w._device for w in self._weights}) == 1
+        together = len({handle(w).device for w in self._weights}) == 1
         self.fused = fuse(*self._weights) if together else None
         # A compiled model checks all that it read in tracing at each call, so this is kept ready.
         self._memory, self._text = operands.take_apart(self._weights)
@@ -92,7 +93,7 @@ class Group:
 
     def _context(self, layer: Linear) -> Any:
         """All else that a result depends on."""
-        device: Any = self._weights[0]._device
+        device: Any = handle(self._weights[0]).device
         return self.fused, device is CPU or _stream(device), _autocast_type(layer)
 
     def _traced_result(self, layer: Linear, x: torch.Tensor) -> torch.Tensor | None:

@@ -7,11 +7,11 @@ import torch
 
 from cuqmv._interop.caller import Caller
 from cuqmv._ops import checks
-from cuqmv._ops.linear import linear
-from cuqmv._ops.rows import take
 from cuqmv._torch import handover, operator, state
 from cuqmv._torch.classes import mix_in
+from cuqmv._torch.operations import linear, take
 from cuqmv._torch.packed import Packed, is_traced
+from cuqmv._weights.handle import handle
 from cuqmv._weights.weight import QuantizedWeight, check_matrix
 
 
@@ -121,6 +121,6 @@ def pack_in_place(module: torch.nn.Module, w: QuantizedWeight) -> None:
 def _as_bias(bias: Any, weight: QuantizedWeight) -> Any:
     if isinstance(bias, torch.Tensor):
         bias = bias.detach()
-    with Caller(bias, "bias", weight._device) as caller:
+    with Caller(bias, "bias", handle(weight).device) as caller:
         checks.check_biases([caller.view(bias, "bias")], [weight])
     return bias if isinstance(bias, torch.Tensor) else state.as_tensor(bias, "bias")

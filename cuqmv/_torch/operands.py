@@ -24,6 +24,7 @@ from cuqmv._formats.plain import Plain
 from cuqmv._runtime.device import CPU
 from cuqmv._runtime.lookup import find_gpu
 from cuqmv._weights.fused import fuse
+from cuqmv._weights.handle import handle
 from cuqmv._weights.weight import QuantizedWeight, wrap
 
 _BYTES = np.dtype(np.uint8)
@@ -33,7 +34,7 @@ class Operand:
     """Its tensors keep the weight's memory alive. Weights of a shape and format have one `text`."""
 
     def __init__(self, w: QuantizedWeight) -> None:
-        stored = w._stored
+        stored = handle(w).stored
         if isinstance(stored, Tiled):
             arrays = [stored.tiles, stored.tables]
         else:
@@ -44,7 +45,7 @@ class Operand:
         described |= {"device": w.device.partition(":")[0], "sizes": [a.shape for a in arrays]}
         self.text = json.dumps(described)
         self.order = hashlib.sha256(stored.order.data).hexdigest() if stored.order else ""
-        with w._device.current(), torch.inference_mode(False):
+        with handle(w).device.current(), torch.inference_mode(False):
             self.buffers = tuple(torch.from_dlpack(array) for array in arrays)
             # Outside a module, only a parameter has a fixed shape and address for torch.compile.
             # A CUDA graph would copy any other tensor at each replay.

@@ -8,6 +8,7 @@ import torch
 
 from cuqmv._runtime.lookup import resolve
 from cuqmv._weights.fused import FusedWeight, fuse
+from cuqmv._weights.handle import handle
 from cuqmv._weights.weight import QuantizedWeight, wrap
 
 
@@ -73,12 +74,12 @@ def held(w: Any, device: Any, dtype: torch.dtype) -> Any:
         return w if parts == w.parts else fuse(*parts)
     if w._stand_in is None:
         w._stand_in = StandIn(w, dtype)
-    target = w._device if device is None else resolve(device)
-    if target is w._device and dtype == w._stand_in.dtype:
+    target = handle(w).device if device is None else resolve(device)
+    if target is handle(w).device and dtype == w._stand_in.dtype:
         return w
     twin = w._stand_in.twins.get((target, dtype))
     if twin is None:
-        twin = wrap(w._stored, target) if target is w._device else w.to(target)
+        twin = wrap(handle(w).stored, target) if target is handle(w).device else w.to(target)
         twin._stand_in = StandIn(twin, dtype)
         w._stand_in.twins[target, dtype] = twin
     return twin

@@ -7,7 +7,9 @@ import torch
 import transformers
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedModel
 
+from cuqmv._checkpoints.end_tokens import end_tokens
 from cuqmv._checkpoints.files import File, quoted
+from cuqmv._checkpoints.tools.settings import Settings
 
 # These describe the files, or choose code to run, and neither is the model's affair.
 _LEFT_OUT = "quantization_config", "quantization", "compression_config", "format", "auto_map"
@@ -71,15 +73,14 @@ def _find_class(config: Any, file: File) -> Any:
     raise file.error(f"its architectures, {quoted(config.architectures)}, are not transformers'")
 
 
-def read_generation_config(model: Any, folder: Path, metadata: dict[str, Any]) -> None:
+def read_generation_config(model: Any, folder: Path, settings: Settings) -> None:
     if not model.can_generate():
         return
-    if "general.architecture" in metadata:
-        ends = (metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom"))
-        if len(ids := [id for id in dict.fromkeys(ends) if id is not None]) > 1:
-            model.generation_config.eos_token_id = ids
-    elif (path := folder / "generation_config.json").is_file():
+    path = folder / "generation_config.json"
+    if "general.architecture" not in settings and path.is_file():
         try:
             model.generation_config = GenerationConfig.from_pretrained(folder)
         except (OSError, TypeError, ValueError) as error:
             raise File(path).error(f"transformers refuses it: {quoted(str(error))}") from error
+    if ends := sorted(end_tokens(settings, folder)):
+        model.generation_config.eos_token_id = ends if len(ends) > 1 else ends[0]

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from cuqmv._arrays import temporaries_within
-from cuqmv._checkpoints.checkpoint import Checkpoint, TensorInfo
+from cuqmv._checkpoints.checkpoint import Checkpoint, TensorInfo, contents
 from cuqmv._checkpoints.fusing import _GROUPS
 from cuqmv._interop import dlpack
 from cuqmv._runtime.device import CPU
+from cuqmv._weights.handle import handle
 from cuqmv._weights.weight import QuantizedWeight
 
 Reader: TypeAlias = Callable[[], Any]
@@ -54,7 +55,7 @@ def _read(checkpoint: Checkpoint, largest: int, name: str) -> Any:
     if info.quantized or info.format == "fused":
         with leaving_room(largest, _dense_bytes(info)):
             return checkpoint[name]
-    value = checkpoint._entries[name].read(CPU)
+    value = contents(checkpoint).entries[name].read(CPU)
     return tuple(map(_as_tensor, value)) if isinstance(value, tuple) else _as_tensor(value)
 
 
@@ -102,7 +103,7 @@ def are_equal(first: Any, second: Any) -> bool:
         return bool(first.equal(second))
     if not isinstance(first, QuantizedWeight) or not isinstance(second, QuantizedWeight):
         return False
-    a, b = first._on_host(), second._on_host()
+    a, b = handle(first).on_host(), handle(second).on_host()
     return (a.format, a.shape, a.order) == (b.format, b.shape, b.order) and all(
         np.array_equal(stream, b.streams[plane]) for plane, stream in a.streams.items()
     )

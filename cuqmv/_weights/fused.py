@@ -10,11 +10,10 @@ from cuqmv._weights.weight import QuantizedWeight, check_weight
 class FusedWeight:
     """Weights that `linear`, `glu` and `moe` multiply together. It comes from `fuse`."""
 
-    _parts: tuple[QuantizedWeight, ...]
-    _replays: Replays
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise TypeError("a FusedWeight comes from fuse, or from load with fuse=True")
+    def __init__(self, *parts: QuantizedWeight) -> None:
+        _check_parts(parts)
+        self._parts = parts
+        self._replays: Replays = {}
 
     @property
     def parts(self) -> tuple[QuantizedWeight, ...]:
@@ -48,6 +47,10 @@ def fuse(*parts: QuantizedWeight) -> FusedWeight:
     They may differ in N and in format. `linear` then gives a tuple, with a result for each. For
     `moe`, they are the (E, N, K) experts of a gate and an up.
     """
+    return FusedWeight(*parts)
+
+
+def _check_parts(parts: tuple[QuantizedWeight, ...]) -> None:
     if not parts:
         raise ValueError("fuse was given no weights; it needs at least one")
     for index, part in enumerate(parts):
@@ -66,6 +69,3 @@ def fuse(*parts: QuantizedWeight) -> FusedWeight:
                 f"part {index} is on {part.device} but part 0 is on {parts[0].device}; "
                 f"move it with .to({parts[0].device!r})"
             )
-    fused = object.__new__(FusedWeight)
-    fused._parts, fused._replays = parts, {}
-    return fused

@@ -7,6 +7,7 @@ import numpy as np
 
 from cuqmv._formats.plain import Plain
 from cuqmv._interop.memory import making_room
+from cuqmv._weights.handle import handle
 from cuqmv._weights.weight import QuantizedWeight, check_matrix, check_shape, from_plain
 
 
@@ -19,7 +20,7 @@ def stack(weights: Iterable[QuantizedWeight]) -> QuantizedWeight:
         raise ValueError("stack was given no weights; it needs at least one")
     first = _traits(matrices[0])
     for index, w in enumerate(matrices):
-        if w._stored.order:
+        if handle(w).stored.order:
             raise ValueError(f"weight {index} has an act-order, which experts cannot have")
         for what, own in _traits(w).items():
             if own != first[what]:
@@ -33,10 +34,10 @@ def stack(weights: Iterable[QuantizedWeight]) -> QuantizedWeight:
 
 def split_experts(w: QuantizedWeight, pieces: Iterable[slice]) -> list[QuantizedWeight]:
     """For each slice, an exact copy of those rows of every expert."""
-    (count, n, k), device = w.shape, w._device
+    (count, n, k), device = w.shape, handle(w).device
     numbers = np.arange(count * n).reshape(count, n)
     with device.current():
-        rows = replace(w._plain(), shape=(count * n, k))
+        rows = replace(handle(w).plain(), shape=(count * n, k))
         each = (rows.select(device.upload(numbers[:, piece].ravel())) for piece in pieces)
         return [from_plain(replace(p, shape=(count, p.shape[0] // count, k)), device) for p in each]
 
@@ -47,17 +48,21 @@ def _traits(w: QuantizedWeight) -> dict[str, object]:
         "device": w.device,
         "format": w.format,
         "group size": w.group_size,
-        "scales, zeros and offsets": ", ".join(map(str, w._stored.format.fields.values())),
+        "scales, zeros and offsets": ", ".join(map(str, handle(w).stored.format.fields.values())),
     }
 
 
 @making_room
 def _copy(matrices: list[QuantizedWeight]) -> QuantizedWeight:
-    format, device, (n, k) = matrices[0]._stored.format, matrices[0]._device, matrices[0].shape
+    format, device, (n, k) = (
+        handle(matrices[0]).stored.format,
+        handle(matrices[0]).device,
+        matrices[0].shape,
+    )
     with device.current():
         rows = len(matrices) * n
         streams = {p.name: device.empty((rows, p.row_bytes(k)), np.uint8) for p in format.planes}
         for index, w in enumerate(matrices):
-            for name, stream in w._plain().streams.items():
+            for name, stream in handle(w).plain().streams.items():
                 streams[name][index * n : (index + 1) * n] = stream
         return from_plain(Plain(format, (len(matrices), n, k), streams), device)

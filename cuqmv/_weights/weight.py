@@ -1,22 +1,23 @@
 """The weight that users hold."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cuqmv._arrays import AnyArray, Array, Shape
-from cuqmv._backends import cpu
-from cuqmv._backends.call import Call
-from cuqmv._backends.gpu.replay import Replays
 from cuqmv._backends.gpu.tiled import Tiled
 from cuqmv._formats.plain import Plain
 from cuqmv._interop.memory import making_room
 from cuqmv._runtime.device import CPU, Device, Gpu
 from cuqmv._runtime.lookup import DeviceLike, resolve
+from cuqmv._weights.handle import Handle
 from cuqmv._weights.indexing import find_indices
 from cuqmv._weights.shard import cut, find_piece
+
+# The operations that stand behind `@` lie above the weights, so cuqmv/_api.py enters them here.
+OPERATORS: dict[str, Callable[..., Any]] = {}
 
 
 class QuantizedWeight:
@@ -27,47 +28,48 @@ class QuantizedWeight:
 
     __array_ufunc__ = None  # Makes NumPy and CuPy leave `x @ w` to this class.
 
-    _stored: Plain | Tiled
-    _device: Device
-    _replays: Replays
     _stand_in: Any = None  # Once a torch module holds it: what a tensor in its place would say.
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise TypeError("a QuantizedWeight comes from load, quantize, pack or from_executorch")
+    def __init__(self, own: Handle | None = None, /) -> None:
+        if not isinstance(own, Handle):
+            raise TypeError("a QuantizedWeight comes from load, quantize, pack or from_executorch")
+        self._handle = own
 
     @property
     def shape(self) -> Shape:
         """(N, K), or (E, N, K) for experts."""
-        stored = self._stored
+        stored = self._handle.stored
         return (stored.shape[0], stored.order.k) if stored.order else stored.shape
 
     @property
     def ndim(self) -> int:
-        return len(self._stored.shape)
+        return len(self._handle.stored.shape)
 
     @property
     def group_size(self) -> int | None:
         """The columns that share a scale: -1 for the whole row, and None for 16-bit floats."""
-        return None if self._stored.format.is_float else self._stored.format.group_size
+        return (
+            None if self._handle.stored.format.is_float else self._handle.stored.format.group_size
+        )
 
     @property
     def format(self) -> str:
-        return self._stored.format.name
+        return self._handle.stored.format.name
 
     @property
     def device(self) -> str:
         """'cpu', or a numbered GPU such as 'cuda:0'."""
-        return self._device.name if self._stand_in is None else self._stand_in.device
+        return self._handle.device.name if self._stand_in is None else self._stand_in.device
 
     @property
     def nbytes(self) -> int:
         """The memory that it takes on its device, with scales and padding."""
-        return self._stored.nbytes
+        return self._handle.stored.nbytes
 
     @property
     def bits_per_weight(self) -> float:
         """The size of the codes and scales, without padding, over the number of weights."""
-        return self._stored.format.row_bits(self._stored.shape[-1]) / self.shape[-1]
+        return self._handle.stored.format.row_bits(self._handle.stored.shape[-1]) / self.shape[-1]
 
     @property
     def T(self) -> "_Transposed":  # noqa: N802
@@ -78,9 +80,9 @@ class QuantizedWeight:
     def to(self, device: DeviceLike) -> "QuantizedWeight":
         """The same weight on 'cpu', 'cuda' or 'cuda:1'; itself if it is there already."""
         target = resolve(device)
-        if target is self._device:
+        if target is self._handle.device:
             return self
-        return from_plain(self._on_host().converted(target.upload), target)
+        return from_plain(self._handle.on_host().converted(target.upload), target)
 
     @making_room
     def shard(self, axis: int, rank: int, world_size: int) -> "QuantizedWeight":
@@ -89,16 +91,11 @@ class QuantizedWeight:
         Along K no group may be cut, except one that spans the whole row, and those of an act-order
         weight.
         """
-        axis, piece = find_piece(self.shape, self._stored, axis, rank, world_size)
-        with self._device.current():
-            return from_plain(cut(self._plain(), axis, piece, self._device), self._device)
-
-    def _plain(self) -> Plain:
-        """On the weight's device."""
-        return self._stored.to_plain() if isinstance(self._stored, Tiled) else self._stored
-
-    def _on_host(self) -> Plain:
-        return self._plain().converted(self._device.download)
+        axis, piece = find_piece(self.shape, self._handle.stored, axis, rank, world_size)
+        with self._handle.device.current():
+            return from_plain(
+                cut(self._handle.plain(), axis, piece, self._handle.device), self._handle.device
+            )
 
     @making_room
     def __getitem__(self, index: int | slice | Sequence[int] | Array) -> "QuantizedWeight":
@@ -110,41 +107,41 @@ class QuantizedWeight:
         count, of = self.shape[0], "rows" if self.ndim == 2 else "experts"
         chosen = find_indices(index, count, of)
         if chosen.ndim:
-            with self._device.current():
-                return from_plain(self._plain().select(self._device.upload(chosen)), self._device)
+            with self._handle.device.current():
+                return from_plain(
+                    self._handle.plain().select(self._handle.device.upload(chosen)),
+                    self._handle.device,
+                )
         if self.ndim == 2:
             raise TypeError(
                 f"only (E, N, K) weights take an index that is one integer; this one is "
                 f"{self.shape}, so give a slice, or use take for a dense row"
             )
-        return wrap(self._stored.expert(int(chosen)), self._device)
+        return wrap(self._handle.stored.expert(int(chosen)), self._handle.device)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         """The dense weight in float32, for one on the CPU."""
-        if isinstance(self._stored, Tiled):
+        if isinstance(self._handle.stored, Tiled):
             raise TypeError(
                 f"the weight is on {self.device}; use w.to('cpu') first, or cuqmv.dequantize(w)"
             )
         if copy is False:
             raise ValueError("copy is False, but a packed weight has no dense memory to share")
         dense = np.empty(self.shape, np.float32)
-        cpu.run(Call((self._stored,), None, (dense,)))
+        with np.errstate(all="ignore"):
+            self._handle.stored.write_dense(dense)
         return dense.astype(dense.dtype if dtype is None else dtype, copy=False)
 
     def __matmul__(self, v: AnyArray) -> AnyArray:
         """(K,) gives (N,), and (..., K, M) gives (..., N, M)."""
-        from cuqmv._ops.linear import (
-            matmul,  # `@` is the only import upwards.
-        )
-
-        y: AnyArray = matmul(self, v)
+        y: AnyArray = OPERATORS["w @ v"](self, v)
         return y
 
     def __rmatmul__(self, x: Array) -> Array:
         raise TypeError(f"a weight of shape {self.shape} multiplies as x @ w.T, not as x @ w")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._on_host(), self._device.name)
+        return _unpickle, (self._handle.on_host(), self._handle.device.name)
 
     if not TYPE_CHECKING:
 
@@ -177,9 +174,8 @@ class _Transposed:
         return self.T.__array__(dtype, copy).T
 
     def __rmatmul__(self, x: AnyArray) -> AnyArray:
-        from cuqmv._ops.linear import linear
-
-        return linear(x, self.T)
+        y: AnyArray = OPERATORS["x @ w.T"](x, self.T)
+        return y
 
     def __repr__(self) -> str:
         return f"{self.T!r}.T"
@@ -220,6 +216,4 @@ def _unpickle(plain: Plain, device: str) -> QuantizedWeight:
 
 
 def wrap(stored: Plain | Tiled, device: Device) -> QuantizedWeight:
-    weight = object.__new__(QuantizedWeight)
-    weight._stored, weight._device, weight._replays = stored, device, {}
-    return weight
+    return QuantizedWeight(Handle(stored, device))

@@ -8,6 +8,7 @@ import cuqmv
 from cuqmv._arrays import FLOAT16, to_numpy
 from cuqmv._formats.format import E8M0, Fixed, Floats, Format, Integers, Stepped
 from cuqmv._formats.tables import IQ4, ByteTable
+from cuqmv._weights.handle import handle
 from tests.support import BFLOAT16, check, gaussian, multiply, pack_arguments, random_weight
 from tests.support.formats import legal_formats
 
@@ -55,7 +56,7 @@ def test_a_damaged_group_spoils_only_its_channel(device, plane, bad, tokens):
     arguments["scales"] *= 100
     w = cuqmv.pack(**arguments)
     dense, x = cuqmv.dequantize(w), gaussian((tokens, 256), FLOAT16)
-    w._stored.streams[plane].view(np.float32)[0, 0] = bad
+    handle(w).stored.streams[plane].view(np.float32)[0, 0] = bad
     y = multiply(x, w.to(device))
     assert not np.isfinite(y[:, 0]).any()
     check(y[:, 1:], x, dense[1:])

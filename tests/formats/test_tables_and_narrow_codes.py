@@ -8,6 +8,7 @@ import pytest
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
 from cuqmv._formats.format import GGML_FORMATS
+from cuqmv._weights.handle import handle
 from cuqmv.testing import assert_snr
 from tests.support import BFLOAT16, check, gaussian, multiply, random_weight
 from tests.support.checkpoint_files import modelopt, write
@@ -46,7 +47,7 @@ def test_bfloat16_keeps_its_range(kernels, format, tokens, size):
 @pytest.mark.parametrize("exponent", [0, 1, 240])
 def test_the_ends_of_mxfp4(kernels, exponent, tokens):
     w = random_weight(EVERY["mxfp4"], (20, 96))
-    w._stored.streams["scales"][:] = exponent
+    handle(w).stored.streams["scales"][:] = exponent
     x = gaussian((tokens, 96), BFLOAT16, scale=2.0 ** ((120 - exponent) / 2))
     check(multiply(x, w.to(kernels)), x, cuqmv.dequantize(w))
 

@@ -9,6 +9,7 @@ import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
 from cuqmv._formats.format import FORMATS, GROUP_SIZES, Fixed, Floats, Integers
 from cuqmv._quantize.quantize import _quantize
+from cuqmv._weights.handle import handle
 from cuqmv.testing import assert_snr, snr_db
 from tests.support import (
     BFLOAT16,
@@ -139,7 +140,7 @@ def test_pack_keeps_every_bit(device, n, k, bits, group_size, scheme, dtype):
 @pytest.mark.parametrize("name", SCHEMES)
 def test_each_scheme_is_stored_in_its_own_types(name):
     """Otherwise some field's kernels would go untested."""
-    format = cuqmv.pack(**pack_arguments(5, 100, 5, 32, name))._stored.format
+    format = handle(cuqmv.pack(**pack_arguments(5, 100, 5, 32, name))).stored.format
     for field, kind in zip(format.fields.values(), SCHEMES[name], strict=True):
         if isinstance(kind, np.dtype):
             assert field == Floats(kind)

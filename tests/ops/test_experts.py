@@ -9,6 +9,7 @@ from cuqmv._backends.call import Call
 from cuqmv._formats.format import FORMATS
 from cuqmv._interop.caller import Caller
 from cuqmv._ops.running import run_views
+from cuqmv._weights.handle import handle
 from cuqmv.testing import assert_snr
 from tests.support import BFLOAT16, DTYPES, check, each_plan, gaussian, quantized
 from tests.support.experts import BATCHES, force_batches
@@ -72,11 +73,11 @@ def test_routing_and_store_are_independent(device, grouping, store):
         np.einsum("tk,tjnk->tjn", x.astype(float), d[ids])
         for d in (gate_dense, cuqmv.dequantize(up))
     )
-    call = Call((gate._stored,), x, (y,), (bias,), residual, ids)
+    call = Call((handle(gate).stored,), x, (y,), (bias,), residual, ids)
     expected = sums + bias + residual
     if "gated" in store:
         call = Call(
-            (gate._stored, up.to(device)._stored),
+            (handle(gate).stored, handle(up.to(device)).stored),
             x,
             (y,),
             ids=ids,

@@ -6,6 +6,7 @@ import pytest
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
 from cuqmv._formats.format import GGML_FORMATS
+from cuqmv._weights.handle import handle
 from cuqmv.testing import snr_db
 from tests.emulator import Emulator
 from tests.support import (
@@ -68,7 +69,7 @@ def test_a_fault_in_it_is_noticed(fault):
 def with_steps(format, change):
     """Random codes and integers, and steps of either sign that differ widely from tile to tile."""
     w, random = random_weight(GGML_FORMATS[format], (32, K)), np.random.default_rng(2)
-    steps = w._stored.streams["scales_steps"].view(FLOAT16)
+    steps = handle(w).stored.streams["scales_steps"].view(FLOAT16)
     steps *= random.choice([-1, 1], steps.shape) * 2.0 ** random.integers(-12, 0, steps.shape)
     change(steps)
     return w

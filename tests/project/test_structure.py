@@ -15,12 +15,10 @@ from tests.conftest import ROOT
 from tests.emulator import Emulator, twins
 
 # From the top. Folders of one layer do not know each other.
-PYTHON = "__main__ > _cli > __init__ > models transformers torch jax testing > _transformers"
-PYTHON += " > _models _torch > _checkpoints"
+PYTHON = "__main__ > _cli > __init__ > models transformers torch jax testing > _api"
+PYTHON += " > _transformers > _models _torch > _checkpoints"
 PYTHON += " > _ops _quantize > _weights > _backends > _plan _interop > _runtime _formats > _arrays"
 CUDA = "matvec gemm experts utility model > product > pipeline > format > common"
-# The operator `@`, and the operations as torch.compile traces them.
-UPWARDS = {("_weights.weight", "_ops.linear"), ("_interop.dynamo", "_torch.traced")}
 
 
 def python_edges():
@@ -56,8 +54,8 @@ def check_one_way(edges, layers):
 
 def test_imports_go_one_way():
     edges = set(python_edges())
-    assert edges > UPWARDS
-    check_one_way(edges - UPWARDS, PYTHON)
+    assert ("_api", "_torch.traced") in edges  # An import inside a function counts too.
+    check_one_way(edges, PYTHON)
 
 
 def test_includes_go_one_way():

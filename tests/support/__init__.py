@@ -29,6 +29,7 @@ from cuqmv._formats.plain import Plain
 from cuqmv._plan.choice import choices
 from cuqmv._runtime.device import CPU
 from cuqmv._runtime.facts import Facts
+from cuqmv._weights.handle import handle
 from cuqmv._weights.weight import wrap
 from cuqmv.testing import assert_snr
 
@@ -142,7 +143,7 @@ def all_formats():
     formats += [replace(BITSANDBYTES_FORMATS["nf4"], group_size=size) for size in (16, 32, 256)]
     for bits, group_size, scheme in itertools.product(WIDTHS, GROUP_SIZES, SCHEMES):
         formats.append(
-            cuqmv.pack(**pack_arguments(16, 256, bits, group_size, scheme))._stored.format
+            handle(cuqmv.pack(**pack_arguments(16, 256, bits, group_size, scheme))).stored.format
         )
     return formats
 
@@ -153,7 +154,7 @@ def packed(device, **arguments):
 
 def multiply(x, w):
     """linear on host arrays, into a poisoned result."""
-    device = w._device
+    device = handle(w).device
     out = device.upload(np.full((*x.shape[:-1], w.shape[0]), np.nan, x.dtype))
     assert cuqmv.linear(device.upload(x), w, out=out) is out
     return to_numpy(out)
@@ -167,14 +168,14 @@ def steps_of(w, x, ids=None, **options):
         np.empty((*leading, p.shape[-2]), x.dtype)
         for p in parts[: 1 if options.get("is_gated") else None]
     ]
-    stored = tuple(part._stored for part in parts)
+    stored = tuple(handle(part).stored for part in parts)
     call = describe(Call(stored, x, tuple(results), ids=ids, **options))
     return prepare(call, Placement(), stored[0].gpu.facts)
 
 
 def each_plan(w, x, wanted=lambda plan: True, **call):
     """Forces one plan after another on the body of a loop."""
-    gpu = getattr(w, "parts", [w])[0]._device
+    gpu = handle(getattr(w, "parts", [w])[0]).device
     facts = gpu.facts
 
     def chosen():

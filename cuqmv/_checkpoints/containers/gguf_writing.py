@@ -18,6 +18,7 @@ from cuqmv._checkpoints.files import CheckpointError, quoted
 from cuqmv._formats.format import FLOAT_NAMES, GGUF_FORMATS, WIDENED_FORMATS, nvfp4
 from cuqmv._formats.plain import Plain
 from cuqmv._interop.caller import on_host
+from cuqmv._weights.handle import handle
 from cuqmv._weights.weight import QuantizedWeight
 
 _NUMBERS = {type.name: number for number, type in TYPES.items() if type.name.islower()}
@@ -99,18 +100,23 @@ def _tensors(name: str, mapping: Mapping[str, Any]) -> list[tuple[str, Plain | A
     tensor, number = _checked(name, mapping[name])
     if _has_factors(tensor):
         return _split_off_factors(name, tensor, mapping)
-    return [(name, tensor._on_host() if isinstance(tensor, QuantizedWeight) else tensor, number)]
+    return [
+        (name, handle(tensor).on_host() if isinstance(tensor, QuantizedWeight) else tensor, number)
+    ]
 
 
 def _has_factors(tensor: QuantizedWeight | Array) -> bool:
-    return isinstance(tensor, QuantizedWeight) and tensor._stored.format in (nvfp4(1), nvfp4(-1))
+    return isinstance(tensor, QuantizedWeight) and handle(tensor).stored.format in (
+        nvfp4(1),
+        nvfp4(-1),
+    )
 
 
 def _split_off_factors(
     name: str, w: QuantizedWeight, mapping: Mapping[str, Any]
 ) -> list[tuple[str, Plain | Array, int]]:
-    plain, factors = without_factors(w._on_host())
-    if w._stored.format != nvfp4(1) or factors is None:
+    plain, factors = without_factors(handle(w).on_host())
+    if handle(w).stored.format != nvfp4(1) or factors is None:
         raise ValueError(
             f"{quoted(name)} has scales that are divided by a factor, or a factor for each row; "
             "in a GGUF one factor multiplies all of a matrix"

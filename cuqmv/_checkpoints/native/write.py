@@ -11,6 +11,7 @@ from cuqmv._checkpoints.containers.safetensors import DTYPES, MAX_RANK
 from cuqmv._checkpoints.native import read as saved
 from cuqmv._interop.caller import on_host
 from cuqmv._weights.fused import FusedWeight
+from cuqmv._weights.handle import handle
 from cuqmv._weights.weight import QuantizedWeight
 
 _TYPES = {name: type for type, name in DTYPES.items()}
@@ -68,7 +69,7 @@ class _Writer:
             self._write(stem, on_host(value, repr(name)), name)
             return {"array": stem}
 
-        plain = value._on_host()
+        plain = handle(value).on_host()
         self._version = max(self._version, saved.version_for(plain.format))
         for plane, stream in plain.streams.items():
             self._write(f"{stem}:{plane}", stream, name)

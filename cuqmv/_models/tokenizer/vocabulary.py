@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from cuqmv._checkpoints.files import CheckpointError, File, quoted
 from cuqmv._checkpoints.tools.settings import Folder, Settings
-from cuqmv._models import gguf_vocabulary
+from cuqmv._models.tokenizer import gguf_vocabulary
 
 _NAMED_TOKENS = "bos", "eos", "unk", "pad"
 
