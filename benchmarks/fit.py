@@ -13,7 +13,8 @@ import numpy as np
 
 from benchmarks.modes import MODES, ROUTED_CHOICES, ROUTED_EXPERTS
 from cuqmv._arrays import FLOAT16, named_dtype
-from cuqmv._formats.format import GGML_FORMATS, INT_FORMATS, NO_OFFSET, Fixed, Floats, Format
+from cuqmv._formats.fields import NO_OFFSET, Fixed, Floats
+from cuqmv._formats.format import GGML_FORMATS, INT_FORMATS, Format
 from cuqmv._formats.tile_layout import count_strips
 from cuqmv._plan import costs as costs_module
 from cuqmv._plan.batching import batch_tokens

@@ -31,26 +31,20 @@ class Entry(NamedTuple):
         return cls(shape, type, size, False, refuse, problem)
 
 
-class _TensorFields(NamedTuple):
+class TensorInfo(NamedTuple):
+    """What a file's header says of a tensor."""
+
     shape: Shape
     format: str  # That of a weight, or the name of a dtype.
     nbytes: int  # In the file, or 0 if that is not known.
     quantized: bool  # Whether a look-up gives a QuantizedWeight.
     problem: str | None  # Why a look-up would fail, if the header shows that.
-
-
-class TensorInfo(_TensorFields):
-    """What a file's header says of a tensor."""
-
-    # The bits for each weight in memory, if it is widened as it is read. It is no item of the
-    # tuple, so that programs can unpack the other five.
-    widened_bits: float | None = None
+    widened_bits: float | None  # For each weight in memory, if it is widened as it is read.
 
 
 def _describe(e: Entry) -> TensorInfo:
-    info = TensorInfo(e.shape, e.type, e.size, e.quantized, str(e.problem or "") or None)
-    info.widened_bits = e.widened_bits
-    return info
+    problem = str(e.problem) if e.problem else None
+    return TensorInfo(e.shape, e.type, e.size, e.quantized, problem, e.widened_bits)
 
 
 class Contents(NamedTuple):

@@ -27,10 +27,6 @@ from cuqmv._formats.fields import (
 )
 from cuqmv._formats.tables import FP4, IQ4, NF4, TWICE_E2M1, ByteTable, FloatTable
 
-# Old pickles look for the fields here.
-__all__ = ["E4M3", "E8M0", "NO_OFFSET", "TILE_K", "WHOLE_ROW", "Field", "Fixed", "Floats"]
-__all__ += ["Integers", "Plane", "Stepped"]
-
 STRIP_CHANNELS = 16
 WIDTHS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (16, 32, 64, 128, 256, WHOLE_ROW)
@@ -55,7 +51,7 @@ class Format:
             raise ValueError(f"the kernels cannot run {self}: {problem}")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A pickle also holds the cached properties of the release that made it.
+        # A pickle of release 0.1.0 also holds that release's cached properties, which may be stale.
         vars(self).update({name: state[name] for name in state.keys() & self.__dataclass_fields__})
 
     def _problems(self) -> Iterator[str]:

@@ -10,7 +10,8 @@ import numpy as np
 from cuqmv._arrays import Array, Shape, named_dtype, namespace, row_slices
 from cuqmv._formats.act_order import Order
 from cuqmv._formats.bitstream import from_stream, in_blocks, to_stream
-from cuqmv._formats.format import NO_OFFSET, WHOLE_ROW, Floats, Format
+from cuqmv._formats.fields import NO_OFFSET, WHOLE_ROW, Floats
+from cuqmv._formats.format import Format
 
 
 @dataclass(frozen=True, eq=False)

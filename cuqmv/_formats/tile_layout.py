@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cuqmv._arrays import Array, Shape, ceil_div
-from cuqmv._formats.format import STRIP_CHANNELS, TILE_K, WHOLE_ROW, Format, Plane
+from cuqmv._formats.fields import TILE_K, WHOLE_ROW, Plane
+from cuqmv._formats.format import STRIP_CHANNELS, Format
 
 
 class Region(NamedTuple):

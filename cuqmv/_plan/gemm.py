@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from cuqmv._arrays import ceil_div
-from cuqmv._formats.format import TILE_K
+from cuqmv._formats.fields import TILE_K
 from cuqmv._formats.tile_layout import tile_bytes
 from cuqmv._plan import traits
 from cuqmv._plan.costs import COSTS, Costs, GemmCosts, at_once, reading_time

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NoReturn
 
 from cuqmv._arrays import ceil_div
-from cuqmv._formats.format import TILE_K
+from cuqmv._formats.fields import TILE_K
 from cuqmv._formats.tile_layout import tile_bytes
 from cuqmv._plan import matvec, registers
 from cuqmv._plan.costs import COSTS, Costs, at_once, reading_time

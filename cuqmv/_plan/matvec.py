@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from cuqmv._arrays import DType, ceil_div, number
-from cuqmv._formats.format import TILE_K
+from cuqmv._formats.fields import TILE_K
 from cuqmv._formats.tile_layout import tile_bytes
 from cuqmv._plan import matvec_costs, registers, traits
 from cuqmv._plan.costs import COSTS, Costs, reading_time

@@ -1,16 +1,8 @@
 """What a format asks of the kernels: how it is dequantized, and the registers that takes."""
 
 from cuqmv._arrays import FLOAT16
-from cuqmv._formats.format import (
-    NO_OFFSET,
-    STRIP_CHANNELS,
-    TILE_K,
-    Fixed,
-    Floats,
-    Format,
-    Integers,
-    Stepped,
-)
+from cuqmv._formats.fields import NO_OFFSET, TILE_K, Fixed, Floats, Integers, Stepped
+from cuqmv._formats.format import STRIP_CHANNELS, Format
 from cuqmv._formats.tables import FloatTable
 from cuqmv._formats.tile_layout import tile_bytes
 from cuqmv._plan.costs import GemmCosts

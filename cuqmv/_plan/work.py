@@ -6,7 +6,8 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from cuqmv._arrays import FLOAT32, DType, ceil_div, number
-from cuqmv._formats.format import TILE_K, Format
+from cuqmv._formats.fields import TILE_K
+from cuqmv._formats.format import Format
 from cuqmv._formats.tile_layout import tile_bytes
 from cuqmv._runtime.jit import Kernel
 

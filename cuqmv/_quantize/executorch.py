@@ -4,14 +4,8 @@ import numpy as np
 
 from cuqmv._arrays import FLOAT16, Array, ceil_div, is_float
 from cuqmv._formats.bitstream import from_stream
-from cuqmv._formats.format import (
-    TILE_K,
-    WHOLE_ROW,
-    Fixed,
-    Format,
-    Integers,
-    Stepped,
-)
+from cuqmv._formats.fields import TILE_K, WHOLE_ROW, Fixed, Integers, Stepped
+from cuqmv._formats.format import Format
 from cuqmv._interop.caller import Caller
 from cuqmv._interop.memory import making_room
 from cuqmv._quantize.pack import build_weight, check_array, find_group_size, finite_float32, pack

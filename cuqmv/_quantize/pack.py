@@ -8,19 +8,8 @@ import numpy as np
 
 from cuqmv._arrays import FLOAT32, Array, Shape, all_true, is_float, named_dtype, namespace
 from cuqmv._formats.act_order import Order
-from cuqmv._formats.format import (
-    GROUP_SIZES,
-    NO_OFFSET,
-    WHOLE_ROW,
-    WIDTHS,
-    Field,
-    Fixed,
-    Floats,
-    Format,
-    Integers,
-    Plane,
-    check_group_size,
-)
+from cuqmv._formats.fields import NO_OFFSET, WHOLE_ROW, Field, Fixed, Floats, Integers, Plane
+from cuqmv._formats.format import GROUP_SIZES, WIDTHS, Format, check_group_size
 from cuqmv._formats.plain import Plain
 from cuqmv._interop.caller import Caller, on_host
 from cuqmv._interop.memory import making_room

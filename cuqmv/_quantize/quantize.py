@@ -15,19 +15,13 @@ from cuqmv._arrays import (
     row_slices,
 )
 from cuqmv._formats.bitstream import in_blocks
+from cuqmv._formats.fields import NO_OFFSET, TILE_K, WHOLE_ROW, Field, Fixed, Floats, Stepped
 from cuqmv._formats.format import (
     FLOAT_FORMATS,
     FORMATS,
     GGML_FORMATS,
     INT_FORMATS,
-    NO_OFFSET,
-    TILE_K,
-    WHOLE_ROW,
-    Field,
-    Fixed,
-    Floats,
     Format,
-    Stepped,
     block_size,
     check_group_size,
 )

@@ -17,8 +17,8 @@ import torch
 
 from cuqmv._arrays import Shape
 from cuqmv._backends.gpu.tiled import Tiled
-from cuqmv._checkpoints.native.read import describe_format, read_format
 from cuqmv._formats.act_order import Order
+from cuqmv._formats.description import describe_format, read_format
 from cuqmv._formats.format import Format
 from cuqmv._formats.plain import Plain
 from cuqmv._runtime.device import CPU

@@ -35,7 +35,7 @@ class FusedWeight:
         return fuse(*(part.shard(axis, rank, world_size) for part in self._parts))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return fuse, self._parts
+        return fuse, self._parts  # Pickles hold the name and module of `fuse`.
 
     def __repr__(self) -> str:
         return f"FusedWeight({', '.join(map(repr, self._parts))})"

@@ -10,7 +10,8 @@ from cuqmv._arrays import Array, Shape, ceil_div
 from cuqmv._backends.gpu.tiled import Tiled
 from cuqmv._formats.act_order import Order
 from cuqmv._formats.bitstream import from_bytes, from_stream
-from cuqmv._formats.format import GROUP_SIZES, WHOLE_ROW, Format, block_size
+from cuqmv._formats.fields import WHOLE_ROW
+from cuqmv._formats.format import GROUP_SIZES, Format, block_size
 from cuqmv._formats.plain import Plain
 from cuqmv._runtime.device import Device
 

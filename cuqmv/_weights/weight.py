@@ -8,6 +8,7 @@ import numpy as np
 
 from cuqmv._arrays import AnyArray, Array, Shape
 from cuqmv._backends.gpu.tiled import Tiled
+from cuqmv._formats.pickling import from_saved, to_saved
 from cuqmv._formats.plain import Plain
 from cuqmv._interop.memory import making_room
 from cuqmv._runtime.device import CPU, Device, Gpu
@@ -141,7 +142,7 @@ class QuantizedWeight:
         raise TypeError(f"a weight of shape {self.shape} multiplies as x @ w.T, not as x @ w")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._handle.on_host(), self._handle.device.name)
+        return _from_saved, (to_saved(self._handle.on_host()), self._handle.device.name)
 
     if not TYPE_CHECKING:
 
@@ -211,7 +212,13 @@ def check_shape(shape: Shape, name: str) -> None:
         raise ValueError(f"{name} has shape {shape}; rows and columns are each limited to 2**30")
 
 
+def _from_saved(saved: dict[str, Any], device: str) -> QuantizedWeight:
+    """Pickles hold this function's name and module, so neither may change."""
+    return _unpickle(from_saved(saved), device)
+
+
 def _unpickle(plain: Plain, device: str) -> QuantizedWeight:
+    """Pickles of release 0.1.0 hold this function's name, and those of the classes in `plain`."""
     return wrap(plain, CPU).to(device)
 
 

@@ -93,8 +93,8 @@ def test_the_listing_and_the_options_of_a_format(tmp_path):
     _, model = load(tmp_path, shapes, {"layers": 1}, format="int5", group_size=16, symmetric=True)
     assert isinstance(model, cuqmv.Checkpoint)
     assert model.tensors == {
-        "a.bias": ((4,), "float32", 16, False, None),
-        "a.weight": ((4, 64), "int5", 1024, True, None),
+        "a.bias": ((4,), "float32", 16, False, None, None),
+        "a.weight": ((4, 64), "int5", 1024, True, None, None),
     }
     assert model.files == {tmp_path / "model.safetensors", tmp_path / "config.json"}
     assert model["a.weight"].bits_per_weight == 6

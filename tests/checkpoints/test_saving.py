@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import pickle
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,9 +15,7 @@ from cuqmv._formats.format import FORMATS
 from tests.support import (
     BFLOAT16,
     SCHEMES,
-    check,
     gaussian,
-    multiply,
     pack_arguments,
     random_weight,
 )
@@ -83,9 +80,6 @@ def test_a_round_trip_through_each_device(library, tmp_path):
     assert all_contents(model) == all_contents(values)
     cuqmv.save(path, model)  # Over the file that it reads.
     assert path.read_bytes() == first
-    assert contents(pickle.loads(pickle.dumps(cuqmv.load(path)["fused"]))) == contents(
-        values["fused"]
-    )
 
 
 @pytest.mark.parametrize(
@@ -108,13 +102,6 @@ def test_a_file_takes_the_oldest_version_that_holds_it(tmp_path, version):
 def test_no_older_release_is_given_a_format_that_it_lacks(tmp_path, format):
     cuqmv.save(tmp_path / "m", {"w": cuqmv.quantize(gaussian((1, 256)), format)})
     assert b'"cuqmv.version":"3"' in (tmp_path / "m").read_bytes()
-
-
-def test_a_pickle_of_an_earlier_release_still_runs(device):
-    """It holds that release's name for the format's CUDA type."""
-    w, dense = pickle.loads(VERSION_2.with_suffix(".pickle").read_bytes())
-    x = gaussian((1, 256), BFLOAT16)
-    check(multiply(x, w.to(device)), x, dense)
 
 
 def test_the_safetensors_package_reads_it(tmp_path):

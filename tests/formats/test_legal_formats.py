@@ -6,7 +6,8 @@ from hypothesis import given, settings
 
 import cuqmv
 from cuqmv._arrays import FLOAT16, to_numpy
-from cuqmv._formats.format import E8M0, Fixed, Floats, Format, Integers, Stepped
+from cuqmv._formats.fields import E8M0, Fixed, Floats, Integers, Stepped
+from cuqmv._formats.format import Format
 from cuqmv._formats.tables import IQ4, ByteTable
 from cuqmv._weights.handle import handle
 from tests.support import BFLOAT16, check, gaussian, multiply, pack_arguments, random_weight

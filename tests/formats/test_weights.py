@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
-from cuqmv._formats.format import FORMATS, GROUP_SIZES, Fixed, Floats, Integers
+from cuqmv._formats.fields import Fixed, Floats, Integers
+from cuqmv._formats.format import FORMATS, GROUP_SIZES
 from cuqmv._quantize.quantize import _quantize
 from cuqmv._weights.handle import handle
 from cuqmv.testing import assert_snr, snr_db

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32
 from cuqmv._backends.gpu import program
-from cuqmv._formats.format import FLOAT_FORMATS, GGML_FORMATS, Floats, Format
+from cuqmv._formats.fields import Floats
+from cuqmv._formats.format import FLOAT_FORMATS, GGML_FORMATS, Format
 from cuqmv._plan import batching, choice
 from cuqmv._plan.work import Store, Work, XSource
 from tests.support import (

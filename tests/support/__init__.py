@@ -13,18 +13,8 @@ from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
 from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.layouts import Placement, describe
 from cuqmv._backends.gpu.prepare import prepare
-from cuqmv._formats.format import (
-    BITSANDBYTES_FORMATS,
-    E4M3,
-    E8M0,
-    GGUF_FORMATS,
-    GROUP_SIZES,
-    Floats,
-    Format,
-    Integers,
-    Stepped,
-    nvfp4,
-)
+from cuqmv._formats.fields import E4M3, E8M0, Floats, Integers, Stepped
+from cuqmv._formats.format import BITSANDBYTES_FORMATS, GGUF_FORMATS, GROUP_SIZES, Format, nvfp4
 from cuqmv._formats.plain import Plain
 from cuqmv._plan.choice import choices
 from cuqmv._runtime.device import CPU

@@ -5,19 +5,14 @@ from dataclasses import replace
 from hypothesis import assume
 from hypothesis import strategies as st
 
+from cuqmv._formats.fields import E4M3, E8M0, Fixed, Floats, Integers, Stepped
 from cuqmv._formats.format import (
     BITSANDBYTES_FORMATS,
-    E4M3,
-    E8M0,
     FORMATS,
     GGUF_FORMATS,
     GROUP_SIZES,
     WIDTHS,
-    Fixed,
-    Floats,
     Format,
-    Integers,
-    Stepped,
     nvfp4,
 )
 from tests.support import DTYPES

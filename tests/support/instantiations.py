@@ -8,7 +8,8 @@ from rich.progress import track
 
 from cuqmv._arrays import FLOAT16, FLOAT32, number
 from cuqmv._backends.gpu import grouping, mixture, tiled
-from cuqmv._formats.format import FLOAT_FORMATS, GGML_FORMATS, Fixed, Floats, Format
+from cuqmv._formats.fields import Fixed, Floats
+from cuqmv._formats.format import FLOAT_FORMATS, GGML_FORMATS, Format
 from cuqmv._models import attention_launches, sampling
 from cuqmv._plan import batching, choice, gemm_kernels, matvec
 from cuqmv._plan.gemm_kernels import Tiling

@@ -14,7 +14,7 @@ from cuqmv._backends.gpu.staging import Staging, strided
 from cuqmv._backends.gpu.steps import StepList, Steps
 from cuqmv._backends.gpu.tiled import ORDER_AT
 from cuqmv._formats.act_order import sources_at
-from cuqmv._formats.format import TILE_K
+from cuqmv._formats.fields import TILE_K
 from cuqmv._plan.batching import batch_tokens
 from cuqmv._plan.work import Store
 from cuqmv._runtime.facts import Facts

@@ -9,7 +9,8 @@ from cuqmv._arrays import FLOAT16, Array, DType, Shape, ceil_div
 from cuqmv._backends.gpu.arguments import RepackArguments
 from cuqmv._formats import tile_layout
 from cuqmv._formats.act_order import Order
-from cuqmv._formats.format import TILE_K, WHOLE_ROW, Format
+from cuqmv._formats.fields import TILE_K, WHOLE_ROW
+from cuqmv._formats.format import Format
 from cuqmv._formats.plain import Plain
 from cuqmv._formats.tile_layout import count_strips
 from cuqmv._runtime.device import Gpu

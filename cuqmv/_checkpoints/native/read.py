@@ -1,77 +1,26 @@
 """Reading cuqmv's own files, which docs/files.md describes. Every version must stay readable."""
 
 import math
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from cuqmv._arrays import FLOAT16, FLOAT32, named_dtype
 from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._checkpoints.containers import json_text
 from cuqmv._checkpoints.containers.safetensors import Tensor
 from cuqmv._checkpoints.files import File, quoted
 from cuqmv._checkpoints.fusing import fused_entry, tuple_entry
 from cuqmv._formats.act_order import MOST_COLUMNS, Order
-from cuqmv._formats.format import (
-    BITSANDBYTES_FORMATS,
-    FLOAT_FORMATS,
-    GGUF_FORMATS,
-    GROUP_SIZES,
-    INT_FORMATS,
-    NO_OFFSET,
-    WHOLE_ROW,
-    Field,
-    Fixed,
-    Floats,
-    Format,
-    Integers,
-    Stepped,
-    block_size,
-    nvfp4,
-)
+from cuqmv._formats.description import VERSION, read_format
+from cuqmv._formats.format import INT_FORMATS, Format, block_size
 from cuqmv._formats.plain import Plain
 from cuqmv._runtime.device import CPU, Device
 from cuqmv._weights.weight import QuantizedWeight, from_plain
 
-VERSION = 3  # The newest that can be read.
-_NAMED = GGUF_FORMATS | FLOAT_FORMATS  # Their names say all.
 VERSION_KEY, CONTENTS_KEY, METADATA_KEY = "cuqmv.version", "cuqmv.contents", "cuqmv.metadata"
 
-_FIELDS: dict[str, Field] = {
-    "float16": Floats(FLOAT16),
-    "float32": Floats(FLOAT32),
-    "uint4": Integers(4),
-    "uint8": Integers(8),
-    "uint8*step": Stepped(Integers(8)),
-    "int8*step": Stepped(Integers(8, signed=True)),
-}
-_FLOATS = "float16", "bfloat16", "float32"
-_WITH_FACTORS = {"multiply": nvfp4(1), "divide": nvfp4(-1)}
 FUSED_EXPERTS_VERSION = 3
-_IN_VERSION_1 = "int4 int5 int6 int8 q4_0 q4_1 q5_0 q5_1 q8_0 q4_k q5_k q6_k"
-
-
-def version_for(format: Format) -> int:
-    """The oldest that can hold it."""
-    return 1 if format.name in _IN_VERSION_1.split() else 2 if format.is_float else 3
-
-
-def describe_format(format: Format) -> dict[str, Any]:
-    """The inverse of read_format."""
-    for factors, known in _WITH_FACTORS.items():
-        if format == known:
-            return {"format": format.name, "factors": factors}
-    if format.name in _NAMED:
-        return {"format": format.name}
-    described: dict[str, Any] = {"format": format.name, "group_size": format.group_size}
-    if format.name in BITSANDBYTES_FORMATS:
-        return described
-    for role, field in format.fields.items():
-        names = (name for name, known in _FIELDS.items() if known == field)
-        described[role] = field.value if isinstance(field, Fixed) else next(names, "bfloat16")
-    return described
 
 
 def read(
@@ -112,34 +61,6 @@ def _entry(file: File, name: str, described: Any, tensors: dict[str, Tensor]) ->
                     file, format, tuple(shape), stem, described.get("act_order"), tensors
                 )
     raise file.error(f"{quoted(name)} is described as {quoted(described)}, which is damaged")
-
-
-def read_format(described: dict[str, Any]) -> Format | None:
-    """None unless cuqmv could have written it: a format becomes part of a kernel's source."""
-    name, size, *fields = map(described.get, ("format", "group_size", "scales", "zeros", "offsets"))
-    if "factors" in described:
-        return _WITH_FACTORS.get(str(described["factors"])) if name == "nvfp4" else None
-    if name in [*_NAMED]:
-        return _NAMED[name]
-    if type(size) is not int or size not in GROUP_SIZES:
-        return None
-    if name in [*BITSANDBYTES_FORMATS] and size != WHOLE_ROW:
-        return replace(BITSANDBYTES_FORMATS[name], group_size=size)
-    if name not in [*INT_FORMATS]:
-        return None
-    stepped = ("uint8*step", "int8*step") if size != WHOLE_ROW else ()
-    zeros = *_FLOATS, *stepped, "uint4", "uint8", *range(1 << INT_FORMATS[name])
-    allowed: list[Any] = [(*_FLOATS, *stepped), zeros, (*_FLOATS, NO_OFFSET.value)]
-    if any(field not in each for field, each in zip(fields, allowed, strict=True)):
-        return None
-    scale, zero, offset = map(_read_field, fields)
-    return Format(name, INT_FORMATS[name], size, scale, zero, offset)
-
-
-def _read_field(name: Any) -> Field:
-    if not isinstance(name, str):
-        return Fixed(int(name))
-    return _FIELDS.get(name) or Floats(named_dtype(name))
 
 
 def _weight_entry(

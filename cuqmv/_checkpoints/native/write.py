@@ -9,6 +9,7 @@ from cuqmv._checkpoints.checkpoint import Checkpoint
 from cuqmv._checkpoints.containers import json_text
 from cuqmv._checkpoints.containers.safetensors import DTYPES, MAX_RANK
 from cuqmv._checkpoints.native import read as saved
+from cuqmv._formats.description import describe_format, version_for
 from cuqmv._interop.caller import on_host
 from cuqmv._weights.fused import FusedWeight
 from cuqmv._weights.handle import handle
@@ -70,10 +71,10 @@ class _Writer:
             return {"array": stem}
 
         plain = handle(value).on_host()
-        self._version = max(self._version, saved.version_for(plain.format))
+        self._version = max(self._version, version_for(plain.format))
         for plane, stream in plain.streams.items():
             self._write(f"{stem}:{plane}", stream, name)
-        described = saved.describe_format(plain.format) | {"shape": plain.shape, "tensors": stem}
+        described = describe_format(plain.format) | {"shape": plain.shape, "tensors": stem}
         if plain.order:
             self._write(f"{stem}:places", plain.order.positions, name)
             described["act_order"] = plain.order.k

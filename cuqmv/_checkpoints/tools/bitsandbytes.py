@@ -14,7 +14,8 @@ from cuqmv._checkpoints.files import quoted
 from cuqmv._checkpoints.tools.layers import Importer, Layer
 from cuqmv._checkpoints.tools.settings import Settings
 from cuqmv._formats.bitstream import as_bytes
-from cuqmv._formats.format import BITSANDBYTES_FORMATS, GROUP_SIZES, TILE_K
+from cuqmv._formats.fields import TILE_K
+from cuqmv._formats.format import BITSANDBYTES_FORMATS, GROUP_SIZES
 from cuqmv._formats.plain import Plain
 from cuqmv._quantize.pack import finite_float32
 from cuqmv._runtime.device import CPU, Device

@@ -11,7 +11,7 @@ from cuqmv._checkpoints.tools.fp4 import describe_nvfp4
 from cuqmv._checkpoints.tools.layers import SCALES, WORDS, Importer, Layer, Parts, unpack, words_for
 from cuqmv._checkpoints.tools.rules import Rules
 from cuqmv._checkpoints.tools.settings import Settings
-from cuqmv._formats.format import WHOLE_ROW
+from cuqmv._formats.fields import WHOLE_ROW
 from cuqmv._runtime.device import CPU, Device
 
 _INTEGERS, _NVFP4 = "pack-quantized", "nvfp4-pack-quantized"

@@ -7,7 +7,7 @@ from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._checkpoints.containers.safetensors import Tensor
 from cuqmv._checkpoints.files import quoted
 from cuqmv._checkpoints.tools.layers import SCALES, Importer, Layer, Parts
-from cuqmv._formats.format import WHOLE_ROW
+from cuqmv._formats.fields import WHOLE_ROW
 from cuqmv._runtime.device import Device
 
 _FLAGS = "quant_scale", "quant_zero", "view_as_float"  # Each changes the layout.

@@ -12,7 +12,8 @@ from cuqmv._checkpoints.containers.safetensors import Tensor
 from cuqmv._checkpoints.files import CheckpointError, UnsupportedError, quoted
 from cuqmv._formats.act_order import MOST_COLUMNS, Order
 from cuqmv._formats.bitstream import from_stream
-from cuqmv._formats.format import GROUP_SIZES, TILE_K, WHOLE_ROW, WIDTHS
+from cuqmv._formats.fields import TILE_K, WHOLE_ROW
+from cuqmv._formats.format import GROUP_SIZES, WIDTHS
 from cuqmv._formats.plain import Plain
 from cuqmv._quantize.pack import Codes, pack_groups
 from cuqmv._runtime.device import CPU, Device
