@@ -153,7 +153,7 @@ def _find_weights(value: Any) -> Iterator[tuple[QuantizedWeight, ...]]:
         yield value.parts
     elif _is_module(value):
         for module in value.modules():
-            held = [*vars(module).values(), *getattr(module, "_launched_weights", list)()]
+            held = [*vars(module).values(), *getattr(module, "launched_weights", list)()]
             kinds = QuantizedWeight, FusedWeight
             yield from _find_weights([w for w in held if isinstance(w, kinds)])
     elif isinstance(value, QuantizedWeight):  # That of a module has a dtype, as arrays do.

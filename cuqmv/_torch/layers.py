@@ -57,7 +57,7 @@ class Linear(Packed):
     def extra_repr(self) -> str:
         return f"{self.weight!r}, bias={self.bias is not None}"
 
-    def _launched_weights(self) -> list[Any]:
+    def launched_weights(self) -> list[Any]:
         return [self.weight, None if self._group is None else self._group.fused]
 
     def _hold(self, weights: Mapping[str, Any], device: Any = None) -> None:

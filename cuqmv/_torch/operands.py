@@ -8,7 +8,7 @@ that says how to read it, and depends on nothing else.
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -24,8 +24,8 @@ from cuqmv._formats.plain import Plain
 from cuqmv._runtime.device import CPU
 from cuqmv._runtime.lookup import find_gpu
 from cuqmv._weights.fused import fuse
-from cuqmv._weights.handle import handle
-from cuqmv._weights.weight import QuantizedWeight, wrap
+from cuqmv._weights.handle import Handle
+from cuqmv._weights.weight import OPERAND_MAKERS, QuantizedWeight, torch_state, wrap
 
 _BYTES = np.dtype(np.uint8)
 
@@ -33,8 +33,8 @@ _BYTES = np.dtype(np.uint8)
 class Operand:
     """Its tensors keep the weight's memory alive. Weights of a shape and format have one `text`."""
 
-    def __init__(self, w: QuantizedWeight) -> None:
-        stored = handle(w).stored
+    def __init__(self, weight: Handle) -> None:
+        stored, kind = weight.stored, weight.device.name.partition(":")[0]
         if isinstance(stored, Tiled):
             arrays = [stored.tiles, stored.tables]
         else:
@@ -42,20 +42,17 @@ class Operand:
             arrays += [stored.order.positions.view(_BYTES)[None].copy()] if stored.order else []
         described = describe_format(stored.format) | {"shape": stored.shape}
         described |= {"act_order": stored.order.k if stored.order else 0}
-        described |= {"device": w.device.partition(":")[0], "sizes": [a.shape for a in arrays]}
+        described |= {"device": kind, "sizes": [a.shape for a in arrays]}
         self.text = json.dumps(described)
         self.order = hashlib.sha256(stored.order.data).hexdigest() if stored.order else ""
-        with handle(w).device.current(), torch.inference_mode(False):
+        with weight.device.current(), torch.inference_mode(False):
             self.buffers = tuple(torch.from_dlpack(array) for array in arrays)
             # Outside a module, only a parameter has a fixed shape and address for torch.compile.
             # A CUDA graph would copy any other tensor at each replay.
             self.memory = tuple(torch.nn.Parameter(own, False) for own in self.buffers)
 
 
-# It is made on first use, which may be in a guard of a graph that was compiled for another weight.
-_operand = cached_property(Operand)
-_operand.__set_name__(QuantizedWeight, "_operand")
-QuantizedWeight._operand = _operand  # type: ignore[attr-defined]
+OPERAND_MAKERS["torch"] = Operand
 
 
 def take_apart(weights: Sequence[Any]) -> tuple[list[torch.Tensor], str]:
@@ -67,7 +64,7 @@ def take_apart(weights: Sequence[Any]) -> tuple[list[torch.Tensor], str]:
     memory: list[torch.Tensor] = []
     lines = []
     for w in weights:
-        operand = w._operand
+        operand = torch_state(w).operand
         memory.extend(operand.memory)
         lines.append(operand.text + ";" + (operand.order if len(weights) > 1 else ""))
     return memory, "|".join(lines)

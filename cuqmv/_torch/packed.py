@@ -9,7 +9,7 @@ from cuqmv._interop.frameworks import torch_framework
 from cuqmv._torch import operands, state
 from cuqmv._torch.stand_in import held
 from cuqmv._weights.fused import FusedWeight
-from cuqmv._weights.weight import QuantizedWeight
+from cuqmv._weights.weight import QuantizedWeight, torch_state
 
 ANCHOR = "_anchor"  # An empty parameter, in no state_dict: see quantizing.anchor.
 _is_traced = torch_framework().is_traced
@@ -42,7 +42,7 @@ class Packed(torch.nn.Module):
     def _hold(self, weights: Mapping[str, Any], device: Any = None) -> None:
         weights = {name: held(w, device, self._dtype) for name, w in weights.items()}
         parts: list[Any] = [part for w in weights.values() for part in parts_of(w)]
-        memory = [tensor for part in parts for tensor in part._operand.buffers]
+        memory = [tensor for part in parts for tensor in torch_state(part).operand.buffers]
         _, text = operands.take_apart(parts)
         self._drop_memory()
         self._weights, self._text, self._device_type = weights, text, memory[0].device.type
@@ -59,8 +59,8 @@ class Packed(torch.nn.Module):
         """From the buffers, which a tracer may have replaced with its own tensors."""
         return [getattr(self, name) for name in self._memory_names], self._text
 
-    def _launched_weights(self) -> list[Any]:
-        """For `warmup`."""
+    def launched_weights(self) -> list[Any]:
+        """The weights whose kernels `warmup` compiles for this module."""
         return list(self._weights.values())
 
     def _marker(self) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 from cuqmv._runtime.lookup import resolve
 from cuqmv._weights.fused import FusedWeight, fuse
 from cuqmv._weights.handle import handle
-from cuqmv._weights.weight import QuantizedWeight, wrap
+from cuqmv._weights.weight import QuantizedWeight, torch_state, wrap
 
 
 class _DeviceName(str):
@@ -72,14 +72,15 @@ def held(w: Any, device: Any, dtype: torch.dtype) -> Any:
     if isinstance(w, FusedWeight):
         parts = tuple(held(part, device, dtype) for part in w.parts)
         return w if parts == w.parts else fuse(*parts)
-    if w._stand_in is None:
-        w._stand_in = StandIn(w, dtype)
-    target = handle(w).device if device is None else resolve(device)
-    if target is handle(w).device and dtype == w._stand_in.dtype:
+    own, state = handle(w), torch_state(w)
+    if state.stand_in is None:
+        state.stand_in = StandIn(w, dtype)
+    target = own.device if device is None else resolve(device)
+    if target is own.device and dtype == state.stand_in.dtype:
         return w
-    twin = w._stand_in.twins.get((target, dtype))
+    twin = state.stand_in.twins.get((target, dtype))
     if twin is None:
-        twin = wrap(handle(w).stored, target) if target is handle(w).device else w.to(target)
-        twin._stand_in = StandIn(twin, dtype)
-        w._stand_in.twins[target, dtype] = twin
+        twin = wrap(own.stored, target) if target is own.device else w.to(target)
+        torch_state(twin).stand_in = StandIn(twin, dtype)
+        state.stand_in.twins[target, dtype] = twin
     return twin

@@ -11,6 +11,7 @@ import torch
 
 from cuqmv._interop.dynamo import constant
 from cuqmv._torch import operands
+from cuqmv._weights.weight import torch_state
 
 _answer = threading.local()
 
@@ -28,7 +29,7 @@ def take_apart(weights: Any) -> tuple[list[torch.Tensor], str]:
 
 def _make_operand(context: Any) -> None:
     """Before Dynamo looks for it, and would trace its making."""
-    _real(context, "w")._operand  # noqa: B018
+    torch_state(_real(context, "w")).operand  # noqa: B018
 
 
 def watch(x: torch.Tensor, watcher: object) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +20,26 @@ from cuqmv._weights.shard import cut, find_piece
 
 # The operations that stand behind `@` lie above the weights, so cuqmv/_api.py enters them here.
 OPERATORS: dict[str, Callable[..., Any]] = {}
+# Likewise, cuqmv/_torch/operands.py enters what turns a weight into torch's tensors.
+OPERAND_MAKERS: dict[str, Callable[[Handle], Any]] = {}
+
+
+class TorchState:
+    """What cuqmv.torch keeps with a weight."""
+
+    def __init__(self, own: Handle) -> None:
+        self._handle = own
+        # Once a torch module holds the weight, this answers for it as a dense tensor would.
+        self.stand_in: Any = None
+
+    @cached_property
+    def operand(self) -> Any:
+        """The weight's memory as tensors, which a compiled graph takes as its inputs.
+
+        A guard of a graph that was compiled for another weight may be the first to read this, and
+        guards can only read attributes. So the attribute makes itself.
+        """
+        return OPERAND_MAKERS["torch"](self._handle)
 
 
 class QuantizedWeight:
@@ -29,12 +50,10 @@ class QuantizedWeight:
 
     __array_ufunc__ = None  # Makes NumPy and CuPy leave `x @ w` to this class.
 
-    _stand_in: Any = None  # Once a torch module holds it: what a tensor in its place would say.
-
     def __init__(self, own: Handle | None = None, /) -> None:
         if not isinstance(own, Handle):
             raise TypeError("a QuantizedWeight comes from load, quantize, pack or from_executorch")
-        self._handle = own
+        self._handle, self._torch_state = own, TorchState(own)
 
     @property
     def shape(self) -> Shape:
@@ -60,7 +79,8 @@ class QuantizedWeight:
     @property
     def device(self) -> str:
         """'cpu', or a numbered GPU such as 'cuda:0'."""
-        return self._handle.device.name if self._stand_in is None else self._stand_in.device
+        stand_in = self._torch_state.stand_in
+        return self._handle.device.name if stand_in is None else stand_in.device
 
     @property
     def nbytes(self) -> int:
@@ -147,11 +167,12 @@ class QuantizedWeight:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
-            if self._stand_in is None or name not in self._stand_in.ATTRIBUTES:
+            stand_in = self._torch_state.stand_in
+            if stand_in is None or name not in stand_in.ATTRIBUTES:
                 raise AttributeError(
                     f"a QuantizedWeight is packed and immutable, and has no attribute {name!r}"
                 )
-            return getattr(self._stand_in, name)
+            return getattr(stand_in, name)
 
     def __copy__(self) -> "QuantizedWeight":
         return self
@@ -180,6 +201,10 @@ class _Transposed:
 
     def __repr__(self) -> str:
         return f"{self.T!r}.T"
+
+
+def torch_state(w: QuantizedWeight) -> TorchState:
+    return w._torch_state
 
 
 def from_plain(plain: Plain, device: Device) -> QuantizedWeight:
