@@ -1,12 +1,12 @@
 """A GPU made of the CPU: the real kernel source, built with g++, behind the real planner."""
 
 import ctypes
+import fcntl
 import hashlib
 import math
 import re
 import struct
 import subprocess
-import threading
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
@@ -20,12 +20,13 @@ from tests.emulator.twins import assertions
 
 HERE = Path(__file__).parent
 BUILT = HERE.parent.parent / "build" / "emulator"
-FLAGS = ["-std=c++17", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-ffp-contract=off"]
+FLAGS = ["-std=c++17", "-fPIC", "-w", "-pipe", "-fno-strict-aliasing", "-ffp-contract=off"]
+RUNTIME_FLAGS = ["-O3", "-march=native", "-fno-semantic-interposition"]
 # Misaligned loads are harmless here and fatal on a GPU.
-KERNEL_FLAGS = ["-O0", "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
+KERNEL_FLAGS = ["-Og", "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
 # These nearly halve a build. The few library functions that kernels call are loaded already.
-KERNEL_FLAGS += ["-nostdlib", "-pipe", "-fno-exceptions", "-fno-asynchronous-unwind-tables"]
-KERNEL_FLAGS += ["-fvisibility-inlines-hidden"]
+KERNEL_FLAGS += ["-nostdlib", "-fno-exceptions", "-fno-asynchronous-unwind-tables"]
+KERNEL_FLAGS += ["-fvisibility-inlines-hidden", "-fno-plt"]
 
 ENTRY = """
 extern "C" bool run(const void* bytes, unsigned size, const emulator::Grid& grid) {
@@ -34,29 +35,47 @@ extern "C" bool run(const void* bytes, unsigned size, const emulator::Grid& grid
 """
 
 
-def build(text, flags, mode=ctypes.DEFAULT_MODE):
-    headers = "".join(path.read_text() for path in sorted(HERE.glob("*.h")))
-    target = BUILT / f"{hashlib.sha256(repr((text, headers, flags)).encode()).hexdigest()[:24]}.so"
-    if not target.exists():
-        BUILT.mkdir(parents=True, exist_ok=True)
-        partial = target.with_suffix(f".{threading.get_native_id()}")
-        command = ["g++", *FLAGS, *flags, f"-I{HERE}", "-xc++", "-", "-o", partial]
-        result = subprocess.run(command, input=text, text=True, capture_output=True)
-        assert result.returncode == 0, result.stderr
-        partial.replace(target)
-    return ctypes.CDLL(str(target), mode)
+@cache
+def toolchain():
+    """All that a build depends on besides its text and flags: g++, this CPU and our headers."""
+    command = ["g++", "-march=native", "-dM", "-E", "-xc++", "/dev/null"]
+    macros = sorted(subprocess.check_output(command, text=True).splitlines())
+    return macros, [path.read_text() for path in sorted(HERE.glob("*.h"))]
+
+
+def build(text, flags, source_suffix, target_suffix):
+    """Compiles once for all processes and later runs. The file is named by a hash of its inputs."""
+    key = hashlib.sha256(repr((text, FLAGS, flags, toolchain())).encode()).hexdigest()[:24]
+    source, target, partial = (BUILT / (key + s) for s in (source_suffix, target_suffix, ".part"))
+    BUILT.mkdir(parents=True, exist_ok=True)
+    with source.open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not target.exists():
+            source.write_text(text)
+            command = ["g++", *FLAGS, *flags, f"-I{HERE}", source, "-o", partial]
+            result = subprocess.run(command, text=True, capture_output=True)
+            assert result.returncode == 0, result.stderr
+            partial.replace(target)
+    return target
+
+
+def load(text, flags, mode=ctypes.DEFAULT_MODE):
+    return ctypes.CDLL(str(build(text, [*flags, "-shared"], ".cpp", ".so")), mode)
 
 
 @cache
 def runtime():
-    library = build((HERE / "runtime.cpp").read_text(), ["-O2"], ctypes.RTLD_GLOBAL)
+    library = load((HERE / "runtime.cpp").read_text(), RUNTIME_FLAGS, ctypes.RTLD_GLOBAL)
     library.take_failure.restype = ctypes.c_char_p
     return library
 
 
 @cache
-def check_twins(text):
-    build(text + assertions(text), ["-O0", "-DCUQMV_ARCH=900"])
+def precompiled(text, macros):
+    """The flags that include this text. Building it also checks the host's twins of its structs."""
+    flags = [*KERNEL_FLAGS, *macros]
+    header = build(text + assertions(text), flags, ".h", ".h.gch")
+    return [*flags, "-include", str(header.with_suffix(""))]
 
 
 @cache
@@ -116,9 +135,8 @@ class Emulator(Gpu):
         macros = self.facts.macros
         if (kernel, macros) not in self.kernels:
             runtime()
-            text = self.edit(host_source(kernel.header))
-            check_twins(text)
-            run = build(text + ENTRY % kernel.name, [*KERNEL_FLAGS, *macros]).run
+            flags = precompiled(self.edit(host_source(kernel.header)), macros)
+            run = load(ENTRY % kernel.name, flags).run
             run.restype = ctypes.c_bool
             self.kernels[kernel, macros] = run
         return self.kernels[kernel, macros]

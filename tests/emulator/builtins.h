@@ -15,6 +15,7 @@
 
 #define __syncthreads emulator::sync_block
 #define __syncwarp emulator::sync_warp
+#define __byte_perm emulator::byte_perm
 #define __uint_as_float(bits) __builtin_bit_cast(float, unsigned(bits))
 #define __float_as_uint(value) __builtin_bit_cast(unsigned, float(value))
 #define fmaf __builtin_fmaf
@@ -74,13 +75,6 @@ inline bool __all_sync(unsigned, bool value) {
   for (int mask = 1; mask < 32; mask *= 2)
     value &= emulator::shuffle(value, threadIdx.x % 32 ^ mask);
   return value;
-}
-
-inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
-  const unsigned long long bytes = (unsigned long long)high << 32 | low;
-  unsigned result = 0;
-  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
-  return result;
 }
 
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {

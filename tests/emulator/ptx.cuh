@@ -25,10 +25,9 @@ inline void store_if(bool wanted, u8* global, u32 value) {
 
 template <int kTable>
 u32 logic(u32 a, u32 b, u32 c) {
-  u32 result = 0;
-  for (int i = 0; i < 8; ++i)
-    if (kTable >> i & 1) result |= (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c);
-  return result;
+#define TERM(i) (kTable >> i & 1 ? (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c) : 0)
+  return TERM(0) | TERM(1) | TERM(2) | TERM(3) | TERM(4) | TERM(5) | TERM(6) | TERM(7);
+#undef TERM
 }
 
 inline u32 permute(u32 low, u32 high, u32 selector) {
@@ -51,23 +50,15 @@ inline float add(float a, float b) { return a + b; }
 inline float mul(float a, float b) { return a * b; }
 inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
 
-inline u32 fma_pair(bool bf16, u32 a, u32 b, u32 c) {
-  u32 result = 0;
-  for (int shift = 0; shift < 32; shift += 16) {
-    const auto half = [=](u32 pair) -> double { return emulator::widen(bf16, u16(pair >> shift)); };
-    result |= emulator::round(bf16, half(a) * half(b) + half(c)) << shift;
-  }
-  return result;
-}
-inline u32 fma_f16x2(u32 a, u32 b, u32 c) { return fma_pair(false, a, b, c); }
-inline u32 fma_bf16x2(u32 a, u32 b, u32 c) { return fma_pair(true, a, b, c); }
+inline u32 fma_f16x2(u32 a, u32 b, u32 c) { return emulator::fma_pair(false, a, b, c); }
+inline u32 fma_bf16x2(u32 a, u32 b, u32 c) { return emulator::fma_pair(true, a, b, c); }
 
 inline float widen_f16(u16 bits) { return emulator::widen(false, bits); }
 inline u32 round_f16x2(float low, float high) {
-  return emulator::round(false, low) | emulator::round(false, high) << 16;
+  return emulator::narrow(false, low) | emulator::narrow(false, high) << 16;
 }
 inline u32 round_bf16x2(float low, float high) {
-  return emulator::round(true, low) | emulator::round(true, high) << 16;
+  return emulator::narrow(true, low) | emulator::narrow(true, high) << 16;
 }
 
 inline SumFragment mma_f16(WeightFragment a, TokenFragment b, SumFragment c) {
@@ -129,8 +120,7 @@ inline bool phase_is_over_now(Shared at, u32 parity) {
 }
 template <int kNapNanoseconds>
 void wait_for_phase(Shared at, u32 parity) {
-  while (!phase_is_over_now(at, parity)) {
-  }
+  emulator::wait_for_phase(pointer(at), parity);
   if (CUQMV_ARCH < 900) emulator::sync_warp();  // For the vote, which needs every lane.
 }
 

@@ -2,20 +2,15 @@
 //
 // It is unkind on purpose. Shared memory starts as NaN. An asynchronous copy spoils its target at
 // once, and lands only when somebody waits for it. Warps take their turns at random.
-#undef _FORTIFY_SOURCE  // It forbids jumping between stacks.
 #include "runtime.h"
 
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <deque>
 #include <map>
 #include <memory>
-#include <random>
 #include <utility>
 #include <vector>
 
@@ -50,13 +45,18 @@ struct Wgmma {
   int n8s, batch;
 };
 
+// For __builtin_setjmp, which is several times faster than the C library's.
+using Place = void* [5];
+
 struct Fiber : Thread {
-  jmp_buf state;
+  Place place;
   bool started, done;
+  const int* awaited;  // The fiber sleeps while this counter has the value `seen`.
+  int seen;
   int index, cluster_arrivals;
   std::vector<Copy> copies;
   Phase last_late_arrival;
-  std::deque<Wgmma> wgmmas;
+  std::vector<Wgmma> wgmmas;
   int batches;
   uint64_t b_history;  // A hash of every B that it has given wgmma.
 };
@@ -67,13 +67,16 @@ struct Meeting {
 
 struct Warp {
   Meeting meeting;
-  uint64_t given[32][6], taken[32][4];
-  float sums[32][4];
+  uint64_t given[32][2], taken[32][4];
+  unsigned a[4][32];  // The operand A of mma, by word and lane.
+  unsigned b[8][8];   // B, by pair of k and column.
+  float* sums[32];
 };
 
 struct Barrier {
   int arrivals, missing, bytes_missing = 0, late_arrivals = 0, late_bytes = 0;
   unsigned phase = 0;
+  int events = 0;      // Counts all that could let a waiting thread go on.
   Phase earlier = {};  // A thread's copies are reported in order, so this one lands first.
   std::vector<Copy> copies;
 };
@@ -90,16 +93,44 @@ struct {
   bool progressed;
 } cluster;
 
-jmp_buf scheduler;
+Place scheduler;
 const char* failure;
-std::minstd_rand dice;
+uint64_t dice_state = 1;
+
+unsigned dice() { return dice_state = dice_state * 48271 % 2147483647; }
 
 Fiber& fiber() { return *static_cast<Fiber*>(running); }
 Warp& warp() { return cluster.warps[fiber().index / 32]; }
 int lane() { return running->thread.x % 32; }
 
+// Other fibers run before this "returns", so the compiler must assume nothing about what it changes.
+[[gnu::noipa]] void jump(Place to) { __builtin_longjmp(to, 1); }
+
+// Each thread of a cluster has a stack, and a place on it from which to start a kernel.
+struct Stack {
+  std::unique_ptr<char[]> memory;
+  Place start;
+} stacks[8192];
+
+// Runs the first of the fibers [first, end) that is awake, or else the scheduler.
+inline void pass_on(int first, int end) {
+  for (int i = first; i < end && !failure; ++i) {
+    Fiber& next = cluster.fibers[i];
+    if (next.done || (next.awaited && *next.awaited == next.seen)) continue;
+    running = &next;
+    next.awaited = nullptr;
+    jump(std::exchange(next.started, true) ? next.place : stacks[i].start);
+  }
+  jump(scheduler);
+}
+
 void yield() {
-  if (!_setjmp(fiber().state)) _longjmp(scheduler, 1);
+  if (!__builtin_setjmp(fiber().place)) pass_on(fiber().index + 1, (fiber().index | 31) + 1);
+}
+
+void sleep_until_change(const int& counter) {
+  fiber().awaited = &counter, fiber().seen = counter;
+  yield();
 }
 
 void require(bool condition, const char* message) {
@@ -119,13 +150,10 @@ void require_shared(const void* at, int bytes, int alignment) {
 template <class Finish>
 void meet(Meeting& meeting, int size, Finish finish) {
   cluster.progressed = true;
-  const int number = meeting.number;
-  if (++meeting.present == size) {
-    finish();
-    meeting.present = 0;
-    ++meeting.number;
-  }
-  while (meeting.number == number) yield();
+  if (++meeting.present < size) return sleep_until_change(meeting.number);
+  finish();
+  meeting.present = 0;
+  ++meeting.number;
 }
 
 Barrier& find_barrier(void* address) {
@@ -134,8 +162,13 @@ Barrier& find_barrier(void* address) {
   return found->second;
 }
 
-void settle(Barrier& barrier) {
+void note_event(Barrier& barrier) {
+  ++barrier.events;
   cluster.progressed = true;
+}
+
+void settle(Barrier& barrier) {
+  note_event(barrier);
   require(barrier.missing >= 0, "too many arrivals at a barrier");
   if (barrier.missing || barrier.bytes_missing) return;
   barrier.missing = barrier.arrivals;
@@ -163,33 +196,30 @@ void land_copies(Barrier& barrier) {
   settle(barrier);
 }
 
-void start_fiber() {
+void serve_as_fiber(int index) {
+  if (!__builtin_setjmp(stacks[index].start)) jump(scheduler);
   cluster.body(cluster.arguments);
   fiber().done = cluster.progressed = true;
   yield();
 }
 
-void resume(Fiber& next) {
-  static std::vector<std::unique_ptr<char[]>> stacks(8192);
-  running = &next;
-  if (_setjmp(scheduler)) return;
-  if (next.started) _longjmp(next.state, 1);
-  next.started = true;
-  auto& stack = stacks[next.index];
-  if (!stack) stack.reset(new char[kStackBytes]);
+void make_stack(int index) {
+  if (__builtin_setjmp(scheduler)) return;
+  stacks[index].memory.reset(new char[kStackBytes]);
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack = {stack.get(), 0, kStackBytes};
-  makecontext(&context, start_fiber, 0);
+  // The tops of the stacks are staggered, so that they do not all fall into one set of the cache.
+  context.uc_stack = {stacks[index].memory.get(), 0, size_t(kStackBytes - index % 32 * 128)};
+  makecontext(&context, (void (*)())serve_as_fiber, 1, index);
   setcontext(&context);
 }
 
-// Returns whether any thread of the warp is still running.
+// Gives each lane one turn. Returns whether any thread of the warp was still running.
 bool run_warp(int index) {
-  bool alive = false;
-  for (int i = 32 * index; i < 32 * index + 32 && !failure; ++i)
-    if (!cluster.fibers[i].done) resume(cluster.fibers[i]), alive = true;
-  return alive;
+  const Fiber* lanes = &cluster.fibers[32 * index];
+  if (std::all_of(lanes, lanes + 32, [](const Fiber& each) { return each.done; })) return false;
+  if (!__builtin_setjmp(scheduler)) pass_on(32 * index, 32 * index + 32);
+  return true;
 }
 
 void run_cluster() {
@@ -213,6 +243,57 @@ void run_cluster() {
     else if (*(uint64_t*)address != ~0ull && !failure) failure = "a barrier was overwritten";
 }
 
+// These two have no branches or calls, so that the compiler can vectorize them.
+inline float widen_f16(unsigned bits) {
+  const unsigned size = bits & 0x7fff, sign = (bits & 0x8000) << 16;
+  const unsigned normal = (size << 13) + ((size >= 0x7c00 ? 255 - 31 : 127 - 15) << 23);
+  const unsigned subnormal = __builtin_bit_cast(unsigned, int(size) * 0x1p-24f);
+  const unsigned is_small = -unsigned(size < 0x400);
+  return __builtin_bit_cast(float, sign | (subnormal & is_small) | (normal & ~is_small));
+}
+inline float widen_bf16(unsigned bits) { return __builtin_bit_cast(float, bits << 16); }
+
+// The low and the high halves of some words. A word of tf32 counts as its value and a zero.
+template <int kWords>
+struct Halves {
+  alignas(64) double value[2][kWords];
+
+  Halves(Operand type, const unsigned* words) {
+    const auto fill = [&](auto widen) {
+      for (int i = 0; i < kWords; ++i)
+        value[0][i] = widen(words[i], 0), value[1][i] = widen(words[i], 16);
+    };
+    if (type == kF16) fill([](unsigned word, int shift) { return widen_f16(word >> shift); });
+    if (type == kBF16) fill([](unsigned word, int shift) { return widen_bf16(word >> shift); });
+    if (type == kTF32)
+      fill([](unsigned word, int shift) {
+        return __builtin_bit_cast(float, shift ? 0 : word & 0xffffe000);
+      });
+  }
+};
+
+// Adds a times w.b to the n8-th fragment of each lane's sums. A vector is one row of the result.
+void multiply(Operand type, const Halves<128>& a, Warp& w, int n8) {
+  using Doubles = double __attribute__((vector_size(64), may_alias));
+  using Floats = float __attribute__((vector_size(32)));
+  const Halves<64> b(type, (unsigned*)w.b);
+  alignas(64) float c[16][8];
+  const auto each_pair = [&](auto copy) {
+    for (int l = 0; l < 32; ++l)
+      for (int i = 0; i < 2; ++i) copy(&c[l / 4 + 8 * i][l % 4 * 2], w.sums[l] + 4 * n8 + 2 * i);
+  };
+  each_pair([](float* ours, float* theirs) { memcpy(ours, theirs, 8); });
+  for (int row = 0; row < 16; ++row) {
+    Doubles sums = __builtin_convertvector(*(Floats*)c[row], Doubles);
+#pragma GCC unroll 16
+    for (int k = 0; k < 16; ++k)
+      sums += a.value[k % 2][k / 8 * 64 + 4 * row + k % 8 / 2] *
+              *(const Doubles*)&b.value[k % 2][k / 2 * 8];
+    *(Floats*)c[row] = __builtin_convertvector(sums, Floats);
+  }
+  each_pair([](float* ours, float* theirs) { memcpy(theirs, ours, 8); });
+}
+
 }  // namespace
 
 void launch(void (*body)(const void*), const void* arguments, const Grid& grid) {
@@ -232,6 +313,7 @@ void launch(void (*body)(const void*), const void* arguments, const Grid& grid) 
                grid};
     for (unsigned i = 0; i < threads; ++i) {
       const unsigned rank = i / grid.threads;
+      if (!stacks[i].memory) make_stack(i);
       cluster.fibers[i].index = i;
       static_cast<Thread&>(cluster.fibers[i]) = {{i % grid.threads},
                                                  {first + rank},
@@ -240,14 +322,15 @@ void launch(void (*body)(const void*), const void* arguments, const Grid& grid) 
                                                  shared + rank * stride};
     }
     run_cluster();
-    for (unsigned rank = 0; rank < grid.cluster; ++rank)
-      for (unsigned i = grid.shared_bytes; i < stride; ++i)
-        if (shared[rank * stride + i] != 0xff) failure = "write past the end of shared memory";
+    Byte guard = 0xff;
+    for (size_t rank = 0; rank < grid.cluster; ++rank)
+      for (size_t i = grid.shared_bytes; i < stride; ++i) guard &= shared[rank * stride + i];
+    if (guard != 0xff) failure = "write past the end of shared memory";
   }
 }
 
 extern "C" const char* take_failure() { return std::exchange(failure, nullptr); }
-extern "C" void seed(unsigned value) { dice.seed(value); }
+extern "C" void seed(unsigned value) { dice_state = value; }
 
 void arrive_in_cluster() {
   ++cluster.arrivals, ++fiber().cluster_arrivals;
@@ -255,7 +338,8 @@ void arrive_in_cluster() {
 }
 
 void wait_for_cluster() {
-  while (cluster.arrivals < fiber().cluster_arrivals * cluster.fibers.size()) yield();
+  while (cluster.arrivals < fiber().cluster_arrivals * cluster.fibers.size())
+    sleep_until_change(cluster.arrivals);
   cluster.progressed = true;
 }
 
@@ -288,30 +372,10 @@ unsigned long long shuffle(unsigned long long value, int source) {
 
 void mma(Operand type, const unsigned* a, const unsigned* b, float* c) {
   Warp& w = warp();
-  for (int i = 0; i < 6; ++i) w.given[lane()][i] = i < 4 ? a[i] : b[i - 4];
-  memcpy(w.sums[lane()], c, 16);
-  meet(w.meeting, 32, [&] {
-    double left[16][16], right[8][16];
-    for (int l = 0; l < 32; ++l)
-      for (int half = 0; half < 2; ++half) {
-        const auto value = [&](int i) {
-          const unsigned word = w.given[l][i];
-          if (type == kTF32) return half ? 0 : __builtin_bit_cast(float, word & 0xffffe000);
-          return widen(type == kBF16, word >> 16 * half & 0xffff);
-        };
-        const int k = l % 4 * 2 + half;
-        for (int i = 0; i < 4; ++i) left[l / 4 + i % 2 * 8][k + i / 2 * 8] = value(i);
-        for (int i = 0; i < 2; ++i) right[l / 4][k + i * 8] = value(4 + i);
-      }
-    for (int l = 0; l < 32; ++l)
-      for (int i = 0; i < 4; ++i) {
-        double sum = w.sums[l][i];
-        for (int k = 0; k < 16; ++k)
-          sum += left[l / 4 + i / 2 * 8][k] * right[l % 4 * 2 + i % 2][k];
-        w.sums[l][i] = sum;
-      }
-  });
-  memcpy(c, w.sums[lane()], 16);
+  const int l = lane();
+  for (int i = 0; i < 4; ++i) w.a[i][l] = a[i];
+  w.b[l % 4][l / 4] = b[0], w.b[4 + l % 4][l / 4] = b[1], w.sums[l] = c;
+  meet(w.meeting, 32, [&] { multiply(type, {type, (unsigned*)w.a}, w, 0); });
 }
 
 void start_wgmma(Operand type, const unsigned* a, const Byte* b, float* d, int n8s) {
@@ -324,17 +388,25 @@ void wgmma_commit() { ++fiber().batches; }
 
 void wgmma_wait(int running) {
   auto& waiting = fiber().wgmmas;
-  for (; !waiting.empty() && waiting[0].batch < fiber().batches - running; waiting.pop_front()) {
-    const Wgmma& next = waiting[0];
-    for (int n8 = 0; n8 < next.n8s; ++n8) {
-      unsigned b[2];
-      for (int i = 0; i < 2; ++i) {
-        const auto at = (uintptr_t)next.b + (8 * n8 + lane() / 4) * 128 + 16 * i + lane() % 4 * 4;
-        b[i] = *(const unsigned*)(at ^ at / 128 % 8 * 16);
+  Warp& w = warp();
+  auto next = waiting.begin();
+  for (; next != waiting.end() && next->batch < fiber().batches - running; ++next) {
+    for (int i = 0; i < 4; ++i) w.a[i][lane()] = next->a[i];
+    w.sums[lane()] = next->d;
+    meet(w.meeting, 32, [&] {
+      const Halves<128> a(next->type, (unsigned*)w.a);
+      for (int n8 = 0; n8 < next->n8s; ++n8) {
+        for (int i = 0; i < 2; ++i)
+          for (int row = 0; row < 8; ++row) {
+            const auto at = (uintptr_t)next->b + (8 * n8 + row) * 128 + 16 * i;
+            const auto* words = (const unsigned*)(at ^ at / 128 % 8 * 16);
+            for (int quad = 0; quad < 4; ++quad) w.b[4 * i + quad][row] = words[quad];
+          }
+        multiply(next->type, a, w, n8);
       }
-      mma(next.type, next.a, b, next.d + 4 * n8);
-    }
+    });
   }
+  waiting.erase(waiting.begin(), next);
 }
 
 void load_matrices(unsigned* words, const Byte* row) {
@@ -367,12 +439,20 @@ void count_bytes(void* address, int bytes) {
   settle(barrier);
 }
 
-bool phase_is_over(void* address, unsigned parity) {
-  Barrier& barrier = find_barrier(address);
+static bool has_passed(Barrier& barrier, unsigned parity) {
   if (barrier.phase % 2 == parity) land_copies(barrier);
-  if (barrier.phase % 2 != parity) return cluster.progressed = true;
+  return barrier.phase % 2 != parity && (cluster.progressed = true);
+}
+
+bool phase_is_over(void* address, unsigned parity) {
+  if (has_passed(find_barrier(address), parity)) return true;
   yield();
   return false;
+}
+
+void wait_for_phase(void* address, unsigned parity) {
+  Barrier& barrier = find_barrier(address);
+  while (!has_passed(barrier, parity)) sleep_until_change(barrier.events);
 }
 
 void copy_async(Byte* to, const Byte* from, int bytes) {
@@ -384,14 +464,14 @@ void arrive_after_copies(void* address) {
   for (const Copy& copy : std::exchange(fiber().copies, {})) barrier.copies.push_back(copy);
   barrier.earlier = std::exchange(fiber().last_late_arrival, {&barrier, barrier.phase});
   ++barrier.late_arrivals;
-  cluster.progressed = true;
+  note_event(barrier);
 }
 
 void tma_load_bulk(Byte* to, const Byte* from, int bytes, void* address) {
   Barrier& barrier = find_barrier(address);
   barrier.copies.push_back(begin_copy(to, from, bytes, 0));
   barrier.late_bytes += bytes;
-  cluster.progressed = true;
+  note_event(barrier);
 }
 
 void tma_load_2d(Byte* to, const Matrix& matrix, int k, int first_row, void* address) {
@@ -404,35 +484,39 @@ void tma_load_2d(Byte* to, const Matrix& matrix, int k, int first_row, void* add
     barrier.copies.push_back(begin_copy(to + 16 * (i ^ i / 8 % 8), from, bytes, 16 - bytes));
   }
   barrier.late_bytes += 128 * matrix.box_rows;
-  cluster.progressed = true;
+  note_event(barrier);
 }
 
-float widen(bool bf16, unsigned bits) {
-  static const auto halves = [] {
-    std::vector<float> table(1 << 16);
-    for (int i = 0; i < 1 << 16; ++i) {
-      const int exponent = i >> 10 & 31, mantissa = i & 1023;
-      const float size = exponent == 31 ? (mantissa ? NAN : INFINITY)
-                         : exponent     ? ldexpf(1024 + mantissa, exponent - 25)
-                                        : ldexpf(mantissa, -24);
-      table[i] = i >> 15 ? -size : size;
-    }
-    return table;
-  }();
-  if (!bf16) return halves[bits];
-  float value;
-  memcpy(&value, &(bits <<= 16), 4);
-  return value;
-}
+float widen(bool bf16, unsigned bits) { return bf16 ? widen_bf16(bits) : widen_f16(bits); }
 
-unsigned round(bool bf16, double value) {
+unsigned narrow(bool bf16, double value) {
   const int mantissa_bits = bf16 ? 7 : 10, lowest = bf16 ? -126 : -14;
-  const unsigned infinity = bf16 ? 0x7f80 : 0x7c00, sign = std::signbit(value) << 15;
-  if (std::isnan(value)) return 0x7fff;
-  if (std::isinf(value)) return sign | infinity;
-  const int exponent = value ? std::max(ilogb(value), lowest) : lowest;
-  const unsigned steps = nearbyint(ldexp(fabs(value), mantissa_bits - exponent));
+  const auto bits = __builtin_bit_cast(uint64_t, value);
+  const unsigned infinity = bf16 ? 0x7f80 : 0x7c00, sign = bits >> 63 << 15;
+  if (value != value) return 0x7fff;
+  const int exponent = std::clamp(int(bits >> 52 & 2047) - 1023, lowest, 128);
+  if (exponent == 128) return sign | infinity;
+  // The last bit of `large` is worth one step of the result, so the addition does the rounding.
+  const uint64_t large = uint64_t(1023 + 52 + exponent - mantissa_bits) << 52;
+  const double sum = __builtin_fabs(value) + __builtin_bit_cast(double, large);
+  const unsigned steps = __builtin_bit_cast(uint64_t, sum) - large;
   return sign | std::min(((exponent - lowest) << mantissa_bits) + steps, infinity);
+}
+
+unsigned fma_pair(bool bf16, unsigned a, unsigned b, unsigned c) {
+  unsigned result = 0;
+  for (int shift = 0; shift < 32; shift += 16) {
+    const auto half = [=](unsigned pair) -> double { return widen(bf16, pair >> shift); };
+    result |= narrow(bf16, half(a) * half(b) + half(c)) << shift;
+  }
+  return result;
+}
+
+unsigned byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const uint64_t bytes = uint64_t(high) << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
 }
 
 }  // namespace emulator

@@ -35,6 +35,7 @@ void init_barrier(void* barrier, int arrivals);
 void arrive(void* barrier, int expected_bytes);
 void count_bytes(void* barrier, int bytes);
 bool phase_is_over(void* barrier, unsigned parity);
+void wait_for_phase(void* barrier, unsigned parity);
 void copy_async(unsigned char* to, const unsigned char* from, int bytes);
 void arrive_after_copies(void* barrier);
 void tma_load_bulk(unsigned char* to, const unsigned char* from, int bytes, void* barrier);
@@ -44,7 +45,9 @@ struct Matrix {
 };
 void tma_load_2d(unsigned char* to, const Matrix& matrix, int k, int row, void* barrier);
 
-float widen(bool bf16, unsigned bits);
-unsigned round(bool bf16, double value);
+extern "C" float widen(bool bf16, unsigned bits);
+extern "C" unsigned narrow(bool bf16, double value);
+unsigned fma_pair(bool bf16, unsigned a, unsigned b, unsigned c);
+unsigned byte_perm(unsigned low, unsigned high, unsigned selector);
 
 }  // namespace emulator
