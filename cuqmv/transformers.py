@@ -55,9 +55,8 @@ def from_pretrained(
     path, target = _hub.locate(path), _lookup.resolve(device)
     if target.name != "cpu" and not _torch.cuda.is_available():
         raise RuntimeError(f"device is {target.name}, but this PyTorch has no CUDA; give 'cpu'")
-    checkpoint = _loading.load(path, device=target, format=format, stack_experts=True)
-    if problem := next((t.problem for t in checkpoint.tensors.values() if t.problem), None):
-        raise _files.CheckpointError(problem)
+    checkpoint = _loading.load(path, device=target, format=format)
+    _tensors.check_readable(checkpoint)
     file = _files.File(min(checkpoint.files, key=lambda own: (own.suffix == ".json", own)))
 
     architecture = checkpoint.metadata.get("general.architecture")
@@ -70,9 +69,8 @@ def from_pretrained(
     folder = _Path(path) if _Path(path).is_dir() else _Path(path).parent
     _building.read_generation_config(model, folder, _settings.Settings(file, checkpoint.metadata))
 
-    has_stacks = any(map(_experts.is_experts, model.modules()))
-    if not has_stacks and any(".experts." in name for name in checkpoint):
-        checkpoint = _loading.load(path, device=target, format=format)
+    if architecture or any(map(_experts.is_experts, model.modules())):
+        checkpoint = _tensors.with_stacked_experts(checkpoint)
     readers = _tensors.readers(checkpoint)
     if architecture:
         readers = _gguf_names.rename(model, readers, architecture, settings)
@@ -86,7 +84,7 @@ def from_pretrained(
     with _tensors.leaving_room(largest, largest):
         _filling.Filler(model, target, quantizer, file).fill(jobs)
 
-    model.save_pretrained = _saving.Saver(model)
+    _saving.attach(model)
     advice = "a format quantizes those of linear layers, embeddings and experts"
     _quantizing.warn_if_mostly_dense(model, "cuqmv cannot pack it" if format else advice)
     if fuse:

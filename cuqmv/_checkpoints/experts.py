@@ -2,10 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from cuqmv._arrays import Shape
 from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._checkpoints.files import CheckpointError, quoted
 from cuqmv._checkpoints.fusing import fused_entry, tuple_entry
@@ -24,9 +25,14 @@ _NAMES = {
 }
 # Gate and up as one array of (E, 2H, K). Its name does not say how their rows lie, but its model's.
 _JOINED = re.compile(r"(.*\.|)experts\.gate_up_proj")
-_JOINED_ROWS: dict[str, Callable[[int], list[slice]]] = {
-    "gpt_oss": lambda _: [slice(0, None, 2), slice(1, None, 2)],
-    **dict.fromkeys(("qwen3_moe", "mixtral"), lambda rows: [slice(rows), slice(rows, None)]),
+_INTERLEAVED = re.compile(r"gpt_oss")
+_CONCATENATED = re.compile(
+    r"(qwen\d|gemma4|llama4|mixtral|mistral4|deepseek_v|glm4|olmoe|phimoe|jamba|minimax|lfm2).*"
+)
+# The arrays that hold all the experts of a layer: that of gate and up, and that of down.
+_PAIRS = {
+    "experts.gate_up_proj": "experts.down_proj",
+    "input_linear.weight": "output_linear.weight",
 }
 
 
@@ -50,10 +56,35 @@ def stack_entries(entries: dict[str, Entry], metadata: Mapping[str, Any]) -> dic
     stacked = dict(entries)
     for each, tensors in layers.items():
         _stack_layer(stacked, each, tensors)
-    if rows := _JOINED_ROWS.get(str(metadata.get("model_type"))):
+    kind = str(metadata.get("model_type"))
+    if (interleaved := bool(_INTERLEAVED.fullmatch(kind))) or _CONCATENATED.fullmatch(kind):
         for name in filter(_JOINED.fullmatch, entries):
-            _split_layer(stacked, name, rows)
+            _split_layer(stacked, name, interleaved)
     return stacked
+
+
+def gate_and_up_rows(hidden: int, interleaved: bool) -> tuple[slice, slice]:
+    """Where each lies in a matrix that joins them, with `hidden` rows of each."""
+    if interleaved:
+        return slice(0, None, 2), slice(1, None, 2)
+    return slice(hidden), slice(hidden, None)
+
+
+def find_stacks(shapes: Mapping[str, Shape]) -> dict[str, bool]:
+    """The tensors that hold a matrix for each expert, and whether each lies as (E, K, N).
+
+    Gate and up are twice as wide as down's input, so the shapes of a pair fit only one way round.
+    """
+    stacks = {name: shape for name, shape in shapes.items() if len(shape) == 3}
+    found = {name: False for name in stacks if "_exps." in name or _is_expert_weight(name)}
+    for name, (count, n, k) in stacks.items():
+        for joined, down in _PAIRS.items():
+            if name.endswith(joined) and (other := name.removesuffix(joined) + down) in stacks:
+                if stacks[other] == (count, k, n / 2):
+                    found |= {name: False, other: False}
+                elif stacks[other] == (count, k / 2, n):
+                    found |= {name: True, other: True}
+    return found
 
 
 def is_expert(name: str, entry: Entry) -> bool:
@@ -62,6 +93,10 @@ def is_expert(name: str, entry: Entry) -> bool:
         return False
     if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
         return len(entry.shape) == 3
+    return _is_expert_weight(name)
+
+
+def _is_expert_weight(name: str) -> bool:
     return name.endswith(".weight") and any(re.fullmatch(pattern, name) for pattern in _NAMES)
 
 
@@ -117,13 +152,13 @@ def _error(name: str, problem: str) -> CheckpointError:
     return CheckpointError(f"the experts of {quoted(name)} cannot be stacked: {problem}")
 
 
-def _split_layer(entries: dict[str, Entry], name: str, rows: Callable[[int], list[slice]]) -> None:
+def _split_layer(entries: dict[str, Entry], name: str, interleaved: bool) -> None:
     joined, down = entries[name], name.removesuffix("gate_up_proj") + "down_proj"
     if not (joined.quantized and down in entries and entries[down].quantized):
         return
     if len(joined.shape) != 3 or joined.shape[1] % 2 or f"{name}.weight" in entries:
         return
-    halves = rows(joined.shape[1] // 2)
+    halves = gate_and_up_rows(joined.shape[1] // 2, interleaved)
     read = partial(_read_halves, entries.pop(name), halves)
     entries[f"{name}.weight"] = Entry(joined.shape, "fused", joined.size, False, read)
     entries[f"{down}.weight"] = entries.pop(down)
@@ -135,10 +170,10 @@ def _split_layer(entries: dict[str, Entry], name: str, rows: Callable[[int], lis
         entries[f"{down}.bias"] = entries.pop(f"{down}_bias")
 
 
-def _read_halves(joined: Entry, halves: list[slice], device: Device) -> FusedWeight:
+def _read_halves(joined: Entry, halves: tuple[slice, slice], device: Device) -> FusedWeight:
     return fuse(*split_experts(joined.read(device), halves))
 
 
-def _read_bias_halves(bias: Entry, halves: list[slice], device: Device) -> tuple[Any, ...]:
+def _read_bias_halves(bias: Entry, halves: tuple[slice, slice], device: Device) -> tuple[Any, ...]:
     both = bias.read(device)
     return tuple(both[:, some] for some in halves)

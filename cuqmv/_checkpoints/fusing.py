@@ -9,7 +9,7 @@ from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._runtime.device import Device
 from cuqmv._weights.fused import FusedWeight, fuse
 
-_GROUPS = {
+GROUPS = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "ffn_gate_up": ("ffn_gate", "ffn_up"),
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
@@ -32,7 +32,7 @@ def fuse_entries(entries: dict[str, Entry], metadata: Mapping[str, Any]) -> dict
     """Each group that can be fused, in place of its parts. The others stay as they are."""
     fused = dict(entries)
     for name in entries:
-        for group, members in _GROUPS.items():
+        for group, members in GROUPS.items():
             layer = name.removesuffix(f"{members[0]}.weight")
             if layer == name or layer[-1:] not in ("", "."):
                 continue

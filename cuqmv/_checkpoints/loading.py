@@ -1,6 +1,7 @@
 """Opening a model, whatever its files."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,9 @@ from cuqmv._checkpoints.checkpoint import Checkpoint, Contents, Entry
 from cuqmv._checkpoints.containers import gguf, safetensors
 from cuqmv._checkpoints.containers.finding import find_beside, find_files, kind_of
 from cuqmv._checkpoints.experts import stack_entries
-from cuqmv._checkpoints.files import File
+from cuqmv._checkpoints.files import File, quoted
 from cuqmv._checkpoints.fusing import fuse_entries
+from cuqmv._checkpoints.matrices import find_unknown_experts
 from cuqmv._checkpoints.native import read as saved
 from cuqmv._checkpoints.quantizing import quantized_entries
 from cuqmv._checkpoints.tools import model as tools
@@ -31,7 +33,8 @@ def load(
 
     `path` is a GGUF file or any part of a split one, a safetensors file, an index of shards, or a
     folder. safetensors may be from `save`, GPTQ, AWQ, AutoRound, compressed-tensors, MLX, HQQ,
-    bitsandbytes, modelopt or gpt-oss, or plain; a quantized layer is then `<layer>.weight`.
+    bitsandbytes, modelopt or gpt-oss, or plain; a quantized layer is then `<layer>.weight`. A
+    folder with a LoRA adapter beside its weights is refused.
 
     Each look-up reads the file and gives a new QuantizedWeight, or an array for a float tensor,
     on `device`: 'cpu', 'cuda', 'cuda:1', or None for the current GPU if there is one. The keys of a
@@ -48,7 +51,8 @@ def load(
     `experts.down_proj.weight`.
 
     With a `format`, the float matrices of linear layers and embeddings are quantized as they are
-    looked up. Each comes as (N, K), even if the file holds it as (K, N), as GPT-2's does.
+    looked up. Each comes as (N, K), even if the file holds it as (K, N), as GPT-2's does, and
+    experts in one tensor as (E, N, K). It warns if there is nothing to quantize.
     `group_size` and `symmetric` are those of `quantize`. The mixes 'q4_k_m' and 'q5_k_m' give
     more bits to the matrices that need it most.
     """
@@ -57,17 +61,22 @@ def load(
     if format is None and (group_size, symmetric) != (None, None):
         raise ValueError("group_size or symmetric was given without a format; they describe one")
     target = resolve(device)
-    metadata, entries, files = _read(find_files(Path(path).absolute()))
+    metadata, entries, files = read_model(find_files(Path(path).absolute()))
     if format is not None:
-        entries |= quantized_entries(
-            entries, metadata, format, group_size=group_size, symmetric=symmetric
-        )
+        options = {"group_size": group_size, "symmetric": symmetric}
+        entries |= (quantized := quantized_entries(entries, metadata, format, **options))
+        if unknown := find_unknown_experts(entries):
+            reason = f"{quoted(unknown[0])} stays in float, since its experts' layout is not known"
+            warnings.warn(f"format is {format!r}, but {reason}", stacklevel=2)
+        elif not quantized:
+            reason = f"{os.fspath(path)!r} has no float matrix to quantize; it is read as it is"
+            warnings.warn(f"format is {format!r}, but {reason}", stacklevel=2)
     entries = stack_entries(entries, metadata) if stack_experts else entries
     entries = fuse_entries(entries, metadata) if fuse else entries
     return Checkpoint(Contents(metadata, entries, target, frozenset(file.path for file in files)))
 
 
-def _read(files: list[File]) -> tuple[dict[str, Any], dict[str, Entry], list[File]]:
+def read_model(files: list[File]) -> tuple[dict[str, Any], dict[str, Entry], list[File]]:
     """The metadata, the entries, and every file that they come from."""
     first, kind, index = files[0], kind_of(files[0]), None
     if kind == "gguf":

@@ -12,6 +12,7 @@ from typing import Any
 from cuqmv._arrays import Array
 from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._checkpoints.containers.safetensors import FLOATS
+from cuqmv._checkpoints.experts import find_stacks
 from cuqmv._runtime.device import Device
 
 # A router's small errors pick other experts.
@@ -24,6 +25,26 @@ _TABLE = re.compile(
 )
 _NO_WEIGHT = "bias", ".kernel"  # Flax's kernels are (K, N), and its experts' have more axes.
 
+# llama-quantize also leaves these alone. llama.cpp reads many of them with operations that take
+# only floats, and aborts on any other type.
+_FLOAT_IN_GGUF = re.compile(
+    r"(?<!weight)$|(^|\.)(position_embd|token_types|rel_pos|patch_embd|patch_merger)"
+    r"|altup|laurel|per_layer_model_proj|engram_gate\.|ffn_gate_tid2eid|indexer\.[kq]_proj\."
+    r"|sam\.(pos_embd|neck\.|net_)|^a\.(conv1d|gen\.wav\.quant)\.|a\.rvq\.codebook|mm\.a\.code_embd"
+    r"|ssm_conv1d|conv_dw"
+)
+_INDEXER = r"indexer\.(attn_q_b|attn_k|proj)"
+_FLOAT_BY_ARCHITECTURE = {
+    "limite": r"attn(_ve)?_gate\.|mudd_",
+    **dict.fromkeys(("inkling2", "inkling2_loop"), r"_(clip|res_query)\.|\.loop_"),
+    "metis16": r"^(depth_mem|cont)_|stream_embd|attn_pass_lora|ffn_exp_embd|hc_",
+    "kimi-k31": _INDEXER,
+    "glm5-next": rf"hc_|{_INDEXER}|indexer_compressor_(gate|ape)|ssm_([fg]_[ab]|beta)\."
+    r"|attn_(kv_a_mqa|[kv]_b)\.",
+    "xing4_0": "hc_",
+    "vllm-decision2": r"^decision\.",
+}
+
 # transformers' Conv1D holds (K, N). Other models give these names to ordinary layers.
 _CONV1D_NAMES = "c_attn", "c_fc", "c_fc2", "c_proj", "q_attn"
 _CONV1D_MODELS = "gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "btlm", "jais"
@@ -31,18 +52,22 @@ _CONV1D_MODELS = "gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp
 
 def find_matrices(entries: dict[str, Entry], metadata: Mapping[str, Any]) -> dict[str, Entry]:
     """Entries that read each as (N, K), or as (E, N, K)."""
+    is_gguf = "general.architecture" in metadata
     floats = {
         name: entry
         for name, entry in entries.items()
-        if entry.type in FLOATS.values()
-        and not entry.quantized
-        and (len(entry.shape) == 2 or (len(entry.shape) == 3 and "_exps." in name))
-        and min(entry.shape) > 1
+        if _is_float(entry) and not (is_gguf and _stays_float_in_gguf(name, metadata))
     }
+    stacks = find_stacks({name: entry.shape for name, entry in floats.items()})
+    found = {
+        name: _flipped(floats[name]) if is_transposed else floats[name]
+        for name, is_transposed in stacks.items()
+        if not name.endswith(_NO_WEIGHT)
+    }
+    floats = {name: entry for name, entry in floats.items() if len(entry.shape) == 2}
     # Where layers call their matrices `weight`, any other parameter of a module is a table.
     names_weights = any(name.endswith(".weight") for name in floats)
     experts, has_conv1d = _count_experts(entries), _has_conv1d(floats, entries, metadata)
-    found = {}
     for name, entry in floats.items():
         module = name.removesuffix(".weight")
         block, _, own = module.rpartition(".")
@@ -54,10 +79,29 @@ def find_matrices(entries: dict[str, Entry], metadata: Mapping[str, Any]) -> dic
             continue
         if own in _CONV1D_NAMES and has_conv1d is not False:
             if has_conv1d:
-                found[name] = entry._replace(shape=entry.shape[::-1], read=partial(_flip, entry))
+                found[name] = _flipped(entry)
         elif not _is_transposed(name, entries):
             found[name] = entry
     return found
+
+
+def find_unknown_experts(entries: dict[str, Entry]) -> list[str]:
+    """Float tensors that seem to hold a matrix for each expert."""
+    return [
+        name
+        for name, entry in entries.items()
+        if _is_float(entry) and len(entry.shape) == 3 and re.search("expert|moe", name)
+    ]
+
+
+def _is_float(entry: Entry) -> bool:
+    is_matrix = len(entry.shape) in (2, 3) and min(entry.shape[-2:]) > 1 and entry.shape[0] > 0
+    return is_matrix and entry.type in FLOATS.values() and not entry.quantized
+
+
+def _stays_float_in_gguf(name: str, metadata: Mapping[str, Any]) -> bool:
+    own = _FLOAT_BY_ARCHITECTURE.get(str(metadata["general.architecture"]))
+    return bool(_FLOAT_IN_GGUF.search(name) or (own and re.search(own, name)))
 
 
 def _count_experts(entries: dict[str, Entry]) -> dict[str, int]:
@@ -92,5 +136,10 @@ def _has_conv1d(
     return metadata["model_type"] in _CONV1D_MODELS if "model_type" in metadata else None
 
 
+def _flipped(entry: Entry) -> Entry:
+    *count, k, n = entry.shape
+    return entry._replace(shape=(*count, n, k), read=partial(_flip, entry))
+
+
 def _flip(entry: Entry, device: Device) -> Array:
-    return entry.read(device).T
+    return entry.read(device).swapaxes(-1, -2)

@@ -11,7 +11,10 @@ _HEADS = re.compile(r"(output|(.*\.)?lm_head)\.weight")
 _EMBEDDINGS = re.compile(r"(token_embd|(.*\.)?embed_tokens)\.weight")
 _IN_LAYERS = (
     re.compile(r"(?:.*\.)?(?:blk|layers)\.(\d{1,9})\.(?:.*\.)?(?:attn_v|attn_qkv|v_proj)\.weight"),
-    re.compile(r"(?:.*\.)?(?:blk|layers)\.(\d{1,9})\.(?:.*\.)?(?:ffn_down\w*|down_proj)\.weight"),
+    re.compile(
+        r"(?:.*\.)?(?:blk|layers)\.(\d{1,9})\."
+        r"(?:.*\.)?(?:(?:ffn_down\w*|down_proj)\.weight|experts\.down_proj)"
+    ),
 )
 _OF_ATTENTION = re.compile(r"(?:.*\.)?(?:attn_(k|v|qkv|o)(?:utput)?|(k|v|o)_proj)\.weight")
 _EXPERT_COUNTS = "num_local_experts", "num_experts"  # In a config.json.

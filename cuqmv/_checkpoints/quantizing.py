@@ -25,13 +25,14 @@ def quantized_entries(
     exceptions = find_exceptions(entries, metadata) if format in MIXES else {}
     format = MIXES.get(format, format)
     for name, entry in find_matrices(entries, metadata).items():
-        type = _fitting(exceptions.get(name, format), entry.shape[-1])
+        type = fitting_format(exceptions.get(name, format), entry.shape[-1])
         read = partial(_read, name, entry, type, options if type == format else {})
         found[name] = entry._replace(type=type, quantized=True, read=read)
     return found
 
 
-def _fitting(format: str, k: int) -> str:
+def fitting_format(format: str, k: int) -> str:
+    """The format itself, or its stand-in if rows of K columns do not fill its blocks."""
     for name in format, _SHORTER_BLOCKS.get(format, format):
         if name not in GGML_FORMATS or k % block_size(GGML_FORMATS[name]) == 0:
             return name

@@ -1,16 +1,13 @@
-"""Saving a mapping, so that a failure loses nothing."""
+"""`save`, to a file or to a folder."""
 
 import os
-import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from cuqmv._checkpoints.containers import gguf_writing
-from cuqmv._checkpoints.native import write as native
-
-_PIECE_BYTES = 4 << 20
+from cuqmv._checkpoints import companions, folders
+from cuqmv._checkpoints.checkpoint import Checkpoint
+from cuqmv._checkpoints.writing import check_parent, is_gguf, write_file
 
 
 def save(
@@ -27,6 +24,10 @@ def save(
 
     The file is safetensors, or GGUF if its name ends in `.gguf`. A GGUF holds no `int` format and
     no fused weight, and its metadata only numbers, strings and flat lists of them.
+
+    A mapping from `load` may also go to a folder: one that exists, or a path that ends in '/'. That
+    gets the model's config, tokenizer, chat template and generation settings too. A single file
+    keeps the model's end tokens, as `eos_token_id`.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path is {path!r}; it must be a string or a path")
@@ -37,39 +38,26 @@ def save(
             raise TypeError(f"a name is {name!r}; it must be a string")
     if not (metadata is None or isinstance(metadata, Mapping)):
         raise TypeError(f"metadata is a {type(metadata).__name__}; it must be a mapping")
-    path = _check_target(os.fspath(path))
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".cuqmv-") as folder:
-        whole = Path(folder, "whole")
-        with whole.open("w+b") as stream:
-            if path.name.lower().endswith(".gguf"):
-                header = gguf_writing.write_data(stream, mapping, metadata, Path(folder, "header"))
-            else:
-                header = native.write_data(stream, mapping, metadata)
-            _put_first(stream, header)
-            stream.flush()
-            os.fsync(stream.fileno())
-        if path.exists():
-            shutil.copymode(path, whole)
-        os.replace(whole, path)
+    name = os.fspath(path)
+    is_folder = os.path.isdir(name) or name.endswith(("/", os.sep))
+    if is_folder and isinstance(mapping, Checkpoint):
+        _save_folder(Path(name), mapping, metadata)
+        return
+    if is_folder:
+        raise ValueError(
+            f"path is the folder {name!r}; it must name a file, unless the mapping is from load"
+        )
+    if metadata is None and isinstance(mapping, Checkpoint) and not is_gguf(Path(name)):
+        metadata = companions.with_end_tokens(mapping)
+    write_file(Path(name), mapping, metadata)
 
 
-def _check_target(name: str) -> Path:
-    path = Path(name)
-    if path.is_dir() or name.endswith(("/", os.sep)):
-        raise ValueError(f"path is the folder {name!r}; it must name a file")
-    if path.exists() and not path.is_file():
-        raise ValueError(f"path is {name!r}, a device, pipe or socket; it must name a regular file")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"the folder {str(path.parent)!r} does not exist")
-    return path
-
-
-def _put_first(stream: IO[bytes], header: bytes) -> None:
-    """The header is known last. The data move back for it, so that no second copy needs room."""
-    for start in reversed(range(0, stream.tell(), _PIECE_BYTES)):
-        stream.seek(start)
-        piece = stream.read(_PIECE_BYTES)
-        stream.seek(start + len(header))
-        stream.write(piece)
-    stream.seek(0)
-    stream.write(header)
+def _save_folder(folder: Path, model: Checkpoint, metadata: Mapping[str, Any] | None) -> None:
+    check_parent(folder)
+    if "general.architecture" in (model.metadata if metadata is None else metadata):
+        files = {}  # A GGUF's keys hold all that the other files would.
+    else:
+        files, metadata = companions.read(model, metadata), {}
+    companions.check_none_is_lost(folder, files)
+    packed = [name for name, info in model.tensors.items() if folders.is_packed(info)]
+    folders.write_folder(folder, model, metadata, packed, files)

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
@@ -26,7 +27,8 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: list[str] | None = None) -> int:
     options = vars(_make_parser().parse_args(arguments))
     try:
-        with _signals_as_exits():
+        with _signals_as_exits(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
             options.pop("run", demo.run)(**options)
         sys.stdout.flush()
     except BrokenPipeError:  # As in `cuqmv inspect | head`.
@@ -86,7 +88,11 @@ def _make_parser() -> argparse.ArgumentParser:
 
     command = add("quantize", help="quantize a model's float matrices, and save it")
     command.add_argument("source", metavar="IN", help=_MODEL)
-    command.add_argument("target", metavar="OUT", help="the .safetensors or .gguf file to write")
+    command.add_argument(
+        "target",
+        metavar="OUT",
+        help="a folder for the whole model; or a .safetensors or .gguf file",
+    )
     command.add_argument("--format", required=True, type=str.lower, choices=_FORMATS)
     command.add_argument("--group-size", type=int, help="of the int formats (default: 128)")
     command.add_argument(

@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
+from safetensors.numpy import save_file
 
 import cuqmv
 from cuqmv._cli.check_products import K, Pair, Target, gaussian, on_host
@@ -22,7 +22,9 @@ def act_order(on: Target, tokens: int) -> Pair:
     tensors = {"w.qweight": words, "w.scales": scales, "w.g_idx": groups.astype(np.int32)}
     settings = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": True}
     with TemporaryDirectory() as folder:
-        _write(Path(folder), tensors, {"quantization_config": settings})
+        # `cuqmv.save` would mark the file as its own, and not as GPTQ's.
+        save_file(tensors, Path(folder, "model.safetensors"))
+        Path(folder, "quantize_config.json").write_text(json.dumps(settings))
         w = cuqmv.load(folder, device=on.device)["w.weight"]
     x = gaussian(tokens, K)
     return cuqmv.linear(on.put(x), w), on_host(x) @ ((codes - 8.0) * scales[groups])
@@ -60,18 +62,6 @@ def _models(on: Target, head: int) -> "list[cuqmv.models.Model]":
     for name in "norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm":
         tensors[f"model.{name}.weight"] = np.ones(_WIDTH, np.float16)
     with TemporaryDirectory() as folder:
-        _write(Path(folder), tensors, config | {"tie_word_embeddings": False})
+        config |= {"tie_word_embeddings": False}
+        cuqmv.save(Path(folder, "model.safetensors"), tensors, metadata=config)
         return [cuqmv.models.load(folder, device=own, context=512) for own in (on.device, "cpu")]
-
-
-def _write(folder: Path, tensors: dict[str, Any], config: dict[str, Any]) -> None:
-    """Plain safetensors, as another tool writes them. `cuqmv.save` would mark them as its own."""
-    header, data = {}, b""
-    for name, array in tensors.items():
-        type = {"float16": "F16", "int32": "I32"}[array.dtype.name]
-        offsets = len(data), len(data) + array.nbytes
-        header[name] = {"dtype": type, "shape": array.shape, "data_offsets": offsets}
-        data += array.tobytes()
-    text = json.dumps(header).encode()
-    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
-    (folder / "config.json").write_text(json.dumps(config))

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from cuqmv._backends.activations import GATES
+from cuqmv._checkpoints.experts import gate_and_up_rows
 from cuqmv._torch import activations, operator
 from cuqmv._torch.classes import mix_in
 from cuqmv._torch.operations import gather_linear, moe
@@ -77,10 +78,7 @@ def is_experts(module: torch.nn.Module) -> bool:
 
 def halves(module: Any) -> tuple[slice, slice]:
     """The rows of the gate, and those of up."""
-    if not module.is_concatenated:
-        return slice(0, None, 2), slice(1, None, 2)
-    hidden = shape_of(module, "down_proj")[-1]
-    return slice(hidden), slice(hidden, None)
+    return gate_and_up_rows(shape_of(module, "down_proj")[-1], not module.is_concatenated)
 
 
 def shape_of(module: Any, name: str) -> tuple[int, int, int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from cuqmv._checkpoints.quantizing import _fitting
+from cuqmv._checkpoints.quantizing import fitting_format
 from cuqmv._quantize.quantize import check_format, quantize
 from cuqmv._torch import experts, layers, reading, state
 from cuqmv._torch.packed import ANCHOR, Packed, parts_of
@@ -40,7 +40,7 @@ def make_quantizer(format: str, device: Any, fallback: bool, **options: Any) -> 
 
     def quantizer(dense: torch.Tensor) -> QuantizedWeight:
         dense = dense.detach() if device is None else dense.detach().contiguous().to(device)
-        own = _fitting(format, dense.shape[-1]) if fallback else format
+        own = fitting_format(format, dense.shape[-1]) if fallback else format
         return quantize(dense, own, **(options if own == format else {}))
 
     return quantizer

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from cuqmv._checkpoints.experts import find_stacks
 from cuqmv._checkpoints.files import File
 from cuqmv._runtime.device import Device, Gpu
 from cuqmv._torch import experts, layers, quantizing, reading, state
@@ -21,9 +22,10 @@ class Filler:
     def __init__(
         self, model: Any, device: Device, quantizer: quantizing.Quantizer | None, file: File
     ) -> None:
-        """`quantizer` is for experts in float, which `load` leaves so. Errors name `file`."""
+        """`quantizer` is for experts that `load` has left in float. Errors name `file`."""
         self._model, self._device, self._quantizer, self._file = model, device, quantizer, file
         self._places = model.state_dict()
+        self._stacks = find_stacks({n: tuple(p.shape) for n, p in self._places.items()})
         self._ties = {name: names for names in find_ties(model) for name in names}
         self._in_float32 = list(model._get_dtype_plan(model.dtype))
         self._values: dict[str, Any] = {}  # Packed weights, and the model's own tensors.
@@ -60,11 +62,11 @@ class Filler:
         if isinstance(value, FusedWeight | tuple):
             raise self._file.error(f"the tensor for {name!r} has parts, and must have none")
         if isinstance(value, QuantizedWeight):
-            is_turned = kind == "conv1d" and leaf == "weight"
-            self._check_shape(name, value.shape, place.shape[::-1] if is_turned else place.shape)
+            is_turned = (kind == "conv1d" and leaf == "weight") or self._stacks.get(name)
+            self._check_shape(name, value.shape, (place.mT if is_turned else place).shape)
             if kind and leaf == "weight" and not reading.needs_dense(self._model, path):
                 return value
-            value = tensors.dense(value).T if is_turned else tensors.dense(value)
+            value = tensors.dense(value).mT if is_turned else tensors.dense(value)
         return self._as_tensor(name, value)
 
     def _fit_experts(self, name: str, module: Any, leaf: str, value: Any) -> Any:

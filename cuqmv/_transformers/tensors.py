@@ -11,7 +11,9 @@ import torch
 
 from cuqmv._arrays import temporaries_within
 from cuqmv._checkpoints.checkpoint import Checkpoint, TensorInfo, contents
-from cuqmv._checkpoints.fusing import _GROUPS
+from cuqmv._checkpoints.experts import stack_entries
+from cuqmv._checkpoints.files import CheckpointError
+from cuqmv._checkpoints.fusing import GROUPS
 from cuqmv._interop import dlpack
 from cuqmv._runtime.device import CPU
 from cuqmv._weights.handle import handle
@@ -19,6 +21,18 @@ from cuqmv._weights.weight import QuantizedWeight
 
 Reader: TypeAlias = Callable[[], Any]
 Conversion: TypeAlias = Callable[[torch.Tensor], Mapping[str, torch.Tensor]]
+
+
+def check_readable(checkpoint: Checkpoint) -> None:
+    if problem := next((t.problem for t in checkpoint.tensors.values() if t.problem), None):
+        raise CheckpointError(problem)
+
+
+def with_stacked_experts(checkpoint: Checkpoint) -> Checkpoint:
+    own = contents(checkpoint)
+    stacked = Checkpoint(own._replace(entries=stack_entries(own.entries, own.metadata)))
+    check_readable(stacked)
+    return stacked
 
 
 def readers(checkpoint: Checkpoint) -> dict[str, Reader]:
@@ -29,9 +43,9 @@ def readers(checkpoint: Checkpoint) -> dict[str, Reader]:
     for name, info in checkpoint.tensors.items():
         module, _, leaf = name.rpartition(".")
         block, dot, group = module.rpartition(".")
-        if info.format in ("fused", "tuple") and group in _GROUPS and block[-7:] != "experts":
+        if info.format in ("fused", "tuple") and group in GROUPS and block[-7:] != "experts":
             del found[name]
-            for i, member in enumerate(_GROUPS[group]):
+            for i, member in enumerate(GROUPS[group]):
                 if info.format == "fused" or read_whole(name)[i] is not None:
                     found[f"{block}{dot}{member}.{leaf}"] = partial(_part, read_whole, name, i)
     return found

@@ -61,6 +61,7 @@ def test_conv1d_comes_as_n_by_k(is_conv1d, sign, tmp_path):
             assert_snr(cuqmv.dequantize(model[name]), dense.T if flipped else dense, 40)
 
 
+@pytest.mark.filterwarnings("ignore:.*no float matrix")
 def test_a_matrix_that_may_be_k_by_n_stays_in_float(tmp_path):
     shapes = {"a.c_proj.weight": (32, 32), "b.weight": (32, 64), "b.bias": (64,)}
     tensors, model = load(tmp_path, shapes, format="q8_0")
@@ -100,3 +101,21 @@ def test_the_listing_and_the_options_of_a_format(tmp_path):
     assert model["a.weight"].bits_per_weight == 6
     with pytest.raises(ValueError, match="without a format"):
         cuqmv.load(tmp_path, group_size=16)
+
+
+def test_a_format_with_nothing_to_quantize_gets_a_warning(tmp_path):
+    cuqmv.save(tmp_path / "m", {"a.weight": cuqmv.quantize(gaussian((4, 32)), "q8_0")})
+    with pytest.warns(UserWarning, match=r"format is 'q4_0', but .* no float matrix"):
+        assert cuqmv.load(tmp_path / "m", device="cpu", format="q4_0")["a.weight"].format == "q8_0"
+
+
+def test_an_adapter_beside_the_weights_is_refused(tmp_path):
+    write(tmp_path, {"a.weight": gaussian((4, 32))})
+    cuqmv.save(tmp_path / "adapter_model.safetensors", {"a.lora_A.weight": gaussian((2, 32))})
+    (tmp_path / "adapter_config.json").write_text("{}")
+    for load_model in cuqmv.load, cuqmv.models.load:
+        with pytest.raises(cuqmv.CheckpointError, match=r"LoRA adapter \('adapter_config"):
+            load_model(tmp_path, device="cpu")
+    assert list(cuqmv.load(tmp_path / "model.safetensors", device="cpu")) == ["a.weight"]
+    (tmp_path / "model.safetensors").unlink()
+    assert list(cuqmv.load(tmp_path, device="cpu")) == ["a.lora_A.weight"]

@@ -86,3 +86,30 @@ def test_experts_that_cannot_be_stacked(tmp_path, last, message):
     stacked = cuqmv.load(tmp_path, device="cpu", stack_experts=True)
     with pytest.raises(cuqmv.CheckpointError, match=f"'m.experts.up_proj.weight'.*{message}"):
         stacked["m.experts.gate_up_proj.weight"]
+
+
+@pytest.mark.parametrize(
+    ("model", "is_transposed", "up"),
+    [
+        ("gemma4", False, slice(32, None)),
+        ("qwen3_vl_moe", True, slice(32, None)),
+        ("gpt_oss", True, slice(1, None, 2)),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_float_experts_in_one_tensor_are_quantized(library, tmp_path, model, is_transposed, up):
+    """The joined matrices are square, so that a wrong way round has the right shape."""
+    floats = {"gate_up_proj": gaussian((3, 64, 64)), "down_proj": gaussian((3, 64, 32), seed=1)}
+    tensors = {f"m.experts.{n}": t.mT.copy() if is_transposed else t for n, t in floats.items()}
+    path = write(tmp_path, tensors, {"model_type": model})
+    stacked = cuqmv.load(path, device=library, format="q8_0", stack_experts=True)
+    found = stacked["m.experts.gate_up_proj.weight"].parts[1], stacked["m.experts.down_proj.weight"]
+    for w, wanted in zip(found, (floats["gate_up_proj"][:, up], floats["down_proj"]), strict=True):
+        assert w.format == "q8_0"
+        cuqmv.testing.assert_snr(dense(w), wanted, 40)
+
+
+def test_experts_of_an_unknown_layout_get_a_warning(tmp_path):
+    path = write(tmp_path, {"m.experts.w": gaussian((3, 4, 32)), "a.weight": gaussian((4, 32))})
+    with pytest.warns(UserWarning, match=r"'m\.experts\.w' stays in float"):
+        cuqmv.load(path, device="cpu", format="q8_0")

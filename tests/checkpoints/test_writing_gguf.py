@@ -5,10 +5,10 @@ import pytest
 
 import cuqmv
 from cuqmv._checkpoints import quantizing
+from cuqmv._checkpoints.containers import gguf_header
 from cuqmv._cli import main
 from cuqmv._formats.format import GGML_FORMATS, nvfp4
 from tests.support import BFLOAT16, gaussian, random_weight
-from tests.support.checkpoint_files import write
 
 gguf = pytest.importorskip("gguf")
 
@@ -91,11 +91,18 @@ REFUSED = {
     "'mixed' is": ({"a": W}, {"mixed": [1, "one"]}),
     "'huge' is": ({"a": W}, {"huge": 1 << 64}),
     "general.alignment is 24": ({"a": W}, {"general.alignment": 24}),
+    "load would refuse it: the header claims 65537 ": ({"a": W}, {"long": [0] * 65536}),
+    "load would refuse it: tensor 'a' has shape": ({"a": W}, {"comfy.gguf.orig_shape.a": [3]}),
+    "'a.input_scale' would be taken for a part": (
+        {"a.weight": random_weight(nvfp4(0), (2, 64)), "a.input_scale": gaussian(1)},
+        {},
+    ),
 }
 
 
 @pytest.mark.parametrize("message", REFUSED)
-def test_what_a_gguf_cannot_hold(tmp_path, message):
+def test_what_a_gguf_cannot_hold(tmp_path, message, monkeypatch):
+    monkeypatch.setattr(gguf_header, "MAX_VALUES", 65536)
     (path := tmp_path / "m.gguf").write_text("old")
     mapping, metadata = REFUSED[message]
     with pytest.raises((TypeError, ValueError), match=message):
@@ -104,7 +111,9 @@ def test_what_a_gguf_cannot_hold(tmp_path, message):
 
 
 def test_it_is_refused_before_any_work(tmp_path, monkeypatch, capsys):
-    source = write(tmp_path / "in", {"a.weight": gaussian((4, 32)), "z" * 64: gaussian(4)})
+    source = write_source(
+        tmp_path / "i.gguf", {"a.weight": gaussian((4, 32)), "z" * 64: gaussian(4)}
+    )
     monkeypatch.setattr(quantizing, "quantize", lambda *_: pytest.fail("it has begun"))
     assert main(["quantize", str(source), str(tmp_path / "m.gguf"), "--format", "q4_0"]) == 1
     assert "63 bytes" in capsys.readouterr().err
@@ -154,3 +163,25 @@ def test_rows_that_fill_no_block(tmp_path, format, stand_in):
     assert main(["quantize", str(source), str(target), "--format", format, "--device=cpu"]) == 0
     types = [tensor.tensor_type.name for tensor in gguf.GGUFReader(target).tensors]
     assert types == [format.upper(), stand_in, "F32"]
+
+
+def test_what_llama_cpp_needs_in_float_stays_so(tmp_path):
+    kept = "token_types position_embd v.position_embd per_layer_model_proj blk.0.laurel_l"
+    kept += " blk.0.altup_correct_coef v.blk.0.rel_pos_h blk.0.indexer.k_proj mm.patch_merger"
+    names = [f"{name}.weight" for name in (*kept.split(), "token_embd", "blk.0.attn_q")]
+    tensors = dict.fromkeys(["table", *names], gaussian((2, 32)))
+    source, target = write_source(tmp_path / "in.gguf", tensors), tmp_path / "out.gguf"
+    assert main(["quantize", str(source), str(target), "--format=q8_0", "--device=cpu"]) == 0
+    types = [tensor.tensor_type.name for tensor in gguf.GGUFReader(target).tensors]
+    assert types == ["F32"] * 10 + ["Q8_0"] * 2
+
+
+def test_a_float_key_stays_a_float(tmp_path):
+    source = write_source(tmp_path / "in.gguf", {"a": gaussian(2)}, add_keys_of_every_type)
+    model = cuqmv.load(source, device="cpu")
+    changes = {"FLOAT32": 5, "FLOAT64s": [1, 2], "UINT8": 0.5, "llama.rope.freq_base": 500_000}
+    cuqmv.save(tmp_path / "out.gguf", model, metadata=model.metadata | changes)
+    fields = gguf.GGUFReader(tmp_path / "out.gguf").fields
+    assert {key: fields[key].contents() for key in changes} == changes
+    types = [fields[key].types[-1].name for key in changes]
+    assert types == ["FLOAT32", "FLOAT64", "FLOAT32", "FLOAT32"]

@@ -1,8 +1,10 @@
 """from_pretrained on safetensors, and what can be done with its models."""
 
 import copy
+import gc
 import json
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -24,6 +26,7 @@ from tests.frameworks.models import (
 from tests.support.checkpoint_files import gptq, write
 from tests.support.frameworks import compile_options, counting_calls, torch_on
 
+from cuqmv.torch import quantize_  # isort: skip
 from cuqmv.transformers import from_pretrained  # isort: skip
 
 GREEDY = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False}
@@ -174,9 +177,81 @@ def test_files_of_cuqmvs_own(tmp_path):
         again = from_pretrained(tmp_path / name, device="cpu")
         assert again.lm_head.weight is again.model.embed_tokens.weight
         check_logits(again, reference)
-    (tmp_path / "float" / "model.safetensors.index.json").touch()
-    with pytest.raises(ValueError, match="could be loaded in place of this model"):
-        model.save_pretrained(tmp_path / "float")
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.filterwarnings("ignore:.*stay dense")
+def test_saving_never_replaces_float_weights(tmp_path):
+    model, _ = load("llama", tmp_path / "float")
+    (tmp_path / "link").symlink_to(tmp_path / "float")
+    (tmp_path / "snapshot").mkdir()
+    (tmp_path / "snapshot" / "model.safetensors").symlink_to("../float/model.safetensors")
+    make("llama").save_pretrained(tmp_path / "shards", max_shard_size="100KB")
+    (tmp_path / "pickled").mkdir()
+    (tmp_path / "pickled" / "pytorch_model.bin").write_text("weights")
+    from_pretrained(tmp_path / "float", device="cpu").save_pretrained(tmp_path / "dense")
+    quantize_(make("llama"), "q8_0").save_pretrained(tmp_path / "float embedding")
+    before = files_of(tmp_path)
+    for folder in *tmp_path.iterdir(), tmp_path / "shards/../float", tmp_path / "new/../float":
+        with pytest.raises(ValueError, match="choose another folder"):
+            model.save_pretrained(folder)
+    assert files_of(tmp_path) == before
+
+
+def test_saving_over_an_earlier_save(tmp_path):
+    model, reference = load("llama", tmp_path / "float")
+    model.save_pretrained(folder := tmp_path / "packed")
+    (folder / "cuqmv.safetensors").rename(folder / "model.safetensors")  # As release 0.1.0 had it.
+    (folder / "config.json").rename(blob := tmp_path / "blob")
+    (folder / "config.json").symlink_to(blob)
+    before = blob.read_bytes()
+    again = from_pretrained(folder, device="cpu")
+    again.config.use_cache = False
+    again.save_pretrained(folder)
+    assert blob.read_bytes() == before != (folder / "config.json").read_bytes()
+    check_logits(from_pretrained(folder, device="cpu"), reference)
+    with pytest.raises(OSError, match=r"no file named model\.safetensors"):
+        transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def test_a_model_can_be_saved_as_it_is_dropped(tmp_path):
+    model, reference = load("llama", tmp_path / "float")
+    gc.disable()
+    try:
+        for name in "copy", "original":
+            own = pickle.loads(pickle.dumps(model)) if name == "copy" else model
+            model = model if name == "copy" else None
+            save, head = own.save_pretrained, weakref.ref(own.lm_head)
+            del own
+            save(tmp_path / name)
+            del save
+            assert head() is None  # No cycle keeps its memory.
+    finally:
+        gc.enable()
+    for name in "copy", "original":
+        check_logits(from_pretrained(tmp_path / name, device="cpu"), reference)
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gpt_oss"])
+def test_saving_after_quantize_(kind, tmp_path):
+    model = quantize_(make(kind), "q8_0", experts=True)
+    model.save_pretrained(tmp_path)
+    again = from_pretrained(tmp_path, device="cpu")
+    assert packed_names(again) == packed_names(model)
+    check_logits(again, model)
+
+
+@pytest.mark.filterwarnings("ignore:.*stay dense")
+def test_experts_that_stay_dense_lie_the_right_way_round(tmp_path):
+    sizes = {"intermediate_size": 32, "intermediate_size_mlp": 32, "num_experts_per_tok": 1}
+    config = transformers.AutoConfig.for_model("llama4_text", **SETTINGS["mixtral"] | sizes)
+    (dense := transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
+    state = from_pretrained(tmp_path, format="q8_0", device="cpu", fuse=False).state_dict()
+    name = "model.layers.0.feed_forward.experts.gate_up_proj"
+    assert_snr(state[name], dense.state_dict()[name], 40)
 
 
 def test_a_head_that_differs_is_not_tied(tmp_path):

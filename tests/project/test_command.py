@@ -26,6 +26,13 @@ def python(folder, path, *arguments):
     return subprocess.check_output(command, cwd=folder, env=environment, text=True)
 
 
+def tree(folder):
+    return {
+        path.relative_to(folder).as_posix(): path.is_file() and path.read_bytes()
+        for path in folder.rglob("*")
+    }
+
+
 def check_demo(output, weights):
     rows = re.findall(r" ([1-4]) +(\d+\.\d) +(\d+\.\d) *$", output, re.MULTILINE)
     assert [tokens for tokens, _, _ in rows] == list("1234" * weights)
@@ -120,6 +127,52 @@ def test_quantize(library, tmp_path, capsys, monkeypatch):
     assert (model["norm"] == floats["norm"]).all()
 
 
+def write_model(folder):
+    """Its end tokens are named only beside its config."""
+    write(folder, {"a.weight": gaussian((8, 32))}, {"model_type": "llama", "eos_token_id": 2})
+    (folder / "generation_config.json").write_text('{"eos_token_id": [2, 7], "top_k": 3}')
+    (folder / "additional_chat_templates").mkdir()
+    for name in "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/a.jinja":
+        (folder / name).write_text("{}")
+    return folder
+
+
+def quantize(source, target, format="q8_0"):
+    return main(["quantize", str(source), str(target), "--format", format, "--device=cpu"])
+
+
+def test_quantize_into_a_folder(tmp_path, capsys):
+    source, target = write_model(tmp_path / "in"), tmp_path / "model-0.5B"
+    wanted = tree(source)
+    del wanted["model.safetensors"]
+    for format in "q8_0", "q4_0":  # The second replaces the first.
+        assert quantize(source, target, format) == 0
+        model, found = cuqmv.load(target, device="cpu"), tree(target)
+        assert (model["a.weight"].format, model.metadata["model_type"]) == (format, "llama")
+        assert found == wanted | {"cuqmv.safetensors": found["cuqmv.safetensors"]}
+    (source / "chat_template.jinja").unlink()
+    assert (quantize(source, target), tree(target)) == (1, found)
+    assert "'chat_template.jinja', which is not this model's" in capsys.readouterr().err
+
+
+def test_a_single_file_keeps_its_end_tokens(tmp_path, capsys):
+    source = write_model(tmp_path / "in")
+    assert quantize(source, tmp_path / "out.safetensors") == 0
+    assert "tokenizer.json" in capsys.readouterr().out
+    assert cuqmv.load(tmp_path / "out.safetensors", device="cpu").metadata["eos_token_id"] == [2, 7]
+    # Its config is inside it, and becomes that of a folder.
+    cuqmv.save(f"{tmp_path}/folder/", cuqmv.load(tmp_path / "out.safetensors", device="cpu"))
+    assert json.loads((tmp_path / "folder" / "config.json").read_text())["eos_token_id"] == [2, 7]
+    assert [quantize(source, source / "out.safetensors") for _ in "ab"] == [0, 0]
+
+
+def test_a_result_does_not_hide_its_input(tmp_path, capsys):
+    source = write_model(tmp_path)
+    (source / "model.safetensors").rename(source / "model-00001-of-00001.safetensors")
+    assert quantize(source, source / "model.safetensors") == 1
+    assert "would pass for a file of the input" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -130,8 +183,13 @@ def test_quantize(library, tmp_path, capsys, monkeypatch):
         ("quantize . config.json --format int4", "a file of the input"),
         ("quantize model.safetensors quantize_config.json --format int4", "a file of the input"),
         ("quantize . tokenizer.model --format int4", "a file of the input"),
-        ("quantize . out.gguf --format int4", "'a' is in int4, but a GGUF holds"),
-        ("quantize . out/ --format int4", "is the folder"),
+        ("quantize model.safetensors tokenizer.model --format int4", "a file of the input"),
+        ("quantize model.safetensors other.safetensors --format int4", "a file of the input"),
+        ("quantize . below/model.safetensors --format int4", "a file of the input"),
+        ("quantize . below/.. --format int4", "the folder of the input"),
+        ("quantize . below --format int4", "whose weights would be lost"),
+        ("quantize . out.gguf --format q4_0", "llama.cpp's convert_hf_to_gguf.py"),
+        ("quantize . out.safetensors --format int4", "'b' cannot be quantized"),
         (f"quantize . {os.devnull} --format int4", "a device"),
         ("quantize . out --format int4", "'b' cannot be quantized: dense holds inf"),
     ],
@@ -140,12 +198,13 @@ def test_errors_are_one_line(tmp_path, capsys, monkeypatch, arguments, message):
     tensors = {"a": gaussian((2, 8)), "b": gaussian((2, 8)) + float("inf")}
     monkeypatch.chdir(write(tmp_path, tensors, {"layers": 1}))
     Path("tokenizer.model").write_text("words")
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    shutil.copy(write(tmp_path / "below", tensors) / "model.safetensors", "other.safetensors")
+    before = tree(tmp_path)
     with pytest.raises(SystemExit) as ending:
         sys.exit(main(arguments.split()))
     (line,) = capsys.readouterr().err.splitlines()
     assert (bool(ending.value.code), message in line) == (True, True)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert tree(tmp_path) == before
 
 
 def test_sigterm_leaves_no_partial_file(tmp_path):
@@ -153,7 +212,7 @@ def test_sigterm_leaves_no_partial_file(tmp_path):
     (folder := tmp_path / "out").mkdir()
     command = ["-m", "cuqmv", "quantize", source, folder / "m", "--format=q4_k", "--device=cpu"]
     with subprocess.Popen([sys.executable, *command], cwd=ROOT) as process:
-        while not any(folder.glob("*/*")) and process.poll() is None:
+        while not any(folder.glob("*/*/*")) and process.poll() is None:
             time.sleep(0.01)
         process.terminate()
     assert (process.returncode, list(folder.iterdir())) == (143, [])

@@ -8,6 +8,7 @@ from cuqmv._checkpoints.files import CheckpointError, File, quoted
 
 _INDEX = ".safetensors.index.json"
 _PICKLES = ".bin", ".pt", ".pth", ".ckpt", ".pkl"
+_ADAPTER = re.compile(r"adapter_config\.json|adapter_model\.(safetensors|bin)", re.IGNORECASE)
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)", re.DOTALL)
 
 
@@ -22,6 +23,7 @@ def find_files(path: Path) -> list[File]:
         return [File(path)]
     for ending in _INDEX, ".safetensors", ".gguf":
         if files := _find(path, names, ending):
+            _check_no_adapter(path, names, files[0])
             return files
     pickles = [name for name in names if name.lower().endswith(_PICKLES)]
     raise CheckpointError(
@@ -57,6 +59,17 @@ def kind_of(file: File) -> str:
         f"it starts with {start[:9]!r}, like neither GGUF nor safetensors: "
         "it is another kind of file, or truncated or damaged"
     )
+
+
+def _check_no_adapter(folder: Path, names: list[str], weights: File) -> None:
+    """transformers applies an adapter that lies beside the weights. One by itself is only read."""
+    adapter = next(filter(_ADAPTER.fullmatch, names), None)
+    if adapter and not weights.path.name.lower().startswith("adapter"):
+        raise CheckpointError(
+            f"{str(folder)!r}: the folder has a LoRA adapter ({quoted(adapter)}), which cuqmv does "
+            "not apply; merge it with PEFT's merge_and_unload, or name the file "
+            f"{quoted(weights.path.name)} for the model without it"
+        )
 
 
 def _list(folder: Path) -> list[str]:

@@ -1,5 +1,6 @@
 """A GGUF's metadata. Each value has a type in the file, and llama.cpp takes no other."""
 
+import re
 import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,6 +10,12 @@ from cuqmv._checkpoints.files import quoted
 SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}  # As `struct` names them.
 STRING, ARRAY = 8, 9
 _NUMBERS = {letter: number for number, letter in SCALARS.items()}
+# llama.cpp reads these as float32, even where a caller has given a whole number.
+_FLOAT_KEY = re.compile(
+    r".*[._](epsilon|freq_base(_swa)?|scale|softcapping|max_alibi_bias|clamp_kqv)"
+    r"|.*\.rope\.scaling\.(\w*factor|alpha|yarn_\w+)|tokenizer\.ggml\.scores"
+    r"|general\.sampling\.(top_p|min_p|temp|xtc_\w+|penalty_repeat|mirostat_\w+)"
+)
 
 
 class Keys(dict[str, Any]):
@@ -37,9 +44,10 @@ def with_types(metadata: Mapping[str, Any], known: Mapping[str, int]) -> dict[st
         if all(isinstance(item, str) for item in items):
             type, items = STRING, [item.encode("utf-8", "surrogateescape") for item in items]
         else:
-            usual = "?iIqQf" if is_list else "?IiQqf"
-            letters = SCALARS.get(known.get(key, STRING), "") + usual
-            if not (letter := next((each for each in letters if _fits(items, each)), None)):
+            usual = "?iIqQ" if is_list else "?IiQq"
+            usual += "f" * any(isinstance(item, float) for item in items)
+            own = SCALARS.get(known.get(key, STRING), "f" if _FLOAT_KEY.fullmatch(key) else "")
+            if not (letter := next((each for each in own + usual if _fits(items, each)), None)):
                 raise ValueError(
                     f"the metadata's {quoted(key)} is {quoted(value)}; a GGUF holds numbers of up "
                     "to 64 bits, booleans, strings, and flat lists of one of those"
@@ -51,8 +59,8 @@ def with_types(metadata: Mapping[str, Any], known: Mapping[str, int]) -> dict[st
 
 def _fits(items: list[Any], letter: str) -> bool:
     kinds = {type(item) for item in items}
-    if letter in "fd" and float in kinds:
-        kinds.discard(int)
+    if letter in "fd":
+        kinds = {float if kind is int else kind for kind in kinds}
     if kinds != {{"?": bool, "f": float, "d": float}.get(letter, int)}:
         return False
     try:

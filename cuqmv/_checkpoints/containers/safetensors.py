@@ -104,17 +104,21 @@ def read_index(index: File) -> Index:
     return Index(index, {name: paths[shard] for name, shard in shard_of.items()})
 
 
+def is_saved(file: File) -> bool:
+    """Whether cuqmv wrote it."""
+    return file.read(0, min(file.size, 8 + len(_SAVED_START))).tobytes()[8:] == _SAVED_START
+
+
 def _read_header(file: File) -> Contents:
     if kind_of(file) != "safetensors":
         raise file.error("it is not a safetensors file")
-    start = file.read(0, min(file.size, 8 + len(_SAVED_START))).tobytes()
-    size = int.from_bytes(start[:8], "little")
+    size = int.from_bytes(file.read(0, 8).tobytes(), "little")
     if 8 + size > file.size:
         raise file.error(
             f"the header claims {size} bytes, but the file has only {file.size}: "
             "it is truncated or damaged"
         )
-    limits = json_text.SAVED if start[8:] == _SAVED_START else json_text.USUAL
+    limits = json_text.SAVED if is_saved(file) else json_text.USUAL
     header = json_text.read_object(file, 8, size, limits)
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict):

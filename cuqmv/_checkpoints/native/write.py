@@ -28,13 +28,13 @@ def write_data(
     if metadata is None:
         metadata = mapping.metadata if isinstance(mapping, Checkpoint) else {}
     else:
-        _check_metadata(metadata)
+        check_metadata(metadata)
     writer = _Writer(data, names)
     contents = {name: writer.add(name, mapping[name], name) for name in mapping}
     return writer.header(contents, dict(metadata))
 
 
-def _check_metadata(metadata: Mapping[str, Any]) -> None:
+def check_metadata(metadata: Mapping[str, Any]) -> None:
     """Before the work, and so that `load` can read it back."""
     try:
         kept = json.loads(_compact(dict(metadata)))
