@@ -9,6 +9,7 @@ from cuqmv._runtime import lookup as _lookup
 from cuqmv._torch import fusing as _fusing
 from cuqmv._torch import quantizing as _quantizing
 from cuqmv._torch.layers import Linear
+from cuqmv._transformers import saving as _saving
 
 __all__ = ["Linear", "fuse_", "quantize_"]
 
@@ -52,6 +53,7 @@ def quantize_(
     _quantizing.quantize_model(model, quantizer, [kind for kind in kinds if kinds[kind]], skip)
     if target:
         model.to(target)
+    _saving.attach(model)
     advice = "embeddings=True, conv1d=True and experts=True cover more kinds of layer"
     _quantizing.warn_if_mostly_dense(model, advice)
     return model
