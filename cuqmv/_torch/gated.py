@@ -69,7 +69,7 @@ class _Tracer(torch.fx.Tracer):
         return True
 
 
-def _find_shape(module: torch.nn.Module) -> _Shape | None:
+def find_shape(module: torch.nn.Module) -> _Shape | None:
     """None unless the module is such an MLP.
 
     Its code has no branch and names nothing but its children and torch's functions. So the one
@@ -103,14 +103,14 @@ def _find_shape(module: torch.nn.Module) -> _Shape | None:
     return None
 
 
-def fuse_gate(module: torch.nn.Module) -> None:
-    if shape := _find_shape(module):
-        gate, up = module._modules[shape.gate], module._modules[shape.up]
-        is_pair = gate._group is not None and gate._group is up._group and len(gate._group) == 2
-        if is_pair and gate is not up and gate.weight.shape == up.weight.shape:
-            Group([gate, up], leader=int(up._place == gate._group.leader))
-            module._gated = shape
-            mix_in(module, Gated)
+def fuse_gate(module: torch.nn.Module, shape: _Shape) -> None:
+    """It does nothing unless the gate and up are a group of their own."""
+    gate, up = module._modules[shape.gate], module._modules[shape.up]
+    is_pair = gate._group is not None and gate._group is up._group and len(gate._group) == 2
+    if is_pair and gate is not up and gate.weight.shape == up.weight.shape:
+        Group([gate, up], leader=int(up._place == gate._group.leader))
+        module._gated = shape
+        mix_in(module, Gated)
 
 
 def _is_layer(module: torch.nn.Module, node: Any, x: Any) -> bool:

@@ -19,9 +19,6 @@ _latest = _Latest()
 def offer(y: torch.Tensor, x: torch.Tensor, gain: torch.Tensor, eps: float) -> None:
     is_small = x.numel() <= _MOST_TOKENS * x.shape[-1]
     if torch.fx.experimental.symbolic_shapes.statically_known_true(is_small):
-        # Once norms need no kernel, residuals are all that stands between the products.
-        from cuqmv._torch import residuals  # noqa: F401 (it takes seconds, and adds a rule)
-
         _latest.norm = y, x, gain, eps
         for tensor in y, x, gain:
             tracing.watch(tensor, _latest)

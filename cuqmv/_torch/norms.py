@@ -30,43 +30,43 @@ class Norm(torch.nn.Module):
         # With mixed types, each model promotes in its own way.
         if x is None or x.dtype != gain.dtype or torch.is_autocast_enabled(x.device.type):
             return super().forward(*arguments, **options)
-        y = _apply(self._formula, x, gain, eps)
+        y = apply(self._formula, x, gain, eps)
         if self._feeds_product and tracing.is_compiling():
             handover.offer(y, x, gain, eps)
         return y
 
 
-def fuse_norm(module: torch.nn.Module, reader: Any) -> None:
-    """If the module is an RMS norm. `reader` is the packed layer that reads its result, or None."""
-    if formula := _find_formula(module):
-        module._formula, module._feeds_product = formula, False
-        if reader is not None and not formula.adds_one:  # That gain would need a kernel too.
-            module._feeds_product = reader._follows_norm = True
-        mix_in(module, Norm)
+def fuse_norm(module: torch.nn.Module, formula: _Formula, reader: Any) -> None:
+    """`reader` is the packed layer that reads the norm's result, or None."""
+    module._formula, module._feeds_product = formula, False
+    if reader is not None and not formula.adds_one:  # Adding one to the gain would take a kernel.
+        module._feeds_product = reader._follows_norm = True
+    mix_in(module, Norm)
 
 
-def may_be_norm(module: torch.nn.Module) -> bool:
-    gains = [p for p in module._parameters.values() if p is not None]
-    return len(gains) == 1 and gains[0].ndim == 1 and not (module._modules or module._buffers)
-
-
-def _apply(formula: _Formula, x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
+def apply(formula: _Formula, x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
     if not formula.adds_one:
         return functional.rms_norm(x, gain.shape, gain, eps)
     y = functional.rms_norm(x, gain.shape, None, eps)
     return torch.addcmul(y, y, gain)
 
 
-def _find_formula(module: torch.nn.Module) -> _Formula | None:
-    """Its code has no branch and reads only a gain and an epsilon, so samples show what it is."""
+def find_formula(module: torch.nn.Module) -> _Formula | None:
+    """None unless the module is an RMS norm.
+
+    Its code must have no branch, and read only a gain and an epsilon. A few samples then show what
+    it computes on any input.
+    """
+    gains = [name for name, p in module._parameters.items() if p is not None]
+    if len(gains) != 1 or getattr(module, gains[0]).ndim != 1 or module._modules or module._buffers:
+        return None
     names = reading.straight_names(module)
     if names is None:
         return None
     settings = names & vars(module).keys() - {"normalized_shape"}
     if len(settings) != 1 or type(getattr(module, eps := settings.pop())) is not float:
         return None
-    gain = next(name for name, p in module._parameters.items() if p is not None)
-    formulas = (_Formula(gain, eps, adds_one) for adds_one in (False, True))
+    formulas = (_Formula(gains[0], eps, adds_one) for adds_one in (False, True))
     return next((formula for formula in formulas if _fits(module, formula)), None)
 
 
@@ -84,7 +84,7 @@ def _fits(module: torch.nn.Module, formula: _Formula) -> bool:
             module._parameters[formula.gain], given = gain, x.clone()
             found, tolerance = module.forward(given), 1e-5 if dtype == torch.float32 else 0.05
             torch.testing.assert_close(
-                (found, given), (_apply(formula, x, gain, eps), x), rtol=tolerance, atol=tolerance
+                (found, given), (apply(formula, x, gain, eps), x), rtol=tolerance, atol=tolerance
             )
     except (AssertionError, IndexError, RuntimeError, TypeError, ValueError):
         return False

@@ -84,10 +84,11 @@ class Packed(torch.nn.Module):
         without = {"_buffers": buffers, "_memory_names": (), "marker": self._marker()}
         return dict(super().__getstate__(), **without)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        device = state.pop("marker").device
-        super().__setstate__(state)
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        device = saved.pop("marker").device
+        super().__setstate__(saved)
         self._hold(self._weights, device)
+        state.accept_arrays(self)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: w for name, w in self._weights.items()})

@@ -1,9 +1,10 @@
 """Lets load_state_dict take what `cuqmv.load` gives, whose float tensors are NumPy's or CuPy's.
 
-torch refuses those before a layer of cuqmv is asked, so a hook on the modules above it converts
-them.
+torch refuses such arrays before any layer of cuqmv is asked, so every module above a packed layer
+needs a hook that converts them.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ _MARK = "_cuqmv_accepts_arrays"
 
 
 def accept_arrays(module: torch.nn.Module) -> None:
+    """Puts the hook on the module, and on any module that later gets it as a child."""
+    _watch_for_parents()
     if not vars(module).get(_MARK):
         vars(module)[_MARK] = True
         module._register_load_state_dict_pre_hook(_convert_arrays)
@@ -33,6 +36,12 @@ def as_tensor(array: Any, name: str) -> torch.Tensor:
         return torch.from_dlpack(dlpack.offer(caller.view(array, name).copy()))
 
 
+@cache
+def _watch_for_parents() -> None:
+    """A module cannot learn of its parent, except through this hook on the whole process."""
+    torch.nn.modules.module.register_module_module_registration_hook(_pass_upwards)
+
+
 def _pass_upwards(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
     """Models are built from their layers up, so this reaches the top of one built by hand.
 
@@ -40,6 +49,3 @@ def _pass_upwards(parent: torch.nn.Module, name: str, child: torch.nn.Module | N
     """
     if not torch.compiler.is_compiling() and child is not None and vars(child).get(_MARK):
         accept_arrays(parent)
-
-
-torch.nn.modules.module.register_module_module_registration_hook(_pass_upwards)

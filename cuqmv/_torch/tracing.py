@@ -14,6 +14,8 @@ from cuqmv._torch import operands
 from cuqmv._weights.weight import torch_state
 
 _answer = threading.local()
+_KNOWN_OPERATORS = "aten", "prims", "cuqmv"
+_KNOWN_MODULES = "torch", "_operator", "builtins", "math"
 
 
 def is_compiling() -> bool:
@@ -42,18 +44,46 @@ def is_unchanged(x: torch.Tensor, watcher: object) -> bool:
     return _recall()
 
 
+def has_opaque_call(start: torch.fx.Node, end: torch.fx.Node) -> bool:
+    """Whether the nodes after `start`, up to `end`, run code that torch cannot see into.
+
+    Such code, as in a custom operator or a Triton kernel, may write any tensor unnoticed.
+    """
+    while end is not start and end.op != "root":
+        if end.op == "call_function" and _is_opaque(end.target):
+            return True
+        end = end.prev
+    return False
+
+
+def _is_opaque(function: Any) -> bool:
+    if isinstance(function, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+        return str(function).partition(".")[0] not in _KNOWN_OPERATORS
+    return (getattr(function, "__module__", "") or "torch").partition(".")[0] not in _KNOWN_MODULES
+
+
 def _note_version(context: Any) -> None:
     fake = context.get_local("x").as_fake()
-    vars(fake).setdefault("_cuqmv_versions", {})[id(_real(context, "watcher"))] = _version(fake)
+    notes = vars(fake).setdefault("_cuqmv_versions", {})
+    notes[id(_real(context, "watcher"))] = _version(fake), _last_node(context)
 
 
 def _compare_version(context: Any) -> None:
     fake, graph = context.get_local("x").as_fake(), context.graph()
-    noted = vars(fake).get("_cuqmv_versions", {}).get(id(_real(context, "watcher")))
-    # Reading and setting `.data` are the ways to change a tensor but not its version.
+    notes = vars(fake).get("_cuqmv_versions", {})
+    version, node = notes.get(id(_real(context, "watcher")), (None, None))
+    # Through `.data`, torch itself can change a tensor and leave its version.
     evasions = torch._C._autograd._get_data_attr, torch.Tensor.set_
-    evaded = any(graph.find_nodes(op="call_function", target=target) for target in evasions)
-    _answer.value = noted is not None and noted == _version(fake) and not evaded
+    _answer.value = (
+        version is not None
+        and version == _version(fake)
+        and not any(graph.find_nodes(op="call_function", target=target) for target in evasions)
+        and not has_opaque_call(node, _last_node(context))
+    )
+
+
+def _last_node(context: Any) -> Any:
+    return next(reversed(context.graph().nodes))
 
 
 def _version(fake: Any) -> int | None:

@@ -13,16 +13,20 @@ from cuqmv._torch.layers import Linear
 
 
 def fuse(model: Any) -> None:
-    """Only the flow of tensors matters, so products give zeros, and no kernel is compiled."""
+    """Products give random numbers in place of their results, so that no kernel is compiled.
+
+    Zeros would not do: the trial finds a write to a tensor by the change in its values.
+    """
     products: list[Any] = [
         module for module in model.modules() if isinstance(module, Linear | Experts)
     ]
 
     def run() -> None:
+        random = torch.Generator(model.device).manual_seed(0)
         for module in products:
-            module.forward = partial(_zeros, getattr(module, "out_features", None))
+            module.forward = partial(_noise, random, getattr(module, "out_features", None))
         try:
-            model(**_inputs(model))
+            model(**_inputs(model, random))
         finally:
             for module in products:
                 del module.forward
@@ -38,15 +42,15 @@ def fuse(model: Any) -> None:
         )
 
 
-def _zeros(width: int | None, *arguments: Any, **options: Any) -> torch.Tensor:
+def _noise(random: Any, width: int | None, *arguments: Any, **options: Any) -> torch.Tensor:
     x = [*arguments, *options.values()][0]
-    return x.new_zeros((*x.shape[:-1], width or x.shape[-1]))
+    return x.new_empty((*x.shape[:-1], width or x.shape[-1])).normal_(generator=random)
 
 
-def _inputs(model: Any) -> dict[str, torch.Tensor]:
+def _inputs(model: Any, random: Any) -> dict[str, torch.Tensor]:
     config, takes = model.config, inspect.signature(model.forward).parameters
-    ids = torch.ones((1, 2), dtype=torch.long, device=model.device)
-    floats = partial(torch.zeros, dtype=model.dtype, device=model.device)
+    ids = torch.tensor([[1, 2]], device=model.device)  # One may be padding, whose row is zeros.
+    floats = partial(torch.randn, generator=random, dtype=model.dtype, device=model.device)
     name = model.main_input_name
     if name == "input_features":
         inputs = {name: floats(1, config.num_mel_bins, 2 * config.max_source_positions)}

@@ -7,6 +7,7 @@ import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import cuqmv
@@ -45,17 +46,20 @@ class Mlp(nn.Module):
 
 
 class Block(nn.Module):
-    """`between` gets the normed x, a view of it, and the norm's input, after the first layer."""
+    """`before` and `between` run before and after the first layer.
+
+    They get the normed x, the view that `aliased` has made, and the norm's input.
+    """
 
     def __init__(self):
         super().__init__()
         self.a, self.b, self.c = nn.Linear(K, K), nn.Linear(K, K, bias=False), nn.Linear(K, K)
         self.first, self.second, self.mlp = Norm(), Norm(), Mlp()
 
-    def forward(self, x, between=None, aliased=False, memory=None, before=None):
+    def forward(self, x, between=None, aliased=None, memory=None, before=None):
         x = x + 1
         h = self.first(x)
-        view = h[0] if aliased else None
+        view = aliased(h, x) if aliased else None
         if before:
             before(h, view, x)
         q = self.a(h)
@@ -75,6 +79,10 @@ def pair(device=CPU, make=Block, **example):
 
 def inputs(device=CPU, seed=0):
     return to_torch(gaussian((2, K), seed=seed), device)
+
+
+def compiled(model, **options):
+    return torch.compile(model, **compile_options(CPU, backend="eager", **options))
 
 
 def compare(plain, fused, x, *arguments, **options):
@@ -113,6 +121,10 @@ def test_cross_attention_fuses_only_what_reads_the_memory():
     assert compare(plain, fused, inputs(), memory=inputs(seed=3)) == [3, 1, 1, 2, 1]
 
 
+def first_row(h, x):
+    return h[0]
+
+
 CHANGES = {
     "a method": lambda h, view, x: h.mul_(2),
     "an index": lambda h, view, x: h.__setitem__(0, 3.0),
@@ -136,7 +148,9 @@ EAGER_CHANGES = CHANGES | {
 def test_a_change_between_two_layers_is_seen(change, mode):
     plain, fused = pair()
     with mode():
-        compare(plain, fused, inputs(), EAGER_CHANGES[change], change == "an old view")
+        compare(
+            plain, fused, inputs(), EAGER_CHANGES[change], first_row if "old" in change else None
+        )
 
 
 def test_a_change_in_the_example_keeps_layers_apart():
@@ -144,31 +158,163 @@ def test_a_change_in_the_example_keeps_layers_apart():
     assert compare(plain, fused, inputs(), CHANGES["data"]) == [1, 2, 2, 1]
 
 
-@pytest.mark.parametrize("change", CHANGES)
+def double(tensor):
+    """Like a kernel of a model's own, it writes without torch's knowledge."""
+    np.from_dlpack(tensor)[...] *= 2
+
+
+@torch.library.custom_op("cuqmv_tests::double", mutates_args=())  # It does not admit its write.
+def double_operator(tensor: torch.Tensor) -> torch.Tensor:
+    double(tensor)
+    return torch.ones_like(tensor)
+
+
+double_operator.register_fake(torch.empty_like)
+MODES = [torch.no_grad, torch.inference_mode]
+
+
+def outside_write(when, of_input=False):
+    """The arguments of a Block that writes the last value of the norm's result, or its input."""
+    return {
+        "aliased": lambda h, x: np.from_dlpack(x if of_input else h),
+        when: lambda h, view, x: view[-1, -1:].fill(9),
+    }
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_outside_write_keeps_layers_apart(mode):
+    with mode():
+        plain, fused = pair(**outside_write("between"))
+        compare(plain, fused, inputs(seed=1), **outside_write("between"))
+        assert compare(plain, compiled(fused), inputs(seed=1)) == [1, 2, 2, 1]
+
+
+@pytest.mark.parametrize("of_input", [False, True])
+@torch.inference_mode()
+def test_an_outside_write_keeps_a_norm_from_its_product(of_input):
+    fused = pair(**outside_write("before", of_input))[1]
+    with counting_calls() as calls:
+        compiled(fused)(inputs())
+    assert [call.gain is not None for call in calls] == [False, True, False]
+
+
+class Looped(nn.Module):
+    """Only its second pass writes, to x or to a bias."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(K, K), nn.Linear(K, K)
+
+    def forward(self, x, written=None):
+        for is_second in False, True:
+            x = x + 1
+            view = written and np.from_dlpack(x if written == "x" else self.b.bias)
+            first = self.a(x)
+            if written and is_second:
+                view *= -1
+            x = first + self.b(x)
+        return x
+
+
+@pytest.mark.parametrize(
+    ("written", "launches"), [(None, [2, 2]), ("x", [1] * 4), ("bias", [1] * 4)]
+)
+def test_an_outside_write_in_a_later_pass(written, launches):
+    fused = pair(make=Looped, written=written)[1]
+    with counting_calls() as calls:
+        compiled(fused)(inputs())
+    assert [len(call.weights) for call in calls] == launches
+
+
+def double_real_input(x, written):
+    """The samples from which fuse_ guesses a formula have other shapes, and so do not show it."""
+    if x.shape[:-1] in [(2,), (1, 2)]:
+        double(written)
+    return written
+
+
+class DoublingSilu(nn.Module):
+    def forward(self, x):
+        return double_real_input(x, F.silu(x))
+
+
+class DoublesItsProduct(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.bend = DoublingSilu()
+
+
+class DoublesItsResult(Norm):
+    def forward(self, x):
+        return double_real_input(x, super().forward(x))
+
+
+class DoublesItsInput(Norm):
+    def forward(self, x):
+        y = super().forward(x)
+        double_real_input(x, x)
+        return y
+
+
+class Around(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.last = inner, nn.Linear(K, K)
+
+    def forward(self, x):
+        x = x + 1
+        return self.last(self.inner(x)) + x
+
+
+@pytest.mark.parametrize("kind", [DoublesItsProduct, DoublesItsResult, DoublesItsInput])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_module_with_an_outside_write_keeps_its_code(kind, mode):
+    with mode():
+        plain, fused = pair(make=lambda: Around(kind()))
+        compare(plain, fused, inputs(seed=1))
+
+
+@torch.no_grad()
+def test_the_made_up_input_of_a_loaded_model_shows_an_outside_write():
+    from cuqmv._transformers import example
+    from tests.frameworks.models import IDS, check_logits, make
+
+    plain = quantize_(make("llama"), "int8")
+    plain.model.layers[0].mlp.act_fn = DoublingSilu()
+    example.fuse(fused := copy.deepcopy(plain))
+    with counting_calls() as calls:
+        fused(IDS[:, 2:4])
+    assert sum(call.is_gated for call in calls) == 1
+    check_logits(fused, plain, IDS[:, 2:4])
+
+
+COMPILED_CHANGES = CHANGES | {"a custom operator": lambda h, view, x: double_operator(h)}
+
+
+@pytest.mark.parametrize("change", COMPILED_CHANGES)
 @pytest.mark.parametrize("when", ["before", "between"])
 @torch.inference_mode()
 def test_a_compiled_model_sees_a_change(change, when):
     plain, fused = pair()
-    compiled = torch.compile(fused, **compile_options(CPU, backend="eager"))
-    compare(plain, compiled, inputs(), aliased=True, **{when: CHANGES[change]})
+    compare(plain, compiled(fused), inputs(), aliased=first_row, **{when: COMPILED_CHANGES[change]})
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_compiled_model_is_fused_with_its_norms(library, mode):
     plain, fused = pair(library)
-    compiled = torch.compile(fused, **compile_options(library))
+    fused = torch.compile(fused, **compile_options(library))
     with mode():
         with counting_calls() as calls:
-            compiled(inputs(library))
+            fused(inputs(library))
         assert [(len(c.weights), c.gain is not None, c.is_gated) for c in calls] == [
             (3, True, False),
             (2, True, True),
             (1, False, False),
         ]
         for seed in range(3):
-            compare(plain, compiled, inputs(library, seed))
+            compare(plain, fused, inputs(library, seed))
         for count in 9, 20:
-            compare(plain, compiled, to_torch(gaussian((count, K)), library))
+            compare(plain, fused, to_torch(gaussian((count, K)), library))
 
 
 class Residual(nn.Module):
@@ -178,7 +324,8 @@ class Residual(nn.Module):
 
     def forward(self, x):
         x = x + self.mlp(self.norm(x))
-        return self.last(x) + x
+        x = self.last(x) + x
+        return self.last(x) + double_operator(x) if x.is_cpu else x
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
@@ -189,16 +336,16 @@ def test_inductor_gives_a_product_its_residual(library):
     options = {"fx_graph_cache": False, "cpp.vec_isa_ok": False}  # Probing the CPU is slow.
     with counting_calls() as calls:
         y = torch.compile(fused, fullgraph=True, options=options)(inputs(library))
-    assert [call.residual is not None for call in calls] == [False, True, True]
+    assert [call.residual is not None for call in calls] == [False, True, True] + [False] * y.is_cpu
     assert_snr(y, plain(inputs(library)), 50)
 
 
 @torch.no_grad()
 def test_a_graph_break_between_two_layers():
     plain, fused = pair()
-    compiled = torch.compile(fused, **compile_options(CPU, backend="eager", fullgraph=False))
+    fused = compiled(fused, fullgraph=False)
     for seed in range(3):
-        compare(plain, compiled, inputs(seed=seed), torch.compiler.disable(CHANGES["a method"]))
+        compare(plain, fused, inputs(seed=seed), torch.compiler.disable(CHANGES["a method"]))
 
 
 class Either(nn.Module):
@@ -213,7 +360,7 @@ class Either(nn.Module):
 @pytest.mark.parametrize("compiles", [False, True])
 def test_a_result_that_no_layer_took_is_not_kept_for_the_next_call(compiles):
     (plain, fused), array = pair(make=Either), gaussian((2, K))
-    fused = torch.compile(fused, **compile_options(CPU, backend="eager")) if compiles else fused
+    fused = compiled(fused) if compiles else fused
     x = torch.from_numpy(array)
     for chosen in (0,), (1,), (1, 0), (0, 0, 1, 1), (1,):
         assert_snr(fused(x, chosen), plain(torch.tensor(array), chosen), 80)
@@ -236,7 +383,7 @@ def test_hooks_see_and_change_what_they_did():
         model.first.register_forward_hook(lambda layer, x, y: -y)
         model.mlp.bend.register_forward_hook(lambda layer, x, y: y + 1)
     compare(plain, fused, inputs())
-    compare(plain, torch.compile(fused, **compile_options(CPU, backend="eager")), inputs())
+    compare(plain, compiled(fused), inputs())
 
 
 def test_a_fused_model_follows_its_parts(library):

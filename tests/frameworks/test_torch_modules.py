@@ -3,6 +3,9 @@
 import copy
 import gc
 import io
+import pickle
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -12,6 +15,7 @@ import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32
 from cuqmv._interop.caller import on_host
 from cuqmv.testing import assert_snr
+from tests.conftest import ROOT
 from tests.support import BFLOAT16, check, gaussian, quantized
 from tests.support.checkpoint_files import gptq, write
 from tests.support.frameworks import to_torch, torch_on
@@ -191,6 +195,27 @@ def test_a_saved_state_loads_again(library, built, assign, tmp_path):
     cuqmv.save(tmp_path / "m", first.state_dict())
     second.load_state_dict(dict(cuqmv.load(tmp_path / "m", device=library.name)), assign=assign)
     assert first(ids).equal(second(ids))
+
+
+UNTOUCHED = """
+import pickle, sys, numpy, torch, cuqmv
+
+members = set(vars(cuqmv.QuantizedWeight))
+import cuqmv.torch
+
+hooks = [own for name, own in vars(torch.nn.modules.module).items() if name.endswith("_hooks")]
+assert len(hooks) > 5 and not any(own for own in hooks if isinstance(own, dict))
+assert set(vars(cuqmv.QuantizedWeight)) == members and "torch._inductor" not in sys.modules
+
+model = torch.nn.Sequential(torch.nn.LayerNorm(64), pickle.load(sys.stdin.buffer))
+model.load_state_dict({"0.bias": numpy.ones(64, "float32")}, strict=False)
+assert model[0].bias.eq(1).all()
+"""
+
+
+def test_torch_is_untouched_until_there_is_a_packed_layer():
+    layer = pickle.dumps(Linear(quantized(8, 64, "int4", "cpu")[0]))
+    subprocess.run([sys.executable, "-c", UNTOUCHED], input=layer, check=True, cwd=ROOT)
 
 
 def test_a_pickle_holds_the_weight_once(library):
