@@ -2,29 +2,30 @@
 
 from pathlib import Path
 
-from cuqmv._checkpoints.tools.settings import Folder, Settings
-
-# A GGUF names only one end token, where its model may have several.
-_END_WORDS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"}
+from cuqmv._checkpoints.gguf_tokens import GgufTokens
+from cuqmv._checkpoints.tokenizer_files import TokenizerFiles
+from cuqmv._checkpoints.tools.settings import Settings
 
 
 def end_tokens(settings: Settings, folder: Path) -> frozenset[int]:
-    """`settings` are the keys of a GGUF, or else those of config.json."""
+    """`settings` are the keys of a GGUF, or else those of config.json or of a saved file."""
+    own = _listed(settings)
     if "general.architecture" in settings:
-        return _of_gguf(settings)
-    return frozenset(_listed(settings) + _listed(Folder(folder).read("generation_config.json")))
+        return frozenset(GgufTokens(settings).ends | own)
+    files = TokenizerFiles(settings, folder)
+    ends = _listed(files.folder.read("generation_config.json"))
+    # A single file carries its own end tokens, whatever folder it has been put in.
+    if not ends or settings.file.path.name.lower() != "config.json":
+        ends |= own or _listed(settings.section("text_config"))
+    eos = files.named().get("eos_token")
+    if eos and (id := files.id_of(eos["content"])) is not None:
+        ends.add(id)
+    return frozenset(ends)
 
 
-def _of_gguf(keys: Settings) -> frozenset[int]:
-    named = (keys.get(f"tokenizer.ggml.{end}_token_id", int, None) for end in ("eos", "eot", "eom"))
-    words = keys.names("tokenizer.ggml.tokens")
-    found = (id for id, word in enumerate(words) if word in _END_WORDS)
-    return frozenset({*named, *found} - {None})
-
-
-def _listed(settings: Settings | None) -> list[int]:
+def _listed(settings: Settings | None) -> set[int]:
     if not settings or "eos_token_id" not in settings:
-        return []
-    (value,) = settings.all_values("eos_token_id")
+        return set()
+    value = settings.all_values("eos_token_id")[0]
     each = value if isinstance(value, list) else [value]
-    return [settings.overridden({"eos_token_id": id}).get("eos_token_id", int) for id in each]
+    return {settings.overridden({"eos_token_id": id}).get("eos_token_id", int) for id in each}

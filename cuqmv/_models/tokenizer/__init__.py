@@ -3,12 +3,18 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cuqmv._arrays import Array
 from cuqmv._checkpoints.extras import import_from_extra
+from cuqmv._checkpoints.files import CheckpointError, quoted
+from cuqmv._checkpoints.gguf_tokens import KEY
 from cuqmv._checkpoints.tools.settings import Settings
 from cuqmv._models.arguments import check_ids, check_integer
+from cuqmv._models.tokenizer.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from cuqmv._models.tokenizer.chat import Chat
 
 
 class Tokenizer:
@@ -22,37 +28,58 @@ class Tokenizer:
         if not isinstance(text, str):
             raise TypeError(f"text is a {type(text).__name__}; it must be a string")
         text.encode()  # A lone surrogate gets Python's own error, which gives its position.
-        ids: list[int] = self._read.tokenizer.encode(text, add_special_tokens=False).ids
-        return [*self._read.opening, *ids] if bos else ids
+        ids = self._vocabulary.encode(text)
+        return [*self._vocabulary.opening, *ids] if bos else ids
 
     def decode(self, ids: Sequence[int] | Array) -> str:
         """The text, with its special tokens."""
-        ids = check_ids(ids, "ids", self._size)
-        return str(self._read.tokenizer.decode(ids, skip_special_tokens=False))
+        return "".join(self._vocabulary.decode(check_ids(ids, "ids", self._size), special=True))
 
     def stream(self, ids: Iterable[int]) -> Iterator[str]:
         """The text as its tokens come: in whole characters, and without special tokens."""
         checked = (check_integer(id, "an id in ids", 0, self._size - 1) for id in ids)
-        pieces: Iterator[str] = self._module.stream(self._read.tokenizer, checked)
-        return pieces
+        return self._vocabulary.decode(checked, special=False)
 
-    def chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """The ids that ask for the next reply. Each message has a `role` and a `content`."""
-        if not isinstance(messages, Sequence) or not all(
-            isinstance(message, Mapping) and "role" in message for message in messages
-        ):
-            raise TypeError(
-                f"messages is {messages!r:.80}; it must list dicts with a role and a content"
-            )
-        if not self._read.template:
-            raise self._settings.file.error("the model has no chat template")
-        text = self._module.render(self._read.template, messages, self._read.words)
-        return self.encode(text, bos=False)  # A template writes its own.
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        **template_options: Any,
+    ) -> list[int]:
+        """The ids that ask for the next reply. Each message has a `role` and a `content`.
 
-    @property
-    def _module(self) -> Any:
-        return import_from_extra("cuqmv._models.tokenizer.vocabulary", "a tokenizer")
+        `tools` are JSON schemas. `template_options` are the template's own variables, such as
+        `enable_thinking`. What a user or a tool wrote stays text, whatever special tokens it
+        spells.
+        """
+        return self._chat.encode(messages, tools, template_options)
 
     @cached_property
-    def _read(self) -> Any:
-        return self._module.read(self._settings, self._folder)
+    def _chat(self) -> "Chat":
+        if not self._vocabulary.templates:
+            raise self._settings.file.error("the model has no chat template")
+        import_from_extra("jinja2", "a chat template")
+        from cuqmv._models.tokenizer.chat import Chat
+
+        return Chat(self._vocabulary)
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        version = import_from_extra("tokenizers", "a tokenizer").__version__
+        if not version.startswith("0."):
+            raise RuntimeError(
+                f"the package tokenizers has version {version}, but cuqmv needs one before 1.0; "
+                "install 'tokenizers<1'"
+            )
+        from cuqmv._models.tokenizer.folder_vocabulary import FolderVocabulary
+        from cuqmv._models.tokenizer.gguf_vocabulary import GgufVocabulary
+
+        try:
+            if self._settings.get(f"{KEY}model", str, "none") not in ("none", "no_vocab"):
+                return GgufVocabulary(self._settings)
+            return FolderVocabulary(self._settings, self._folder)
+        except CheckpointError:
+            raise
+        except Exception as error:  # tokenizers raises nothing narrower.
+            problem = f"the model's tokenizer is damaged: {quoted(str(error))}"
+            raise self._settings.file.error(problem) from error

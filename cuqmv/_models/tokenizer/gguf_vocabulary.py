@@ -1,99 +1,159 @@
-"""A GGUF's vocabulary, described to the tokenizers package."""
+"""A GGUF's vocabulary, as llama.cpp reads it."""
 
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+import unicodedata
+from collections.abc import Callable
+from string import whitespace
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from gguf import TokenType
+from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
+from cuqmv._checkpoints.gguf_tokens import KEY, GgufTokens, per_token
 from cuqmv._checkpoints.tools.settings import Settings
+from cuqmv._models.tokenizer.sentencepiece import SentencePiece
+from cuqmv._models.tokenizer.splitting import SPLITTINGS
+from cuqmv._models.tokenizer.vocabulary import (
+    BYTE_TOKENS,
+    SPACE,
+    Added,
+    Vocabulary,
+    byte_level_piece,
+    usable_templates,
+    utf8_of,
+)
 
-_KEY = "tokenizer.ggml."
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
-
-
-class _Splitting(NamedTuple):
-    """What a name in `tokenizer.ggml.pre` stands for."""
-
-    patterns: tuple[str, ...]
-    whole_words: bool = False  # Whether a piece that the vocabulary has is taken without merging.
-    bos: bool = False
-    nfc: bool = False
-
-
-_ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD, _MARKS = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_GPT2 = rf"{_ENDINGS}| ?\p{{L}}+| ?\p{{N}}+|{_MARKS}|\s+(?!\S)|\s+"
-_LLAMA3 = rf"(?i:{_ENDINGS})|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_MARKS}[\r\n]*|{_SPACES}"
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_MARKS}[\r\n/]*|{_SPACES}"
-_SPLITTINGS = {
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Splitting((_LLAMA3,), True, True)),
-    **dict.fromkeys(
-        ("qwen2", "deepseek-r1-qwen"), _Splitting((_LLAMA3.replace("{1,3}", ""),), nfc=True)
-    ),
-    "tekken": _Splitting((_TEKKEN,), True, True),
-    "smollm": _Splitting((r"\p{N}", _GPT2)),
-    "gpt-2": _Splitting((_GPT2,)),
-}
+_SPECIAL = TokenType.UNKNOWN, TokenType.CONTROL
+_ADDED = *_SPECIAL, TokenType.USER_DEFINED
+_WORDS = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
+_WORDS |= {"seperator": "sep", "mask": "mask"}  # The key has that spelling.
+_NO_UTF8 = re.compile("[\ud800-\udfff]")
 
 
-def build(keys: Settings) -> tuple[Tokenizer, bool]:
-    """The tokenizer, and whether a text starts with the BOS."""
-    kind = keys.choice(f"{_KEY}model", ("gpt2", "llama"))
-    words = keys.names(f"{_KEY}tokens")
-    types = keys.get(f"{_KEY}token_type", list, [_NORMAL] * len(words))
-    added = [
-        AddedToken(word, special=type != _USER_DEFINED, normalized=False)
-        for word, type in zip(words, types, strict=True)
-        if type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
-    ]
-    if kind == "llama":
-        tokenizer, bos = _sentencepiece(keys, words, types, [each.content for each in added]), True
-    else:
-        splitting = _SPLITTINGS[keys.choice(f"{_KEY}pre", _SPLITTINGS)]
-        tokenizer, bos = _byte_level(keys, words, splitting), splitting.bos
-    tokenizer.add_tokens(added)
-    return tokenizer, keys.get(f"{_KEY}add_bos_token", bool, bos)
+class GgufVocabulary(Vocabulary):
+    def __init__(self, keys: Settings) -> None:
+        kind = keys.choice(f"{KEY}model", ("gpt2", "llama", "gemma4"))
+        self._tokens = tokens = GgufTokens(keys)
+        if not tokens.words:
+            raise keys.file.error(f"{KEY}tokens is missing or empty; it must list the tokens")
+        self._is_byte_level, self._nfc = (
+            kind == "gpt2",
+            keys.get(f"{KEY}normalizer.nfc", bool, False),
+        )
+        self.adds_space = kind == "llama" and keys.get(f"{KEY}add_space_prefix", bool, True)
+        self.adds_space_after_special = self.adds_space
+        self._merge: Callable[[str], list[int]]
+        if kind == "llama":
+            scores = per_token(keys, "scores", len(tokens.words), 0.0)
+            self._pieces = SentencePiece(tokens.ids, scores).pieces
+            self._merge, bos = self._by_scores, keys.get(f"{KEY}add_bos_token", bool, True)
+        elif kind == "gemma4":
+            self._bpe = self._read_merges(keys, byte_fallback=True)
+            self._merge, bos = self._by_lines, True  # Its first files wrongly turn the BOS off.
+        else:
+            splitting = SPLITTINGS[keys.choice(f"{KEY}pre", SPLITTINGS)]
+            self._bpe = self._read_merges(keys, ignore_merges=splitting.whole_words)
+            self._bpe.pre_tokenizer = splitting.pre_tokenizer()
+            self._merge, bos = self._by_ranks, keys.get(f"{KEY}add_bos_token", bool, splitting.bos)
+        if bos and "bos" not in tokens.named:
+            raise keys.file.error(f"texts start with a BOS, but {KEY}bos_token_id names no token")
+
+        self.opening, self.opens_chats = [tokens.named["bos"]] if bos else [], True
+        self.added = _added(tokens, keys.get("general.name", str, ""))
+        self.hidden = frozenset(a.id for a in self.added.values() if a.special) - tokens.shown
+        self.words = {
+            f"{_WORDS[key]}_token": tokens.words[id]
+            for key, id in tokens.named.items()
+            if key in _WORDS
+        }
+        template, written = "tokenizer.chat_template", keys.as_written
+        self.templates = usable_templates(
+            {"default": written.get(template), "tool_use": written.get(f"{template}.tool_use")}
+        )
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_without(text, frozenset(), True)
+
+    def encode_without(self, text: str, left_out: frozenset[str], first: bool) -> list[int]:
+        parts: list[str | int] = [text]
+        for word, token in self.added.items():
+            if word in text and word not in left_out:
+                parts = [each for part in parts for each in _cut(part, word, token)]
+        ids = []
+        for part in parts:
+            if isinstance(part, int):
+                ids.append(part)
+            elif part:
+                part = unicodedata.normalize("NFC", part) if self._nfc else part
+                ids += self._merge(" " + part if self.adds_space else part)
+        return ids
+
+    def spell(self, word: str) -> list[int]:
+        return [id for letter in word for id in self._merge(letter)]
+
+    def piece(self, id: int) -> bytes:
+        if id >= len(self._tokens.words):
+            return b""
+        word, type = self._tokens.words[id], self._tokens.types[id]
+        if word == f"[PAD{id}]":  # Early converters typed their padding as user-defined.
+            return b""
+        if type in _ADDED:
+            return utf8_of(word)
+        if type == TokenType.NORMAL:
+            return (
+                byte_level_piece(word) if self._is_byte_level else utf8_of(word.replace(SPACE, " "))
+            )
+        return BYTE_TOKENS.get(word, b"") if type == TokenType.BYTE else b""
+
+    def _read_merges(self, keys: Settings, **options: bool) -> Tokenizer:
+        keys.choice(f"{KEY}metaspace.prepend_scheme", ("never",), "never")
+        keys.get(f"{KEY}merges", list)
+        ids = {word: id for word, id in self._tokens.ids.items() if not _NO_UTF8.search(word)}
+        merges = []
+        for merge in dict.fromkeys(keys.names(f"{KEY}merges")):  # A repeat keeps its first rank.
+            left, _, right = merge[1:].partition(" ")  # The left half may itself be a space.
+            left = merge[:1] + left
+            if left in ids and right in ids and left + right in ids:
+                merges.append((left, right))
+        return Tokenizer(BPE(ids, merges, **options))
+
+    def _by_ranks(self, text: str) -> list[int]:
+        return list(self._bpe.encode(text).ids)
+
+    def _by_lines(self, text: str) -> list[int]:
+        ids, known = [], self._tokens.ids
+        for run in re.findall(r"\n+|[^\n]+", text.replace(" ", SPACE)):
+            ids += [known[run]] if run[0] == "\n" and run in known else self._by_ranks(run)
+        return ids
+
+    def _by_scores(self, text: str) -> list[int]:
+        ids, known = [], self._tokens.ids
+        for piece in self._pieces(text.replace(" ", SPACE)):
+            if piece in known:
+                ids.append(known[piece])
+            else:
+                unknown = self._tokens.named["unknown"]
+                ids += [known.get(f"<0x{byte:02X}>", unknown) for byte in piece.encode()]
+        return ids
 
 
-def _byte_level(keys: Settings, words: list[str], splitting: _Splitting) -> Tokenizer:
-    merges = [merge.partition(" ")[::2] for merge in keys.names(f"{_KEY}merges")]
-    ids = {word: id for id, word in enumerate(words)}
-    tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=splitting.whole_words))
-    if keys.get(f"{_KEY}normalizer.nfc", bool, splitting.nfc):
-        tokenizer.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer
+def _added(tokens: GgufTokens, model_name: str) -> dict[str, Added]:
+    """The longest come first, since they are cut out first."""
+    # A GGUF has no key for tokens that take the white space after them, so the name decides.
+    is_phi3, keep_space = re.search("phi-?3", model_name), ("<unk>", "<s>", "<|endoftext|>")
+    added = {
+        word: Added(id, type in _SPECIAL, rstrip=bool(is_phi3) and word not in keep_space)
+        for id, (word, type) in enumerate(zip(tokens.words, tokens.types, strict=True))
+        if type in _ADDED
+    }
+    return dict(sorted(added.items(), key=lambda item: -len(utf8_of(item[0]))))
 
 
-def _sentencepiece(
-    keys: Settings, words: list[str], types: list[int], added: list[str]
-) -> Tokenizer:
-    """It joins the pair that makes the best piece, which is BPE with merges in that order."""
-    ids, scores = {word: id for id, word in enumerate(words)}, keys.get(f"{_KEY}scores", list)
-    pieces = [(w, -s) for w, s, type in zip(words, scores, types, strict=True) if type == _NORMAL]
-    ranked = (word for word, _ in sorted(pieces, key=lambda piece: piece[1]))
-    merges = [pair for word in ranked for pair in _halves(word, ids)]
-    unknown = words[types.index(_UNKNOWN)] if _UNKNOWN in types else None
-    tokenizer = Tokenizer(BPE(ids, merges, unk_token=unknown, byte_fallback=True))
-    encoding = [normalizers.Replace(" ", "▁")]
-    decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if keys.get(f"{_KEY}add_space_prefix", bool, True):  # To each stretch between added tokens.
-        encoding.insert(0, normalizers.Prepend("▁"))
-        starts = "|".join([r"\A", *map(re.escape, filter(None, added))])
-        decoding.append(decoders.Replace(Regex(f"(?<={starts}) "), ""))
-    tokenizer.normalizer = normalizers.Sequence(encoding)
-    tokenizer.decoder = decoders.Sequence(decoding)
-    return tokenizer
-
-
-def _halves(word: str, ids: dict[str, int]) -> Iterator[tuple[str, str]]:
-    """The longest first half first, since of equal pairs the leftmost is joined."""
-    pairs = ((word[:at], word[at:]) for at in range(len(word) - 1, 0, -1))
-    return (pair for pair in pairs if pair[0] in ids and pair[1] in ids)
+def _cut(part: str | int, word: str, token: Added) -> list[str | int]:
+    if isinstance(part, int):
+        return [part]
+    first, *others = part.split(word)
+    parts: list[str | int] = [first]
+    for other in others:
+        parts += token.id, other.lstrip(whitespace) if token.rstrip else other
+    return parts

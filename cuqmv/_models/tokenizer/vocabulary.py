@@ -1,111 +1,77 @@
-"""A model's tokenizer and chat template, wherever its files keep them."""
+"""What a GGUF's vocabulary and a folder's have in common, and the way from ids to text."""
 
-import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
-from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+import codecs
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import Tokenizer
-
-from cuqmv._checkpoints.files import CheckpointError, File, quoted
-from cuqmv._checkpoints.tools.settings import Folder, Settings
-from cuqmv._models.tokenizer import gguf_vocabulary
-
-_NAMED_TOKENS = "bos", "eos", "unk", "pad"
+SPACE = "▁"  # SentencePiece writes a space so.
+# Byte-level BPE spells a visible byte as its Latin-1 letter, and the others from U+0100 onwards.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _VISIBLE}
+_BYTES |= {chr(0x100 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
+BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 
 
-class Vocabulary(NamedTuple):
-    tokenizer: Tokenizer
+class Added(NamedTuple):
+    """A token that is cut out of a text before the rest is split and merged."""
+
+    id: int
+    special: bool
+    lstrip: bool = False  # Whether it takes the white space before it.
+    rstrip: bool = False
+
+
+class Vocabulary(ABC):
+    added: dict[str, Added]
+    hidden: frozenset[int]  # A stream leaves these out.
     opening: list[int]  # The BOS, if texts start with one.
-    template: str | None
+    opens_chats: bool  # Whether a chat gets `opening` where its template has not written it.
+    adds_space: bool  # Whether encoding puts a space before a text, which decoding then drops.
+    adds_space_after_special: bool
+    templates: dict[str, str]  # By name: "default", and perhaps "tool_use".
     words: dict[str, str]  # What a template may name, such as `eos_token`.
 
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """Every added token in the text is recognized, and no BOS is added."""
 
-def read(settings: Settings, folder: Path) -> Vocabulary:
-    """`settings` are the keys of a GGUF, or else those of config.json."""
-    try:
-        if settings.get("tokenizer.ggml.model", str, "none") not in ("none", "no_vocab"):
-            return _from_gguf(settings)
-        if not (folder / "tokenizer.json").exists():
-            raise settings.file.error("the model has no tokenizer, and no tokenizer.json beside it")
-        return _from_folder(folder)
-    except CheckpointError:
-        raise
-    except Exception as error:  # tokenizers raises nothing narrower.
-        problem = quoted(str(error))
-        raise settings.file.error(f"the model's tokenizer is damaged: {problem}") from error
+    @abstractmethod
+    def encode_without(self, text: str, left_out: frozenset[str], first: bool) -> list[int]:
+        """Encode a stretch between added tokens, or the `first`, as if those were not added."""
 
+    @abstractmethod
+    def spell(self, word: str) -> list[int]:
+        """The ids of a token's text, with no two characters merged."""
 
-def _from_gguf(keys: Settings) -> Vocabulary:
-    tokenizer, adds_bos = gguf_vocabulary.build(keys)
-    ids = {end: keys.get(f"tokenizer.ggml.{end}_token_id", int, None) for end in ("bos", "eos")}
-    words = {f"{end}_token": tokenizer.id_to_token(id) for end, id in ids.items() if id is not None}
-    opening = [keys.get("tokenizer.ggml.bos_token_id", int)] if adds_bos else []
-    return Vocabulary(tokenizer, opening, keys.as_written.get("tokenizer.chat_template"), words)
+    @abstractmethod
+    def piece(self, id: int) -> bytes:
+        """What a token stands for in the middle of a text. Padding stands for nothing."""
 
-
-def _from_folder(path: Path) -> Vocabulary:
-    folder, template = Folder(path), path / "chat_template.jinja"
-    description = folder.read("tokenizer.json")
-    assert description
-    tokenizer = Tokenizer.from_str(json.dumps(description.as_written))
-    tokenizer.no_truncation()  # Training scripts leave theirs in the file.
-    tokenizer.no_padding()
-    sample = tokenizer.encode("a")
-    opening = sample.ids[: sample.sequence_ids.index(0)]
-
-    config: dict[str, Any] = {}
-    for name in "special_tokens_map.json", "tokenizer_config.json", "chat_template.json":
-        if settings := folder.read(name):
-            config |= {key: value for key, value in settings.as_written.items() if value}
-    found = {f"{name}_token": config.get(f"{name}_token") for name in _NAMED_TOKENS}
-    words = {key: w["content"] if isinstance(w, dict) else w for key, w in found.items() if w}
-    text = config.get("chat_template")
-    if isinstance(text, list):
-        text = {each["name"]: each["template"] for each in text}.get("default")
-    if template.exists():
-        file = File(template)
-        text = file.read(0, file.size).tobytes().decode("utf-8-sig")
-    return Vocabulary(tokenizer, opening, text, words)
-
-
-def stream(tokenizer: Tokenizer, ids: Iterable[int]) -> Iterator[str]:
-    """tokenizers' own DecodeStream raises if a model writes bytes that are no UTF-8."""
-    before: list[int] = []  # A token's leading space depends on whether any came before it.
-    held: list[int] = []
-
-    def new_text() -> str:
-        return str(tokenizer.decode(before + held)[len(tokenizer.decode(before)) :])
-
-    for id in ids:
-        held.append(id)
-        if not (text := new_text()).endswith("\N{REPLACEMENT CHARACTER}"):
+    def decode(self, ids: Iterable[int], special: bool) -> Iterator[str]:
+        """Whole characters as soon as they are known. `special` keeps the hidden tokens."""
+        utf8, drops_space = codecs.getincrementaldecoder("utf-8")("replace"), self.adds_space
+        for id in ids:
+            is_hidden = id in self.hidden
+            if (is_hidden and not special) or not (piece := self.piece(id)):
+                continue
+            if text := utf8.decode(piece.removeprefix(b" ") if drops_space else piece):
+                yield text
+            drops_space = is_hidden and self.adds_space_after_special
+        if text := utf8.decode(b"", final=True):
             yield text
-            before, held = held, []
-    if held:
-        yield new_text()
 
 
-def render(template: str, messages: Sequence[Mapping[str, Any]], words: dict[str, str]) -> str:
-    """With what transformers offers a template, since that is what they are written for."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    offers = {"raise_exception": _refuse, "strftime_now": datetime.now().strftime, **words}
-    try:
-        return environment.from_string(template).render(
-            messages=messages, add_generation_prompt=True, tools=None, documents=None, **offers
-        )
-    except Exception as error:  # A template can raise anything.
-        raise ValueError(f"the model's chat template failed: {quoted(str(error))}") from error
+def byte_level_piece(word: str) -> bytes:
+    """A word with other letters than those of the bytes was added as plain text."""
+    return bytes(map(_BYTES.__getitem__, word)) if _BYTES.keys() >= set(word) else utf8_of(word)
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def utf8_of(word: str) -> bytes:
+    """The GGUF reader keeps bytes that are no UTF-8 as surrogates."""
+    return word.encode("utf-8", "surrogateescape")
 
 
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
+def usable_templates(found: Mapping[str, object]) -> dict[str, str]:
+    names = "default", "tool_use"
+    return {name: text for name in names if isinstance(text := found.get(name), str) and text}
