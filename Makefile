@@ -2,12 +2,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/pip install -q
+
+# The tests start many interpreters, and each would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The extra that fits the driver: cuda12, cuda13, or none without one.
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]*Version: *\([0-9]*\).*/\1/p' | head -1)
 CUDA ?= $(if $(DRIVER),$(if $(filter 10 11 12,$(DRIVER)),cuda12,cuda13))
 
-.PHONY: demo test lint spills sanitize benchmark figures
+.PHONY: demo test suite lint spills sanitize benchmark figures
 
 demo: $(VENV)/has-run-$(CUDA)
 	$(BIN)/cuqmv demo $(if $(FILE),"$(FILE)")
@@ -23,8 +27,12 @@ TORCH := $(if $(filter cuda12,$(EXTRA)),torch==2.10.0,torch==2.13.0)
 # What the tests of other libraries' arrays and of the examples need. Without one, its tests skip.
 FRAMEWORKS ?= $(TORCH) 'jax$(if $(CUDA),[$(CUDA)])' transformers peft
 
-test: lint $(VENV)/has-frameworks-$(EXTRA)
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 12 --dist worksteal
+test: $(VENV)/has-frameworks-$(EXTRA)
+	$(MAKE) --no-print-directory -j2 lint suite
+
+suite: $(VENV)/has-frameworks-$(EXTRA)
+	OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 \
+		$(BIN)/pytest -q -n auto --maxprocesses 12 --dist worksteal --durations 20
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -53,17 +61,17 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/has-run-$(CUDA): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e '.$(if $(CUDA),[$(CUDA)])'
+	$(INSTALL) -e '.$(if $(CUDA),[$(CUDA)])'
 	touch $@
 
 $(VENV)/has-frameworks-$(EXTRA): Makefile $(DEV)
-	$(BIN)/pip install -q -e '.[dev,$(EXTRA)]' $(FRAMEWORKS)
+	$(INSTALL) -e '.[dev,$(EXTRA)]' $(FRAMEWORKS)
 	touch $@
 
 $(VENV)/has-peers-$(EXTRA): Makefile $(DEV)
-	$(BIN)/pip install -q -e '.[dev,peers,transformers,$(EXTRA)]' $(TORCH)
+	$(INSTALL) -e '.[dev,peers,transformers,$(EXTRA)]' $(TORCH)
 	touch $@
 
 $(VENV)/has-dev-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e '.[dev,$*]'
+	$(INSTALL) -e '.[dev,$*]'
 	touch $@

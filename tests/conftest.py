@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -24,6 +25,39 @@ ROOT = Path(__file__).parent.parent
 EMULATOR = Emulator()
 EMULATOR.facts = as_asked(EMULATOR.facts)
 GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "pre-hopper")]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="ignore the marker take_turns")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers",
+        "take_turns(*names, among, offset=0): on the emulator, where each case builds a kernel, "
+        "runs only the cases whose parameters' positions add up to a multiple of `among`",
+    )
+
+
+def has_its_turn(item):
+    """The cases that stay form a Latin square, so each value still meets many of the others."""
+    marker = item.get_closest_marker("take_turns")
+    if marker is None or "emulator" not in map(str, item.callspec.params.values()):
+        return True
+    values = {mark.args[0]: list(mark.args[1]) for mark in item.iter_markers("parametrize")}
+    total = sum(values[name].index(item.callspec.params[name]) for name in marker.args)
+    return (total + marker.kwargs.get("offset", 0)) % marker.kwargs["among"] == 0
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--every-case"):
+        config.hook.pytest_deselected(items=[item for item in items if not has_its_turn(item)])
+        items[:] = filter(has_its_turn, items)
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Later collections then skip the million objects of torch and transformers.
 
 
 def open_device(name, monkeypatch):

@@ -103,7 +103,7 @@ Fiber& fiber() { return *static_cast<Fiber*>(running); }
 Warp& warp() { return cluster.warps[fiber().index / 32]; }
 int lane() { return running->thread.x % 32; }
 
-// Other fibers run before this "returns", so the compiler must assume nothing about what it changes.
+// Other fibers run after this call, so the compiler must assume that it changes everything.
 [[gnu::noipa]] void jump(Place to) { __builtin_longjmp(to, 1); }
 
 // Each thread of a cluster has a stack, and a place on it from which to start a kernel.

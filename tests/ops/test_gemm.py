@@ -59,6 +59,7 @@ def test_large_executorch_shapes(gpu, shape):
     compare_three_ways(gpu, *shape)
 
 
+@pytest.mark.take_turns("format", "dtype", among=3, offset=2)  # See test_linear.py.
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_format_keeps_the_promise(device, format, dtype):

@@ -27,13 +27,15 @@ from tests.support import (
 )
 
 
+# With the test of this name in test_gemm.py, each format meets each dtype and each kernel.
+@pytest.mark.take_turns("format", "dtype", "tokens", among=3)
+@pytest.mark.parametrize("tokens", [1, 11])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("format", FORMATS)
-def test_every_format_keeps_the_promise(device, format, dtype):
+def test_every_format_keeps_the_promise(device, format, dtype, tokens):
     w, dense = quantized(1030, 512, format, device)
-    for tokens in 1, 11:
-        x = gaussian((tokens, 512), dtype)
-        check(multiply(x, w), x, dense)
+    x = gaussian((tokens, 512), dtype)
+    check(multiply(x, w), x, dense)
 
 
 @pytest.mark.parametrize("format", ["q4_k", "q5_k", "q6_k", "q8_0"])
@@ -78,10 +80,12 @@ def test_any_quantized_weight(device, n, blocks, leading, format, dtype, layout)
     check(cuqmv.linear(strided(x, layout, device)[0], w), x, dense)
 
 
+@pytest.mark.take_turns("bits", "dtype", "group_size", "tokens", among=3)
+@pytest.mark.parametrize("tokens", [2, 8, 40])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("bits", WIDTHS)
 @pytest.mark.parametrize("group_size", [32, -1])
-def test_small_integers_are_exact(device, bits, dtype, group_size):
+def test_small_integers_are_exact(device, bits, dtype, group_size, tokens):
     random, n, k = np.random.default_rng(bits), 37, 328
     groups = (n, 1 if group_size == -1 else 11)
     w, dense = packed(
@@ -92,9 +96,8 @@ def test_small_integers_are_exact(device, bits, dtype, group_size):
         bits=bits,
         group_size=group_size,
     )
-    for tokens in 2, 8, 40:
-        x = random.integers(-3, 4, (tokens, k)).astype(dtype)
-        np.testing.assert_array_equal(multiply(x, w), (x.astype(float) @ dense.T).astype(dtype))
+    x = random.integers(-3, 4, (tokens, k)).astype(dtype)
+    np.testing.assert_array_equal(multiply(x, w), (x.astype(float) @ dense.T).astype(dtype))
 
 
 def test_every_token_count_on_ragged_shapes(device):

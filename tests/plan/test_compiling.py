@@ -8,12 +8,11 @@ from cuqmv._runtime import jit as _source
 
 pytest.importorskip("cuda.bindings", reason="NVRTC comes with the cuda12 and cuda13 extras")
 
-from tests.support.instantiations import covering_set, of_experts, of_models
+from tests.support.instantiations import for_the_suite
 from tests.support.nvrtc import compile_kernel
 
-COVERING_SET = covering_set()
-assert len(COVERING_SET) <= 175
-COVERING_SET += [*of_models(), *of_experts()]
+COVERING_SET = for_the_suite()
+assert len(COVERING_SET) <= 230, "each takes most of a second: leave more to `make spills`"
 
 
 @pytest.mark.parametrize(

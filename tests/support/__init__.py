@@ -2,7 +2,9 @@
 
 import itertools
 import math
+from copy import deepcopy
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import ml_dtypes
@@ -62,9 +64,15 @@ def gaussian(shape, dtype=FLOAT32, seed=0, scale=1.0):
     return (np.random.default_rng(seed).standard_normal(shape) * scale).astype(dtype)
 
 
+@lru_cache(maxsize=64)
+def _searched(n, k, format, seed):
+    return handle(cuqmv.quantize(gaussian((n, k), seed=seed, scale=0.05), format)).stored
+
+
 def quantized(n, k, format, device, seed=1):
-    """A weight on `device`, and its dense form."""
-    w = cuqmv.quantize(gaussian((n, k), seed=seed, scale=0.05), format)
+    """A new weight on `device`, and its dense form. The slow search for scales is cached."""
+    plain = _searched(n, k, format, seed)
+    w = wrap(replace(plain, streams=deepcopy(plain.streams)), CPU)
     return w.to(device), cuqmv.dequantize(w)
 
 

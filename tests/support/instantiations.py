@@ -136,6 +136,22 @@ def covering_set():
     return [*chosen, *nearest_to_spilling(), *zip(others, itertools.cycle(CARDS))]
 
 
+def sampled():
+    """The kernels of every kind, for every card."""
+    return list(dict.fromkeys([*covering_set(), *of_models(), *of_experts()]))
+
+
+def for_the_suite():
+    """A card of each generation gets its whole sample. The other cards run the same source, so
+    they get one kernel of each header, and those nearest to spilling. `make spills` has the rest.
+    """
+    chosen = {
+        (kernel if card in (86, 90, 120) else kernel.header, card): (kernel, card)
+        for kernel, card in sampled()
+    }
+    return list(dict.fromkeys([*chosen.values(), *nearest_to_spilling()]))
+
+
 def local_bytes(job):
     return compile_kernel(*job).local_bytes
 
@@ -143,7 +159,7 @@ def local_bytes(job):
 def main():
     """Arguments choose cards, such as 80 90."""
     cards = [int(argument) for argument in sys.argv[1:]] or CARDS
-    jobs = {}
+    jobs = {(kernel, card): None for kernel, card in sampled() if card in cards}
     for card, format, dtype in itertools.product(
         cards, [*all_formats(), *FLOAT_FORMATS.values()], DTYPES
     ):
