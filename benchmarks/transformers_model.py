@@ -50,7 +50,7 @@ def build(auto, config, setting):
 
 
 def llama_config(tiny):
-    """That of Llama-3-8B."""
+    """Llama-3-8B's config."""
     layers, width, hidden = (2, 256, 256) if tiny else (32, 4096, 14336)
     return transformers.LlamaConfig(
         num_hidden_layers=layers,
@@ -103,7 +103,7 @@ def llama(is_packed, setting):
 
 
 def _graph_seconds(generate, profile):
-    """Of the decode step's CUDA graph, by the GPU's clock, as `generate` replays it."""
+    """The time of the decode step's CUDA graph by the GPU's clock, as `generate` replays it."""
     replay, events = torch.cuda.CUDAGraph.replay, []
 
     def timed(graph):
@@ -156,7 +156,7 @@ def whisper(setting):
 
 
 def _whisper_step(model, sound, ids, cache):
-    """It leaves the cache as it was."""
+    """One decode step, after which the cache is put back so that every step is the same."""
     held = [(layer, layer.keys, layer.values) for layer in cache.self_attention_cache.layers]
     model(encoder_outputs=sound, decoder_input_ids=ids, past_key_values=cache)
     for layer, keys, values in held:

@@ -1,4 +1,4 @@
-"""Telling which of cuqmv's activations a function of torch is."""
+"""Recognizing a model's activation function as one that cuqmv's kernels have."""
 
 from collections.abc import Callable
 from functools import partial

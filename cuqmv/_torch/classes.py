@@ -5,7 +5,11 @@ from typing import Any
 
 
 def mix_in(module: Any, mixin: type, *, beneath: bool = False) -> None:
-    """The mixin overrides the module's class, or with `beneath` only their common base."""
+    """Gives the module a class that derives from both its own and the mixin.
+
+    The mixin's methods come first. With `beneath`, the methods of the module's own class do, and
+    the mixin overrides only the base class that the two share.
+    """
     module.__class__ = _mixed(module.__class__, mixin, beneath)
 
 
@@ -23,7 +27,7 @@ def _mixed(own: type, mixin: type, beneath: bool) -> type:
 
 
 def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
-    """pickle cannot find such a class by its name."""
+    """pickle cannot find a mixed class by its name, so it stores how to make the class again."""
     return _new, module._recipe, module.__getstate__()
 
 

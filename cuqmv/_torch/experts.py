@@ -1,7 +1,7 @@
 """Packed experts, for the modules in which transformers holds them as 3-D parameters.
 
-Such a module takes `(hidden_states, top_k_index, top_k_weights)`. Its flags say how its parameters
-lie, and its `_apply_gate` is all that it does between its two products.
+Such a module takes `(hidden_states, top_k_index, top_k_weights)`. Its flags give the layout of its
+parameters, and its `_apply_gate` is all that it does between its two products.
 """
 
 import inspect
@@ -55,7 +55,7 @@ class Experts(Packed):
         return f"{self.gate_up_proj!r}, {self.down_proj!r}"
 
     def _step_by_step(self, x: Any, ids: Any, weights: Any) -> Any:
-        """For a gate that `moe` does not have."""
+        """Runs the module's own gate between `gather_linear` calls, when `moe` lacks that gate."""
         gate_up = join(self, *(gather_linear(x, part, ids) for part in self.gate_up_proj.parts))
         if self.has_bias:
             gate_up = gate_up + self.gate_up_proj_bias[ids]
@@ -77,12 +77,12 @@ def is_experts(module: torch.nn.Module) -> bool:
 
 
 def halves(module: Any) -> tuple[slice, slice]:
-    """The rows of the gate, and those of up."""
+    """The rows of `gate_up_proj` that belong to the gate, and those that belong to up."""
     return gate_and_up_rows(shape_of(module, "down_proj")[-1], not module.is_concatenated)
 
 
 def shape_of(module: Any, name: str) -> tuple[int, int, int]:
-    """As (E, N, K)."""
+    """The named parameter's shape as (E, N, K), however the module stores it."""
     count, n, k = getattr(module, name).shape
     return (
         (count, k, n) if module.is_transposed and not isinstance(module, Experts) else (count, n, k)
@@ -96,7 +96,10 @@ def dense_parts(module: Any, name: str, dense: torch.Tensor) -> list[torch.Tenso
 
 
 def dense_parameter(module: Any, parts: Sequence[torch.Tensor]) -> torch.Tensor:
-    """As the module holds it, from (E, N, K) matrices or (E, N) biases: one, or the gate and up."""
+    """A parameter in the module's own layout, which undoes dense_parts().
+
+    `parts` are (E, N, K) matrices or (E, N) biases: either one, or those of the gate and up.
+    """
     turned = [part.transpose(1, -1) for part in parts]
     whole = join(module, *turned) if len(parts) > 1 else turned[0]
     return whole if module.is_transposed else whole.transpose(1, -1)
@@ -119,7 +122,7 @@ def join(module: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
 
 @np.errstate(over="ignore")
 def _find_activation(module: Any) -> str | None:
-    """By what the gate computes. None if it is none of those of `moe`."""
+    """The activation of `moe` that matches the module's gate on samples, or None."""
     if any(True for _ in module.buffers()):
         return None
     gate, up = torch.meshgrid([torch.tensor(activations.SAMPLES, device="cpu")] * 2, indexing="ij")

@@ -17,16 +17,20 @@ _TORCHS_NAMES = {"torch", "nn", "functional", "F", "silu", "gelu", "relu", "mul"
 
 
 class _Shape(NamedTuple):
-    gate: str  # The names of children.
+    gate: str  # `gate`, `up` and `activates` are names of child modules.
     up: str
-    activates: str | None
-    activating: Any  # That child itself.
-    activation: str
-    after: tuple[str, ...]  # Those that the product then goes through.
+    activates: str | None  # None if the activation is a function.
+    activating: Any  # The child that `activates` named when the module was fused.
+    activation: str  # Its name in `glu`.
+    after: tuple[str, ...]  # The children that the product then goes through.
 
 
 class Gated(torch.nn.Module):
-    """It runs its own forward whenever someone could tell, as by a hook or a LoRA on the gate."""
+    """An MLP that calls `glu` in place of its gate, up and activation.
+
+    It runs the model's own forward whenever skipping those modules would show, as when one of them
+    has a hook or a LoRA adapter.
+    """
 
     _gated: _Shape
 
@@ -70,10 +74,10 @@ class _Tracer(torch.fx.Tracer):
 
 
 def find_shape(module: torch.nn.Module) -> _Shape | None:
-    """None unless the module is such an MLP.
+    """None unless the module is a gated MLP.
 
-    Its code has no branch and names nothing but its children and torch's functions. So the one
-    path that a trace shows is the path of every call.
+    Its code must have no branch, and name nothing but its children and torch's functions. The one
+    path that a trace shows is then the path of every call.
     """
     if sum(isinstance(child, Linear) for child in module.children()) < 2:
         return None

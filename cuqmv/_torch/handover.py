@@ -10,13 +10,14 @@ _MOST_TOKENS = 4  # With more, a product may need a kernel and scratch memory fo
 
 
 class _Latest:
-    norm: Any = None  # Its result, input, gain and epsilon.
+    norm: Any = None  # The result, input, gain and epsilon of the last norm that was traced.
 
 
 _latest = _Latest()
 
 
 def offer(y: torch.Tensor, x: torch.Tensor, gain: torch.Tensor, eps: float) -> None:
+    """Notes that y is the RMS norm of x, so that the next product can read x in its place."""
     is_small = x.numel() <= _MOST_TOKENS * x.shape[-1]
     if torch.fx.experimental.symbolic_shapes.statically_known_true(is_small):
         _latest.norm = y, x, gain, eps

@@ -25,7 +25,8 @@ class Linear(Packed):
 
     __module__ = "cuqmv.torch"
 
-    # From fuse_: the layers that read the same x, its place among them, and whether a norm made x.
+    # fuse_ sets these: the group of layers that read the same x, this layer's index in the group,
+    # and whether x is the result of an RMS norm.
     _group: Any = None
     _place = 0
     _follows_norm = False
@@ -67,11 +68,11 @@ class Linear(Packed):
 
 
 class DropIn(Linear, torch.nn.Linear):
-    """A Linear for libraries that know layers by torch's class, as PEFT does."""
+    """A Linear that is also a torch.nn.Linear, for libraries that check the class, as PEFT does."""
 
 
 class Embedding(Packed, torch.nn.Embedding):
-    """Its rows come in the type that the dense table would have."""
+    """A packed embedding. It gives rows in the dtype that the dense table would have."""
 
     @property
     def weight(self) -> QuantizedWeight:
@@ -87,7 +88,7 @@ class Embedding(Packed, torch.nn.Embedding):
 
 
 def autocast(device_type: str, x: Any) -> Any:
-    """As autocast would give it to torch.nn.Linear."""
+    """Casts x as autocast would for a torch.nn.Linear."""
     if (
         torch.is_autocast_enabled(device_type)
         and isinstance(x, torch.Tensor)
@@ -99,13 +100,13 @@ def autocast(device_type: str, x: Any) -> Any:
 
 
 def is_conv1d(module: torch.nn.Module) -> bool:
-    """transformers' linear layer with a (K, N) weight."""
+    """Whether it is transformers' Conv1D, which is a linear layer with a (K, N) weight."""
     kind = type(module)
     return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
 
 
 def pack_in_place(module: torch.nn.Module, w: QuantizedWeight) -> None:
-    """For a linear layer, a Conv1D or an embedding. A subclass keeps its own forward."""
+    """Gives a linear layer, Conv1D or embedding a packed weight. A subclass keeps its forward."""
     dtype = module.weight.dtype
     if isinstance(module, torch.nn.Embedding):
         mix_in(module, Embedding, beneath=True)

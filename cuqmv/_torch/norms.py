@@ -15,9 +15,9 @@ from cuqmv._torch.classes import mix_in
 
 
 class _Formula(NamedTuple):
-    gain: str  # The names of the module's attributes.
+    gain: str  # `gain` and `eps` are names of the module's attributes.
     eps: str
-    adds_one: bool  # To the gain, as Gemma does.
+    adds_one: bool  # Whether it multiplies by 1 + gain, as Gemma does.
 
 
 class Norm(torch.nn.Module):
@@ -27,7 +27,7 @@ class Norm(torch.nn.Module):
     def forward(self, *arguments: Any, **options: Any) -> Any:
         x = arguments[0] if len(arguments) == 1 and not options else None
         gain, eps = getattr(self, self._formula.gain), getattr(self, self._formula.eps)
-        # With mixed types, each model promotes in its own way.
+        # Models differ in the result's dtype when x and the gain have different ones.
         if x is None or x.dtype != gain.dtype or torch.is_autocast_enabled(x.device.type):
             return super().forward(*arguments, **options)
         y = apply(self._formula, x, gain, eps)

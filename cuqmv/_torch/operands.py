@@ -31,7 +31,10 @@ _BYTES = np.dtype(np.uint8)
 
 
 class Operand:
-    """Its tensors keep the weight's memory alive. Weights of a shape and format have one `text`."""
+    """A weight's memory as tensors, which keep it alive, and a `text` that describes it.
+
+    All weights of a shape and format have the same text, so that one graph serves them all.
+    """
 
     def __init__(self, weight: Handle) -> None:
         stored, kind = weight.stored, weight.device.name.partition(":")[0]
@@ -76,7 +79,7 @@ def shapes(text: str) -> list[Shape]:
 
 
 def put_together(memory: Sequence[torch.Tensor], text: str, fused: int = 0) -> list[Any]:
-    """The weights that take_apart() was given, of which the first `fused` come as one."""
+    """The weights that take_apart() was given, with the first `fused` as one FusedWeight."""
     parsed, device = _parse(text), memory[0].device
     sizes = [tuple(size) for _, described, _ in parsed for size in described["sizes"]]
     if device.type != parsed[0][1]["device"] or not all(
@@ -115,7 +118,9 @@ def _on_cpu(text: str, memory: Iterator[Any]) -> Iterator[QuantizedWeight]:
         yield wrap(Plain(format, tuple(described["shape"]), streams, order), CPU)
 
 
-@lru_cache(maxsize=1 << 16)  # For the sake of its replays. It owns nothing, and so is never stale.
+# The cache keeps each weight's prepared launches. An entry cannot go stale: it owns no memory, and
+# only describes whatever lies at its addresses.
+@lru_cache(maxsize=1 << 16)
 def _on_gpu(text: str, fused: int, index: int, *addresses: int) -> list[Any]:
     gpu, weights, each, orders = find_gpu(index), [], iter(addresses), []
     for format, described, digest in _parse(text):
@@ -123,7 +128,8 @@ def _on_gpu(text: str, fused: int, index: int, *addresses: int) -> list[Any]:
             gpu.wrap(address, (rows, length), _BYTES, (length, 1), owner=gpu)
             for address, (rows, length) in zip(islice(each, 2), described["sizes"], strict=True)
         )
-        # Kernels read the order from the tables. The host needs only its length, and its equals.
+        # Kernels read the act-order from the tables. The host needs only its length, and to know
+        # which weights have the same one, so a dummy order serves.
         orders.append(digest)
         stand_in = np.full(described["act_order"], orders.index(digest), np.uint16)
         order = Order(stand_in.tobytes()) if described["act_order"] else None

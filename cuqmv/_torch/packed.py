@@ -56,7 +56,7 @@ class Packed(torch.nn.Module):
         self._memory_names = ()
 
     def _operands(self) -> tuple[list[torch.Tensor], str]:
-        """From the buffers, which a tracer may have replaced with its own tensors."""
+        """An operator's `memory` and `text`. It reads the buffers, as a tracer may replace them."""
         return [getattr(self, name) for name in self._memory_names], self._text
 
     def launched_weights(self) -> list[Any]:
@@ -64,7 +64,11 @@ class Packed(torch.nn.Module):
         return list(self._weights.values())
 
     def _marker(self) -> torch.Tensor:
-        """Where torch takes it, the weights follow. Their bytes are not torch's to copy."""
+        """An empty tensor with the weights' device and dtype.
+
+        torch cannot move packed weights, since their layout depends on the device. So torch moves
+        this tensor, and the weights are then converted to match it.
+        """
         device = next(iter(self._weights.values())).device
         return torch.empty(0, dtype=self._dtype, device=device)
 

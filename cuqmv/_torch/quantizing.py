@@ -21,12 +21,12 @@ _LORA = re.compile(r"(^|\.)lora(_\w+)?\.")
 
 
 def kind_of(module: torch.nn.Module) -> str | None:
-    """What it is, if it can be packed."""
+    """The kind of layer, named as in the options of quantize_, or None if it cannot be packed."""
     if isinstance(module, Packed):
         return None
     if experts.is_experts(module):
         return "experts"
-    if "weight" not in module._parameters:  # As with a parametrization.
+    if "weight" not in module._parameters:  # A parametrized layer computes its weight.
         return None
     if isinstance(module, torch.nn.Embedding):
         return "embeddings" if module.max_norm is None else None
@@ -63,7 +63,8 @@ def quantize_model(
         if _is_covered(model, name, module, kinds)
         and not any(f"{name}.".startswith(f"{above}.") for above in left)
     }
-    # A layer that changes in place changes under all its names.
+    # All but plain linear layers are packed in place, which affects every name that they have. So
+    # such a layer stays dense if any of its names is skipped.
     kept = {m for name, m in modules.items() if name not in chosen and kind_of(m) != "linear"}
     chosen = {name: module for name, module in chosen.items() if module not in kept}
     weights: dict[Any, Any] = {}  # Tied layers get one weight.
@@ -140,7 +141,7 @@ def _find_skipped(modules: dict[str, Any], skip: Collection[str]) -> list[str]:
 
 
 def _find_adapters(modules: dict[str, Any]) -> list[str]:
-    """A layer of PEFT lists its adapters' attributes. Other LoRAs are known by name."""
+    """The names of LoRA adapters. PEFT's layers list theirs, and others have "lora" in them."""
     found = [name for name in modules if _LORA.search(f"{name}.".lower())]
     for name, module in modules.items():
         found += [f"{name}.{own}" for own in getattr(type(module), "adapter_layer_names", ())]

@@ -1,6 +1,6 @@
 """What a module's forward can do on any call, as far as its bytecode shows.
 
-Running an example shows only one path. These answers hold for all of them.
+Running an example shows only one path through the code. The bytecode shows all of them.
 """
 
 import dis
@@ -16,13 +16,14 @@ from cuqmv._torch.stand_in import StandIn
 
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _DESCRIPTIONS = {*StandIn.ATTRIBUTES, "shape", "ndim", "device"}
-# What else may follow `.weight`: `isinstance(w, torch.Tensor)` and `x @ w.T`.
+# A packed weight also supports `isinstance(w, torch.Tensor)` and `x @ w.T`. These are the words
+# that follow `.weight` in their bytecode.
 _PACKED_USES = ["torch", "Tensor"], ["T", "@"]
 _TORCHS_OWN = torch.nn.Module, torch.nn.Linear, torch.nn.Embedding
 
 
 def straight_names(module: torch.nn.Module) -> set[str] | None:
-    """The attributes and globals that it names. None if it has a branch, a loop or a wrapper."""
+    """The attributes and globals that forward uses, or None if it branches or is wrapped."""
     instructions = _instructions(module.__class__)
     if (
         "forward" in vars(module)
@@ -36,7 +37,8 @@ def straight_names(module: torch.nn.Module) -> set[str] | None:
 def needs_dense(model: torch.nn.Module, name: str) -> bool:
     """Whether the named layer, or a module above it, computes with its `.weight` as a tensor."""
     path = ["self", *name.split(".")]
-    for depth in range(len(path) - is_conv1d(model.get_submodule(name))):  # Its code is replaced.
+    # Packing replaces a Conv1D's forward, so what that does with its weight does not count.
+    for depth in range(len(path) - is_conv1d(model.get_submodule(name))):
         wanted = [step for step in path[depth + 1 :] if not step.isdigit()] + ["weight"]
         owner = model.get_submodule(".".join(path[1 : depth + 1]))
         if ("self", *wanted) in _tensor_uses(owner.__class__):
@@ -46,7 +48,7 @@ def needs_dense(model: torch.nn.Module, name: str) -> bool:
 
 @cache
 def _tensor_uses(kind: type) -> set[tuple[str, ...]]:
-    """Chains such as ('self', 'head', 'weight')."""
+    """The attribute chains that forward uses as tensors, such as ('self', 'head', 'weight')."""
     words = [_word(i) for i in _instructions(kind) if i.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
     return {
         tuple(words[start : at + 1])
@@ -66,7 +68,7 @@ def _word(instruction: dis.Instruction) -> str:
 
 @cache
 def _instructions(kind: type) -> list[dis.Instruction]:
-    """Of forward, and of the class's methods that it reaches."""
+    """The instructions of forward, and of every method of the class that forward can call."""
     classes = [base for base in kind.__mro__ if base not in _TORCHS_OWN]
     found: list[dis.Instruction] = []
     seen: set[str] = set()

@@ -33,7 +33,7 @@ class _DeviceName(str):
 
 
 class StandIn:
-    """`dtype` is the one that the dense weight would have."""
+    """A tensor's attributes for a packed weight. `dtype` is what the dense weight would have."""
 
     ATTRIBUTES = (
         *("dtype", "requires_grad", "grad", "is_cuda", "is_cpu", "is_meta"),
@@ -45,7 +45,8 @@ class StandIn:
         self.dtype, self._shape, self._name = dtype, w.shape, _DeviceName(w.device)
         self._device = torch.device(self._name)
         self.is_cpu, self.is_cuda = self._name == "cpu", self._name != "cpu"
-        # This weight with other devices and dtypes, so that tied layers stay tied as they move.
+        # This weight's copies, by device and dtype. Tied layers move one at a time, and must all
+        # end up with the same copy.
         self.twins: Any = weakref.WeakValueDictionary()
 
     @property
@@ -68,7 +69,10 @@ class StandIn:
 
 
 def held(w: Any, device: Any, dtype: torch.dtype) -> Any:
-    """The weight on `device`, with a stand-in of `dtype`. No weight ever changes its stand-in."""
+    """The weight as a module holds it: on `device`, with a stand-in of `dtype`.
+
+    Other modules may hold `w` too, so a change of dtype gives a new weight on the same memory.
+    """
     if isinstance(w, FusedWeight):
         parts = tuple(held(part, device, dtype) for part in w.parts)
         return w if parts == w.parts else fuse(*parts)

@@ -19,7 +19,7 @@ _KNOWN_MODULES = "torch", "_operator", "builtins", "math"
 
 
 def is_compiling() -> bool:
-    """For torch.compile, and not for torch.export, whose graphs read weights from buffers."""
+    """True under torch.compile only. The graphs of torch.export must read weights from buffers."""
     return bool(torch.compiler.is_dynamo_compiling() and not _is_exporting())
 
 
@@ -30,11 +30,12 @@ def take_apart(weights: Any) -> tuple[list[torch.Tensor], str]:
 
 
 def _make_operand(context: Any) -> None:
-    """Before Dynamo looks for it, and would trace its making."""
+    """Makes the weight's operand for real, since Dynamo would otherwise trace its constructor."""
     torch_state(_real(context, "w")).operand  # noqa: B018
 
 
 def watch(x: torch.Tensor, watcher: object) -> None:
+    """Notes x's version for is_unchanged(). The callback reads both arguments from this frame."""
     torch._dynamo.comptime.comptime(_note_version)
 
 
@@ -97,7 +98,7 @@ def _recall() -> bool:
 
 @constant
 def _is_exporting() -> bool:
-    """Traced, torch 2.11's function always says so."""
+    """This runs untraced, because in torch 2.11 a traced is_exporting() is always true."""
     return bool(torch.compiler.is_exporting())
 
 

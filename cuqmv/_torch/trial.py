@@ -35,7 +35,7 @@ class Trial:
         self._norm_readers: dict[torch.nn.Module, Linear | None] = {}
         self._verdicts: dict[torch.nn.Module, bool] = {}  # Whether all calls met their formula.
         self._formulas = {m: own for m in model.modules() if (own := norms.find_formula(m))}
-        self._shapes = {m: own for m in model.modules() if (own := gated.find_shape(m))}
+        self._shapes = {m: shape for m in model.modules() if (shape := gated.find_shape(m))}
         layers: list[Any] = [m for m in model.modules() if type(m).forward is Linear.forward]
         self._biases = {layer: layer.bias.clone() for layer in layers if layer.bias is not None}
         self._inputs = WeakIdKeyDictionary()  # A copy is dropped along with its tensor.

@@ -288,6 +288,13 @@ def test_the_made_up_input_of_a_loaded_model_shows_an_outside_write():
     check_logits(fused, plain, IDS[:, 2:4])
 
 
+def without_mlp():
+    """A Block that is quicker to trace."""
+    block = Block()
+    block.second = block.mlp = nn.Identity()
+    return block
+
+
 COMPILED_CHANGES = CHANGES | {"a custom operator": lambda h, view, x: double_operator(h)}
 
 
@@ -295,7 +302,7 @@ COMPILED_CHANGES = CHANGES | {"a custom operator": lambda h, view, x: double_ope
 @pytest.mark.parametrize("when", ["before", "between"])
 @torch.inference_mode()
 def test_a_compiled_model_sees_a_change(change, when):
-    plain, fused = pair()
+    plain, fused = pair(make=without_mlp)
     compare(plain, compiled(fused), inputs(), aliased=first_row, **{when: COMPILED_CHANGES[change]})
 
 
