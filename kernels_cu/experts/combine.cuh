@@ -1,12 +1,12 @@
-// The last step of a layer of experts: each token's weighted sum of its rows, in the order of its
-// choices, and then of their biases, and then the residual.
+// The last step of an MoE layer. For each token it adds up the weighted rows of its experts, in the
+// order of its choices, then the experts' weighted biases, and then the residual.
 #pragma once
 #include "pipeline/cards.cuh"
 #include "product/problem.cuh"
 
-constexpr int kCombinedChannels = 8;  // A thread's.
+constexpr int kCombinedChannels = 8;  // Each thread sums this many channels.
 
-// One choice of a token. One with an id out of range has no row.
+// A Term is one of a token's chosen experts. A choice whose id is out of range has no row.
 struct Term {
   int position, expert;
   float weight;
@@ -14,8 +14,8 @@ struct Term {
 
 struct CombineArguments {
   Routes routes;
-  const int* positions;  // Of each row, or null if they are not grouped.
-  const u8* rows;        // By position, each padded to whole threads' channels.
+  const int* positions;  // Each row's position, or null if rows are not sorted by expert.
+  const u8* rows;        // They are indexed by position, and padded to kCombinedChannels.
   i64 row_stride;
   Addend weights;  // (tokens, choices)
   Addend bias;     // (experts, channels)
@@ -66,11 +66,12 @@ struct CombineArguments {
   }
 };
 
-// `token_blocks` blocks for each token, with a Term of shared memory for each thread.
+// The launch has `token_blocks` blocks for each token, and one Term of shared memory for each
+// thread.
 template <class Row, class Result, class Card>
 __global__ void combine(const __grid_constant__ CombineArguments a) {
   constexpr int kSize = sizeof(typename Row::Storage);
-  Card::pdl_launch_dependents();  // At once, so that the next kernel can fetch its weights.
+  Card::pdl_launch_dependents();  // The next kernel can then fetch its weights early.
   const int token = blockIdx.x / a.token_blocks;
   const int first = (blockIdx.x % a.token_blocks * blockDim.x + threadIdx.x) * kCombinedChannels;
   const u8* rows = a.rows + (first < a.channels ? (i64)first * kSize : 0);
@@ -81,12 +82,12 @@ __global__ void combine(const __grid_constant__ CombineArguments a) {
   if (a.residual.type != kAbsent) a.add(added, a.residual, token, first, 1);
   for (int done = 0; done < a.routes.choices; done += blockDim.x) {
     const int count = math::min<int>(blockDim.x, a.routes.choices - done);
-    if (done) __syncthreads();  // Every thread has used the terms before.
+    if (done) __syncthreads();  // Every thread is done with the previous terms.
     if (threadIdx.x < count) terms[threadIdx.x] = a.find_term(token, done + threadIdx.x);
     __syncthreads();   // The terms are written.
     Card::pdl_wait();  // The previous kernel may still be writing the rows.
     for (int start = 0; start < count; start += 8) {
-      Words<kSize * kCombinedChannels> loaded[8];  // All loads go out before any is used.
+      Words<kSize * kCombinedChannels> loaded[8];  // All loads are issued before any is used.
 #pragma unroll
       for (int j = 0; j < 8; ++j)
         loaded[j].read(rows + terms[math::min(start + j, count - 1)].position * a.row_stride);

@@ -1,8 +1,9 @@
 // Groups the rows of the result by expert, and cuts each expert's rows into batches of equal size.
 //
-// It is a counting sort, in which each block takes a slice of the rows. Few rows are all counted by
-// every block. With many, count_by_expert first counts each slice. The order within an expert is
-// left to chance: a row's result does not depend on where in a batch it is.
+// It is a counting sort, in which each block takes a slice of the rows. If there are few rows,
+// every block counts them all. If there are many, count_by_expert first counts each slice. The
+// order within an expert is left to chance: a row's result does not depend on where in a batch it
+// is.
 #pragma once
 #include "pipeline/cards.cuh"
 #include "product/routes.cuh"
@@ -16,10 +17,10 @@ struct GroupArguments {
   DEVICE int slice_start() const { return blockIdx.x * slice_rows; }
   DEVICE int slice_end() const { return math::min(slice_start() + slice_rows, rows); }
 
-  // Block. `visit` gets each row that is not dropped, and its expert.
+  // The whole block calls this. `visit` gets each row that is not dropped, and its expert.
   template <class Visit>
   DEVICE void for_each_row(int start, int end, Visit visit) const {
-    constexpr int kAtOnce = 4;  // The ids that are in flight.
+    constexpr int kAtOnce = 4;  // A thread loads this many ids at a time.
     for (int first = start + threadIdx.x; first < end; first += kAtOnce * blockDim.x) {
       int experts[kAtOnce];
 #pragma unroll
@@ -32,17 +33,18 @@ struct GroupArguments {
     }
   }
 
-  // Block. It reads nothing, so it may come before the wait for the previous kernel.
+  // The whole block calls this. A prefetch gives no value, so it may precede the PDL wait.
   DEVICE void prefetch_ids() const {
     const int token = slice_start() / routes.choices + threadIdx.x;
     if (token < rows / routes.choices) ptx::prefetch(routes.ids + token * routes.token_stride);
   }
 };
 
-// Block. Zeros for `count` ints of shared memory, once the previous kernel has ended.
+// The whole block calls this. It zeroes `count` ints of shared memory, and returns them once the
+// previous kernel has ended.
 template <class Card>
 DEVICE int* start_counting(int count) {
-  Card::pdl_launch_dependents();  // At once, so that the next kernel can set itself up.
+  Card::pdl_launch_dependents();  // The next kernel can then set itself up early.
   int* counts = ptx::pointer<int>(ptx::shared_start());
   for (int i = threadIdx.x; i < count; i += blockDim.x) counts[i] = 0;
   __syncthreads();   // Counting starts from zeros.
@@ -50,7 +52,7 @@ DEVICE int* start_counting(int count) {
   return counts;
 }
 
-// Warp. The sum over this lane and those before it.
+// A whole warp calls this. It gives the sum over this lane and those before it.
 DEVICE u64 running_sum(u64 value, int lane) {
 #pragma unroll
   for (int distance = 1; distance < kLanes; distance *= 2) {
@@ -60,7 +62,8 @@ DEVICE u64 running_sum(u64 value, int lane) {
   return value;
 }
 
-// Block. The sum over the threads before this one. `totals` has room for one from each warp.
+// The whole block calls this. It gives the sum over the threads before this one. `totals` has room
+// for a sum from each warp.
 DEVICE u64 sum_before(u64 value, u64* totals) {
   const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes;
   u64 sum = running_sum(value, lane);
@@ -70,7 +73,7 @@ DEVICE u64 sum_before(u64 value, u64* totals) {
   return sum - value + __shfl_sync(~0u, earlier, kLanes - 1);
 }
 
-// With an int of shared memory for each expert, and one more.
+// This kernel needs an int of shared memory for each expert, and one for ids out of range.
 template <class Card>
 __global__ void __launch_bounds__(1024) count_by_expert(const __grid_constant__ GroupArguments a) {
   const int bins = a.routes.experts + 1;
@@ -83,7 +86,7 @@ __global__ void __launch_bounds__(1024) count_by_expert(const __grid_constant__ 
     a.slice_counts[blockIdx.x * bins + i] = counts[i];
 }
 
-// With twice that shared memory, and 8 bytes for each warp.
+// This kernel needs twice the shared memory of count_by_expert, and 8 bytes more for each warp.
 template <class Card>
 __global__ void __launch_bounds__(1024) group_by_expert(const __grid_constant__ GroupArguments a) {
   const int bins = a.routes.experts + 1;
@@ -93,9 +96,10 @@ __global__ void __launch_bounds__(1024) group_by_expert(const __grid_constant__ 
     a.for_each_row(0, a.rows, [&](int row, int expert) {
       atomicAdd((row < a.slice_start() ? cursors : counts) + expert, 1);
     });
-  __syncthreads();  // A cursor has the rows of earlier slices, and a count the others.
+  __syncthreads();  // `cursors` now counts the rows of earlier slices, and `counts` the rest.
 
-  // Each thread has a run of experts. One sum counts both their rows and, above, their batches.
+  // Each thread takes a range of experts. One 64-bit prefix sum counts their rows in its low half,
+  // and their batches in its high half.
   const int run = ceil_div(bins, blockDim.x);
   const int start = threadIdx.x * run, end = math::min(start + run, bins);
   u64 own = 0;

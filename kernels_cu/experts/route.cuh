@@ -1,4 +1,5 @@
-// Routing: the router's product in float32, the best few experts of each token, and their weights.
+// An MoE router: it computes logits in float32, and gives each token's top-k experts and their
+// weights.
 //
 // The blocks of a token tile share out the experts, and write their logits to scratch memory. With
 // a norm, one more block works out each token's factor, which can be applied after the product. The
@@ -8,12 +9,13 @@
 #include "pipeline/cards.cuh"
 #include "product/problem.cuh"
 
-constexpr int kRouterWarps = 4;  // So few leave registers for a block of the next kernel.
+// Having so few warps leaves registers for a block of the next kernel.
+constexpr int kRouterWarps = 4;
 
 struct RouteArguments {
   const u8 *x, *router;  // Rows that are aligned to 16 bytes, and padded to 8 values.
   i64 x_stride, router_stride;
-  Norm norm;  // Without one its gain is null, but its k is still that of x.
+  Norm norm;  // Without a norm, norm.gain is null, but norm.k is still the length of x.
   Addend bias;
   u64* counters;  // One for each token tile.
   float* logits;  // (tokens, experts + 1), where the last is the norm's factor.
@@ -48,7 +50,8 @@ DEVICE Value warp_sum(Value value) {
 template <class X, class Weight, class Gain, int kTokens, int kExperts>
 struct Router {
   static constexpr bool kNorms = !kSame<Gain, void>;
-  static constexpr int kAhead = kTokens * kExperts == 1 ? 8 : 1;  // Pieces of k that are in flight.
+  // A lane loads this many runs of 8 columns at a time.
+  static constexpr int kAhead = kTokens * kExperts == 1 ? 8 : 1;
 
   const RouteArguments& a;
   const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes, k = a.norm.k;
@@ -66,9 +69,9 @@ struct Router {
     return a.logits + (first_token + token) * (a.experts + 1ll);
   }
 
-  // It reads nothing, so it may come before the wait for the previous kernel.
+  // A prefetch gives no value, so it may precede the PDL wait.
   DEVICE void prefetch() const {
-    if (tile > 0) return;  // Later tiles find it in L2.
+    if (tile > 0) return;  // Later token tiles find the router in L2.
     if constexpr (kNorms) a.norm.prefetch_gain(blockDim.x);
     for (int expert = 0; expert < kExperts; ++expert)
       for (i64 at = 128 * lane; at < (i64)k * Eight<Weight>::kSize; at += 128 * kLanes)
@@ -120,7 +123,7 @@ struct Router {
     }
   }
 
-  // In double precision, where no square overflows.
+  // Computes each token's RMS factor, in double precision so that no square overflows.
   DEVICE void find_factors() const {
     for (int token = warp; token < tokens; token += kRouterWarps) {
       double sum = 0;
@@ -173,13 +176,15 @@ struct Router {
     }
   }
 
-  // Above 0, and in the order of the logits. NaN counts as the best, so that it shows.
+  // Gives a key above 0 that sorts as the logits do. NaN ranks highest, so that it reaches the
+  // result.
   static DEVICE u32 key_of(float logit) {
     const u32 bits = __float_as_uint(ptx::add(fminf(logit, __uint_as_float(0x7f800000)), 0));
     return bits >> 31 ? ~bits : bits | 1u << 31;
   }
 
-  // Warp. It works with the logarithms of the scores, less the best one's, which cannot underflow.
+  // A whole warp calls this. It subtracts the best score's logarithm from each score's, so that the
+  // sum of the scores cannot underflow.
   DEVICE void weigh(int token, const float* all, const float* chosen) const {
     const auto log_score = [&](float logit) {
       return a.is_sigmoid ? math::min(0.f, logit) - log1pf(expf(-fabsf(logit))) : logit;
@@ -199,7 +204,7 @@ struct Router {
 template <class X, class Weight, class Gain, int kTokens, int kExperts, class Card>
 __global__ void __launch_bounds__(kLanes* kRouterWarps, 1)
     route(const __grid_constant__ RouteArguments a) {
-  Card::pdl_launch_dependents();  // At once, so that the next kernel can set itself up.
+  Card::pdl_launch_dependents();  // The next kernel can then set itself up early.
   const Router<X, Weight, Gain, kTokens, kExperts> router{a};
   router.prefetch();
   Card::pdl_wait();  // The previous kernel may still write x, or use this scratch memory.

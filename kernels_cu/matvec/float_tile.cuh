@@ -1,4 +1,5 @@
-// One warp's product of one tile of 16-bit floats with up to 16 rows of x. The twin of MatvecTile.
+// One warp's product of one tile of 16-bit floats with up to 16 rows of x. It has the interface of
+// MatvecTile.
 #pragma once
 #include "format/format.cuh"
 #include "matvec/rows.cuh"
@@ -11,10 +12,11 @@ class FloatTile {
   static constexpr float kUnit = 1;
   static_assert(Rows::kFolds == 1, "there are no groups to keep apart");
 
-  // Warp.
+  // A whole warp calls this.
   DEVICE FloatTile(u32 lane, Shared) : lane(lane), reader(lane) {}
 
-  // Warp. Even and odd steps have a chain each, since an mma waits for the one before it.
+  // A whole warp calls this. Even and odd steps have separate accumulators, since an mma must wait
+  // for the previous one on the same accumulator.
   DEVICE void multiply(SumFragment (&sums)[Rows::kN8s], const u8* tile, Shared x) const {
     SumFragment odd_sums[Rows::kN8s] = {};
 #pragma unroll

@@ -1,11 +1,13 @@
-// The matvec for rows that are grouped by expert, a few to each: the layer of a small batch.
+// The matvec for rows that are sorted by expert, with a few rows to each expert. It serves an MoE
+// layer with a small batch.
 //
 // There are then many small products, so blocks are persistent. An output tile is a batch of up to
-// 8 rows by a strip for each consumer, or with a gated store by two. A consumer keeps its sums in
-// registers and stores them itself, while the producers already fetch for the next output tile.
+// 8 rows by one strip for each consumer warp, or by two strips (gate and up) with a gated store. A
+// consumer keeps its sums in registers and stores them itself, while the producers already fetch
+// for the next output tile.
 //
-//     pipeline of weights    one tile for each consumer to a stage
-//     pipeline of x          one k tile of the batch's rows to a stage
+//     pipeline of weights    a stage holds one tile for each consumer
+//     pipeline of x          a stage holds one k tile of the batch's rows
 #pragma once
 #include "matvec/float_tile.cuh"
 #include "matvec/tile.cuh"
@@ -44,7 +46,7 @@ struct GroupedMatvec {
   DEVICE void run() const {
     Pipeline(schedule.weights).init(Card::kFetchArrivals, consumers);
     Pipeline(schedule.x).init(kLanes, consumers);
-    Card::publish_barriers();  // TMA arrives at them too.
+    Card::publish_barriers();  // TMA signals these barriers too, so it must see them.
     __syncthreads();           // Every barrier is ready.
     Routing::template begin<Card>(problem);
     if (warp == consumers) return fetch_weights();
@@ -103,7 +105,8 @@ struct GroupedMatvec {
           if (row < batch.tokens * kTerms)
             ptx::copy_async(pipeline.data() + Rows::offset_in_stage(row, 8 * lane),
                             rows[row] + (bytes ? 2ll * k : 0), bytes);
-        ptx::arrive_after_copies(pipeline.full());  // It is full once every lane's have landed.
+        // The stage is full once every lane's copies have landed.
+        ptx::arrive_after_copies(pipeline.full());
       }
     });
     ptx::wait_for_copies();
@@ -125,7 +128,7 @@ struct GroupedMatvec {
                             x.data());
         weights.release();  // The producer may fill the stage again.
         if (left % kJoined == 0) x.release(), x.advance();
-        // A loop cannot index registers, so gate and up change places.
+        // A loop counter cannot index registers, so the sums of gate and up swap places instead.
         add_to(product[0], sums[0]);
         sums[0] = sums[kJoined - 1], sums[kJoined - 1] = product[0];
       }
@@ -135,7 +138,7 @@ struct GroupedMatvec {
 
   DEVICE void finish(u32 tile, const SumFragment (&sums)[kJoined]) const {
     const Batch batch = batch_of(tile);
-    // Worked out again, since the main loop has no register to keep it in.
+    // The lane is computed again, since the main loop has no register to keep it in.
     const int lane = ptx::keep(threadIdx.x) % kLanes;
     const int token = lane % 4 * 2 / kTerms;
     LaneResults<kJoined, 1, kTerms> results{

@@ -15,8 +15,8 @@
 // the result the same in every run. There are enough copies of each strip's sums that no two tiles
 // of a round share one.
 //
-// With few strips to a block, x would cost more to read than the weights. The two blocks of a
-// cluster then pool their strips and split K.
+// If a block had few strips, reading x would cost it more than reading its weights. In that case
+// the two blocks of a cluster work on the same strips, and each sums half of K (split-K).
 #pragma once
 #include "matvec/float_tile.cuh"
 #include "matvec/tile.cuh"
@@ -30,17 +30,18 @@
 // What the planner has decided. Offsets are into shared memory.
 struct MatvecSchedule {
   PipelineLayout weights, x, reduction;
-  PipelineLayout meeting;           // No data: where x is resident, consumers meet at its barrier.
-  int partials_at;                  // Of a norm.
-  int zeros_at, sums_at, sums_end;  // A stage of zeros for masking x, and then the sums.
-  int cleared_at;                   // From here to the end, memory starts as zeros.
-  int blocks, clusters;             // In all, and for each batch.
-  int share, clusters_with_one_more;  // In units of the store's kStrips.
-  int split_bits;                     // 1 for clusters of two blocks, or else 0.
+  PipelineLayout meeting;           // This has only a barrier, for XResident::meet().
+  int partials_at;                  // The RMS norm keeps each warp's sums of squares here.
+  int zeros_at, sums_at, sums_end;  // A stage of zeros, to mask x, precedes the sums.
+  int cleared_at;                   // Shared memory is zeroed from here to sums_end.
+  int blocks, clusters;             // The segment's blocks, and each batch's clusters.
+  // A cluster takes share * Store::kStrips strips, and the first few take kStrips more.
+  int share, clusters_with_one_more;
+  int split_bits;  // 1 for clusters of two blocks, or else 0.
 };
 
 struct MatvecArguments {
-  Turnstile* turnstiles;  // Null, unless the next kernel's block fits beside this one.
+  Turnstile* turnstiles;  // It is null unless the next kernel's block fits on the same SM.
   Problem problem;
   MatvecSchedule schedule;
 };
@@ -57,7 +58,8 @@ struct TileCursor {
         strip_step(consumers % strips),
         k_tile_step(consumers / strips) {}
 
-  // Warp, if all lanes share the cursor. Keeps the compiler from putting off the divisions.
+  // A whole warp calls this, with the same cursor in every lane. It makes the compiler do the
+  // constructor's divisions here, and not later.
   DEVICE void settle() {
     strip = ptx::keep_uniform(strip), strip_step = ptx::keep_uniform(strip_step);
     k_tile = ptx::keep_uniform(k_tile), k_tile_step = ptx::keep_uniform(k_tile_step);
@@ -108,7 +110,7 @@ struct Matvec {
   static constexpr int kSumBytes = kSumFragments * sizeof(SumFragment);
   DEVICE u32 sum_copies() const { return (consumers + strips - 1u) / strips * strips; }
 
-  // Routed tokens come one to a batch, and ungrouped: a batch's number is its position.
+  // With experts, this kernel takes unsorted rows, one to a batch, so a batch's index is its row.
   DEVICE Batch find_batch() const { return Routing::batch(problem, batch_index, tokens); }
 
   DEVICE void run() const {
@@ -118,7 +120,7 @@ struct Matvec {
     set_up();
     __syncthreads();  // Every barrier is ready, and the sums are zeros.
     if constexpr (Routing::kRouted) {
-      Routing::template begin<Card>(problem);  // Only now, since it may have to wait.
+      Routing::template begin<Card>(problem);  // It follows the set-up, as it may wait for the ids.
       if (!find_batch().tokens) return drop_row();
     }
     if (warp == consumers) fetch_weights();
@@ -130,7 +132,8 @@ struct Matvec {
 
   DEVICE void drop_row() const {
     if constexpr (Card::kClusters)
-      if (split_bits) Reduction::wait_until_allowed();  // Whoever arrives at it must also wait.
+      // set_up() arrived at the cluster's barrier, and every thread that arrives must also wait.
+      if (split_bits) Reduction::wait_until_allowed();
     hold_room<Card>();
   }
 
@@ -138,12 +141,12 @@ struct Matvec {
     Pipeline(schedule.weights).init(Card::kFetchArrivals, consumers);
     Pipeline(schedule.x).init(kLanes, strips);
     XSource::set_up(*this);
-    Card::publish_barriers();  // TMA arrives at them too.
+    Card::publish_barriers();  // TMA signals these barriers too, so it must see them.
     if constexpr (Card::kClusters)
       if (split_bits) {
         Reduction(schedule.reduction)
             .open(own_pieces() * kJoined * 2 * kLanes * sizeof(SumFragment));
-        Reduction::allow_sending();  // Early, so that the other block will not have to wait.
+        Reduction::allow_sending();  // Doing this early spares the other block a wait.
       }
 #pragma unroll 1
     for (int at = schedule.cleared_at + 16 * threadIdx.x; at < schedule.sums_end;
@@ -158,18 +161,21 @@ struct Matvec {
     const Pipeline first_stage = pipeline,
                    first_x = Routing::kRouted ? Pipeline(schedule.x) : pipeline;
     Pipeline last_stage = pipeline;
-    const bool is_late = Routing::kRouted && !problem.routes.are_settled;  // It waited for ids.
+    // This block waited for the previous kernel's ids, so it fetches no weights early.
+    const bool is_late = Routing::kRouted && !problem.routes.are_settled;
     const Turn turn(Card::kClusters && lane == 0 ? arguments.turnstiles : nullptr);
 #pragma unroll 1
     for (int left = strips * k_tiles, round = 0; left > 0; left -= consumers, ++round) {
-      // The first round goes out of turn, while the turn's number is on its way. Not so after a
-      // product that had to wait for these same ids, and so has only just begun.
+      // The first round is fetched before the block's turn (turns.cuh), while the atomic that draws
+      // its number is in flight. An MoE layer's second product waits at once instead, since the
+      // first product had to wait for the ids and has only just begun.
       const bool is_second = Routing::kRouted && problem.routes.are_settled;
       if (round == !is_second) {
         turn.wait([&] { return is_second ? first_x.is_full() : first_stage.is_released(); });
         __syncwarp();  // Only one lane has waited.
       }
-      // The pipeline first fills two rounds at a time, so that x does not queue behind all of it.
+      // While the pipeline first fills, only two rounds are in flight at a time, so that the loads
+      // of x do not queue behind a whole pipeline of weights.
       if (!is_late && round >= 2 && round < pipeline.stages())
         first_stage.ahead(round - 2).wait_until_full();
       const Strip strip = find_strip<Routing, Store>(problem, batch, first_strip + tile.strip);
@@ -185,8 +191,8 @@ struct Matvec {
     turn.pass();
   }
 
-  // The planner gives x at least as many stages as a round has k tiles, and those land in order.
-  // So the stage that a warp waits for was filled in the phase before, and its parity is safe.
+  // The planner gives x at least as many stages as a round has k tiles, and copies land in order.
+  // So a warp never waits more than one phase ahead, and a barrier's parity identifies its phase.
   DEVICE void consume() const {
     Pipeline weights(schedule.weights), round_before = weights.phase_before(), x(schedule.x);
     const Tile multiplier(lane, ptx::shared_start() + schedule.zeros_at);
@@ -197,7 +203,8 @@ struct Matvec {
     const u32 sums_size = ptx::keep_uniform(sum_copies() * kSumBytes);
     const Shared lane_sums = ptx::keep(sums + lane * sizeof(SumFragment));
     u32 sums_at = warp * kSumBytes;
-    XSource::prepare(*this);  // Last, so that all the above is done before x exists.
+    // This may wait for the previous kernel, so all other set-up precedes it.
+    XSource::prepare(*this);
 
 #pragma unroll 1
     for (int left = strips * k_tiles - warp; left > 0; left -= consumers) {
@@ -206,9 +213,10 @@ struct Matvec {
       x.wait_until_full();        // and so has this tile's x.
       multiplier.multiply(product, ptx::pointer(weights.data() + warp * Format::kTileBytes),
                           x.data());
-      x.release();  // It is free once each strip has been here.
+      x.release();  // The stage is free once every strip has used it.
 
-      round_before.wait_until_released();  // Another warp may have had these sums in that round.
+      // Another warp may have added to these sums in that round.
+      round_before.wait_until_released();
 #pragma unroll
       for (int n8 = 0; n8 < Rows::kN8s; ++n8) {
         SumFragment& stored = ptx::pointer<SumFragment>(lane_sums + sums_at)[n8 * kLanes];
@@ -225,15 +233,17 @@ struct Matvec {
     }
   }
 
-  // ---- A piece of the results is one n8 of kJoined strips. The blocks of a cluster finish
-  // alternate pieces, and a reduction holds fragments as [piece][member][source][lane].
+  // ---- The epilogue works on pieces, each one n8 of kJoined strips. With split-K, the cluster's
+  // two blocks finish alternate pieces, and the reduction buffer holds their fragments as
+  // [piece][strip of the piece][source block][lane].
 
   using Piece = LaneResults<kJoined, 1, kTerms>;
 
   DEVICE u32 pieces() const { return strips / kJoined * Rows::kN8s; }
   DEVICE u32 own_pieces() const { return (pieces() + split_bits - rank) >> split_bits; }
 
-  // The first pieces go to the producers, which have time to fetch what is added to them.
+  // The producer warps take the first pieces: they are idle early, and so have time to load the
+  // bias and the residual.
   DEVICE void finish() const {
     const u32 warps = blockDim.x / kLanes;
     const Reduction reduction(schedule.reduction);

@@ -1,8 +1,9 @@
 // The matvec's rows of x: how many there are, and where they lie in a stage and in an mma.
 //
-// An mma multiplies 8 rows of x, n = 0 to 7. With fewer rows than that, a tile's k may be folded:
-// fold f of row r takes n = f * kWidth + r, and is fed zeros outside its fold. One accumulator then
-// keeps several groups apart, and a lane decodes only the scales of its own folds. For two rows:
+// An mma multiplies 8 rows of x, n = 0 to 7. With fewer rows than that, the spare values of n can
+// serve other ranges of the tile's k, called folds: fold f of row r takes n = f * kWidth + r, and
+// is fed zeros outside its fold. One accumulator then keeps several groups apart, and a lane
+// decodes only the scales of its own folds. For two rows:
 //
 //   n         0     1     2       3       4        5        6        7
 //   row       0     1     0       1       0        1        0        1
@@ -18,18 +19,18 @@ struct MatvecRows {
   static constexpr int kWidth = 8 / kFolds, kFoldK = kTileK / kFolds;
   static_assert(kFolds == 1 || kRows <= kWidth, "each fold needs room for all rows");
 
-  // A stage of x holds 256 k of each row. The 16-byte pieces of each 128 bytes are shuffled, so
+  // A stage of x holds 256 k of each row. The 16-byte pieces of each 128 bytes are swizzled, so
   // that the 8 rows of an n8 lie in different banks. Padding instead would split up the copies.
   static constexpr int kRowBytes = 2 * kTileK;
 
-  // Stages lie end to end, and a k past the first one's is in a later one.
+  // Stages are contiguous, so a k of 256 or more gives an offset into a later stage.
   static DEVICE u32 offset_in_stage(u32 row, u32 k) {
     const u32 fold = k / kFoldK % kFolds, first_n = kFolds == 8 ? fold / 2 : fold * kWidth;
     const u32 in_first_row = (2 * k + k / kTileK * (kRows - 1) * kRowBytes) ^ (16 * first_n);
     return (in_first_row ^ (16 * (row % 8))) + row * kRowBytes;
   }
 
-  // Warp. The first fold gets the sums of all folds.
+  // A whole warp calls this. The first fold gets the sums of all folds.
   static DEVICE SumFragment add_folds(SumFragment sum) {
 #pragma unroll
     for (int i = 0; i < 4; i += kWidth == 1 ? 2 : 1) {
@@ -42,10 +43,10 @@ struct MatvecRows {
     return sum;
   }
 
-  // A lane's way into a stage, for ldmatrix.
+  // A Reader holds the addresses in a stage that a lane gives to ldmatrix.
   class Reader {
    public:
-    // Warp.
+    // A whole warp calls this.
     DEVICE explicit Reader(u32 lane) {
       const u32 fold = lane % 8 / kWidth, row = math::min<u32>(lane % kWidth, kRows - 1);
 #pragma unroll
@@ -53,7 +54,8 @@ struct MatvecRows {
         line[i] = ptx::keep(offset_in_stage(row, fold * kFoldK + i * 2 * kStepK + lane / 8 * 8));
     }
 
-    // Warp. One load brings an even step of each fold, and the next.
+    // A whole warp calls this. One load brings two consecutive steps of each fold, starting at an
+    // even one.
     DEVICE void load(TokenFragment& even, TokenFragment& odd, int step, Shared stage) const {
       ptx::load_matrices(even, odd, stage + line[step / 2 % 2] + step / 4 * 128);
     }

@@ -1,20 +1,21 @@
-// For 8 or 16 groups to a tile: the sum of shift * sum(x) over them, as small matrix products.
+// Computes the sum of shift * sum(x) over a tile's 8 or 16 groups, as small matrix products. See
+// tile.cuh for the formula.
 //
-// Done group by group, it would cost as much as the scales do. Here a lane needs only the shifts of
-// one unit, that of its place in its quad.
+// Adding the terms group by group would cost as much as applying the scales does. Here lane i of
+// each quad needs only the shifts of unit i.
 #pragma once
 #include "common/numbers.cuh"
 
 template <int kGroups, class Operand, int kN8s>
 class ShiftProduct {
  public:
-  static constexpr int kProducts = kGroups / 8;  // Each takes two groups of every unit.
+  static constexpr int kProducts = kGroups / 8;  // Each product takes two groups of every unit.
 
-  float shifts[4 * kProducts];  // By 2 * group + half.
+  float shifts[4 * kProducts];  // The index is 2 * group + which of the lane's two channels.
 
-  // Warp. Takes an even step and the next. x is the 16-row operand here, against ones at each
-  // group's own n, so that the sums end up as multiply() needs them: two groups of unit `quad`, of
-  // row `pair`, each in two parts.
+  // A whole warp calls this. It sums x over an even step and the next. x is the mma's A operand
+  // here, and B has ones in each group's own column. The sums thus end up where multiply() needs
+  // them: a lane has two groups of unit `quad`, for row `pair` of x, each as two partial sums.
   DEVICE void add_x(int n8, const TokenFragment* steps, int step, u32 pair) {
     static_assert(kGroups == 8 || kGroups == 16, "a unit has two groups for each product");
     const int n = kGroups == 8 ? step / 2 : step / kUnitSteps * 2, next_n = n + kProducts - 1;
@@ -25,7 +26,7 @@ class ShiftProduct {
     sum = Operand::mma(x, ones, sum);
   }
 
-  // Warp. kNarrow says that the shifts are exact in tf32.
+  // A whole warp calls this. kNarrow says that the shifts are exact in tf32.
   template <bool kNarrow = false>
   DEVICE SumFragment multiply(int n8) const {
     SumFragment sum = {};

@@ -26,16 +26,16 @@ struct SteppedTile {
   using Rows = XRows;
   using Operand = typename Rows::Number::Operand;
   static constexpr int kN8s = Rows::kN8s;
-  static constexpr float kUnit = 1;  // Of the sums.
+  static constexpr float kUnit = 1;  // multiply() gives the true sums times this.
   static_assert(Rows::kFolds == 1, "with folds, a lane has few scales anyway");
 
-  // Warp.
+  // A whole warp calls this.
   DEVICE SteppedTile(u32 lane, Shared) : lane(lane), pair(ptx::keep(lane / 4)), reader(lane) {}
 
-  // Warp.
+  // A whole warp calls this.
   DEVICE void multiply(SumFragment (&sums)[kN8s], const u8* tile, Shared x) const {
-    // Each lane of a quad decodes the groups of one unit, and lends them to the others. A word has
-    // the integers of both channels.
+    // Each lane of a quad decodes the groups of one unit, and the other lanes get them by shuffles.
+    // A word holds the integer scales of both of a lane's channels.
     typename Format::template Groups<kUnitSteps> groups;
     groups.read(tile + Format::kCodeBytes, pair, lane % 4 * kUnitSteps);
     u32 factors[kUnitSteps];
@@ -91,7 +91,7 @@ struct SteppedTile {
   using LaneCodes = typename Format::LaneCodes;
   using Products = typename Operand::Products;
 
-  // Each mma in a chain waits for the one before it.
+  // A chain is the mmas on one accumulator. Each waits for the one before, so two chains overlap.
   static constexpr int kChains = kN8s == 1 ? 2 : 1;
 
   u32 lane, pair;

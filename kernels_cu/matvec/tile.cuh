@@ -1,7 +1,7 @@
 // One warp's product of one tile with up to 16 rows of x.
 //
-// The tensor cores multiply x by the bare codes, and scales are applied to the fp32 sums of each
-// group, so no weight is rounded, unless its table must be:
+// The tensor cores multiply x by the unscaled codes, and scales are applied to the fp32 sums of
+// each group, so no weight is rounded, unless it comes from a table of floats:
 //
 //   sum(weight * x) = scale * sum((code - pivot) * x) + shift * sum(x)
 #pragma once
@@ -10,7 +10,7 @@
 #include "matvec/shifts.cuh"
 #include "matvec/stepped_tile.cuh"
 
-// kTight says that a tile's scales would crowd the registers if they were read at once.
+// kTight says that there are too few registers to hold all of a tile's scales at once.
 template <class WeightFormat, class XRows, bool kTight>
 struct GroupedTile {
   using Format = WeightFormat;
@@ -21,14 +21,16 @@ struct GroupedTile {
   static constexpr int kFolds = Rows::kFolds, kWidth = Rows::kWidth;
   static_assert(kFolds <= Format::kGroups, "each fold needs whole groups");
 
-  // A code reaches the mma either as 128 + code, which costs one instruction less, or centred, as
-  // code - pivot. Without folds or a shift, the 128 would take products of its own to cancel.
+  // A code reaches the mma either biased, as 128 + code, or centred, as code - pivot. The biased
+  // form costs one instruction less, but its bias must be cancelled. That takes extra mmas, unless
+  // the format has a shift or the rows are folded.
   static constexpr bool kCentred =
       LaneCodes::template centres<Operand>(!Format::kShifted && kFolds == 1);
   static constexpr float kUnit =
-      kCentred ? LaneCodes::template kCentredUnit<Operand> : 1;  // Of the sums.
+      // multiply() gives the true sums times this.
+      kCentred ? LaneCodes::template kCentredUnit<Operand> : 1;
 
-  // Warp. `zeros` is a stage of x that holds only zeros.
+  // A whole warp calls this. `zeros` is a stage of x that holds only zeros.
   DEVICE GroupedTile(u32 lane, Shared zeros) : lane(lane), reader(lane), zeros(zeros) {
     const u32 fold = lane % 8 / kWidth;
     pair = ptx::keep(lane / 4);
@@ -45,7 +47,7 @@ struct GroupedTile {
     }
   }
 
-  // Warp.
+  // A whole warp calls this.
   DEVICE void multiply(SumFragment (&sums)[kN8s], const u8* tile, Shared x) const {
     LaneCodes codes[kTileUnits];
     const u8* fields = tile + Format::kCodeBytes;
@@ -74,7 +76,7 @@ struct GroupedTile {
 
 #pragma unroll
       for (int n8 = 0; n8 < kN8s; ++n8) {
-        // level * sum(x): one product both cancels the codes' bias and serves the shift.
+        // x_sum is level * sum(x). This one mma both cancels the codes' bias and serves the shift.
         SumFragment x_sum = {};
 #pragma unroll
         for (int step = start; step < start + kRunSteps; ++step) {
@@ -126,20 +128,21 @@ struct GroupedTile {
   static constexpr int kGroupSteps = Format::kGroupK / kStepK;
   static constexpr int kFoldGroups = Format::kGroups / kFolds;
 
-  static constexpr bool kSparing = kTight && kFolds == 2;  // Where a norm has taken its registers.
+  static constexpr bool kSparing = kTight && kFolds == 2;  // A fused norm leaves few registers.
 
-  // A lane has two values of n, which for a single row are two folds. It reads all their groups at
-  // once, unless they would crowd the registers.
+  // A lane holds two of the mma's values of n, which are two folds when x has a single row. The
+  // lane reads the fields of all their groups at once, unless registers are short.
   static constexpr int kLaneGroups = kWidth == 1 ? 2 * kFoldGroups : kFoldGroups;
   static constexpr int kGroupsPerRead = math::min(kLaneGroups, kSparing ? 2 : kTight ? 4 : 16);
   static_assert(kWidth > 1 || kGroupsPerRead == kLaneGroups, "two folds share one read");
 
-  // Each mma in a chain waits for the one before it, so long groups are cut into runs, and many
-  // folds share two chains.
+  // A chain is the mmas on one accumulator, and each waits for the one before. To keep chains
+  // short, a long group is cut into runs of steps, and many folds are spread over two chains.
   static constexpr int kRunSteps = math::min(kGroupSteps, 4);
   static constexpr int kChains = kFolds * kRunSteps > 8 ? 2 : 1;
 
-  // What a fragment holds beyond code - pivot. With a shift it is a power of two, or 0.
+  // A fragment holds code - pivot + kExcess. If the format has a shift, kExcess is a power of two,
+  // or 0.
   static constexpr int kExcess = kCentred ? 0 : LaneCodes::template kBias<Operand> + Format::kPivot;
   static DEVICE constexpr int lift(int i) {
     return kCentred ? 1 : LaneCodes::template bias_lift<Operand>(i);
@@ -148,13 +151,15 @@ struct GroupedTile {
     return kExcess ? -kExcess - Format::kPivot * (lift(i) - 1) : 1;
   }
 
-  // Without folds, each lane of a quad may decode two groups, and lend their scales to the others.
+  // With kLends, each lane of a quad decodes only two groups, and the other lanes get their scales
+  // by shuffles.
   static constexpr bool kLends =
       (Format::kShifted || Format::Scales::kCostly) && Format::kGroups == 8 && kFolds == 1;
   static constexpr bool kShiftsByMma = kLends && Format::kShifted;
   static constexpr bool kNeedsXSum = (kExcess || Format::kShifted) && !kShiftsByMma;
 
-  // With much to load, a tile goes in pieces, or NVRTC 12.9 to 13 would spill.
+  // If a tile needs many loads, they are issued kPieceSteps steps at a time. NVRTC 12.9 to 13 would
+  // otherwise hoist them all, and spill.
   static constexpr bool kCrowded =
       Format::kShifted && (kShiftsByMma ? kN8s > 1 || Format::kCodeBytes > 3072 : kRows >= 8);
   static constexpr int kPieceSteps = kTight ? 4 : kCrowded ? 8 : 16;
@@ -176,7 +181,7 @@ struct GroupedTile {
     }
   }
 
-  // Warp.
+  // A whole warp calls this.
   static DEVICE float borrow(const float* scales, int group, int half) {
     return float_from_quad(scales[group % 2 * 2 + half], group / 2);
   }

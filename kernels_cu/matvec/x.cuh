@@ -1,16 +1,16 @@
 // The matvec's sources of x. A stage of their pipeline holds one k tile of every row, as
 // MatvecRows lays it out.
 //
-//   set_up()   by the block, before its first barrier
-//   produce()  by the warp that fetches x
-//   prepare()  by the consumers, before their first round
+//   set_up()   is called by the whole block, before its first barrier
+//   produce()  is called by the warp that fetches x
+//   prepare()  is called by the consumers, before their first round
 #pragma once
 #include "pipeline/pipeline.cuh"
 #include "product/problem.cuh"
 
 constexpr int kMatvecProducers = 2;  // One warp fetches weights, and another x.
 
-// x as it lies in memory.
+// This source copies x from global memory as it is.
 struct XCopied {
   template <class Job>
   static DEVICE void set_up(const Job&) {}
@@ -52,13 +52,14 @@ struct XCopied {
           ptx::copy_async(stage + Rows::offset_in_stage(row, 8 * lane),
                           bytes ? x + row * problem.x_stride : problem.x, bytes);
       }
-      ptx::arrive_after_copies(pipeline.full());  // It is full once every lane's have landed.
+      // The stage is full once every lane's copies have landed.
+      ptx::arrive_after_copies(pipeline.full());
     }
   }
 };
 
-// The base of sources whose consumers bring in all of x themselves. The planner gives it a cleared
-// stage for every k tile.
+// The base of the sources whose consumers load all of x into shared memory before the first round.
+// The planner gives x a zeroed stage for every k tile.
 struct XResident {
   template <class Job>
   static DEVICE void set_up(const Job& job) {
@@ -73,8 +74,8 @@ struct XResident {
     for (int k_tile = 0; k_tile < job.k_tiles; ++k_tile) ptx::arrive(pipeline.ahead(k_tile).full());
   }
 
-  // A barrier of the consumers. It is no bar.sync, since with one racecheck reports the sums as
-  // raced across the barrier in finish().
+  // Synchronizes the consumer warps. It uses an mbarrier, because with bar.sync racecheck reports a
+  // race on the sums across the barrier in finish().
   static DEVICE void meet(Pipeline& meeting) {
     meeting.release();
     meeting.wait_until_released();
@@ -82,7 +83,7 @@ struct XResident {
   }
 };
 
-// x in the order of an act-order weight.
+// This source permutes the columns of x into the order of an act-order weight.
 struct XScattered : XResident {
   template <class Job>
   static DEVICE void prepare(const Job& job) {
@@ -100,8 +101,9 @@ struct XScattered : XResident {
   }
 };
 
-// The RMS norm of x, which comes in its own type. With kScatters, in an act-order weight's order.
-// Every block needs whole rows for the norm, but keeps only its own k tiles.
+// This source applies the RMS norm to x, which it reads in its own type. With kScatters, it also
+// permutes the columns as XScattered does. Every block needs whole rows for the norm, but keeps
+// only its own k tiles.
 template <bool kScatters>
 struct XNormed : XResident {
   template <class Job>
@@ -116,7 +118,7 @@ struct XNormed : XResident {
     problem.norm.prefetch_gain(job.consumers * kLanes);
     Job::Card::pdl_wait();  // The previous kernel may still be writing x, or the gain.
 
-    // The tokens that are normed at a time, as far as registers allow.
+    // As many tokens are normed at a time as registers allow.
     constexpr int kTokens = Rows::kRows <= 4 ? Rows::kTokens : Rows::kTokens / 2;
     constexpr int kRows = kTokens * Number::kTerms;
 #pragma unroll 1

@@ -2,7 +2,8 @@
 // there is PDL.
 //
 // fetch_tiles() is called by a whole warp. It fills the pipeline's stage with `count` tiles, one
-// after another, where lane i names tile i. `once` says that no other block will read them.
+// after another, where lane i gives the source of tile i. `once` says that no other block will read
+// them.
 #pragma once
 #include "format/format.cuh"
 #include "pipeline/pipeline.cuh"

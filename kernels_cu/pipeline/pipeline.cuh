@@ -5,21 +5,22 @@
 
 constexpr u32 kBarrierPairBytes = 16;
 
-// The lanes of a warp that arrive when it releases a stage. Before sm_90 each arrival is an atomic
-// in shared memory, so one lane speaks for all. Racecheck cannot follow that, and would report the
-// other lanes' reads as races, so it gets a build in which each lane arrives for itself.
+// This many lanes of a warp arrive at the barrier when the warp releases a stage. Before sm_90 each
+// arrival is an atomic in shared memory, so one lane arrives for all. Racecheck cannot follow that,
+// and would report the other lanes' reads as races, so it gets a build in which each lane arrives
+// for itself.
 #if CUQMV_ARCH >= 900 || defined(CUQMV_RACECHECK)
 constexpr int kReleasingLanes = kLanes;
 #else
 constexpr int kReleasingLanes = 1;
 #endif
 
-// The nanoseconds between two looks at a barrier, before sm_90. Each look takes instruction slots
-// from the warps that work, so those that nobody is waiting for look seldom.
+// Before sm_90 a warp polls a barrier, and sleeps this many nanoseconds between polls. Each poll
+// takes issue slots from the working warps, so a warp that is off the critical path polls seldom.
 constexpr int kShortNap = 20, kLongNap = 256;
 
-// The planner lays out shared memory. Barriers lie apart from the stages, whose memory may be used
-// again: the hardware caches a barrier, and can write it back over whatever took its place.
+// The planner lays out shared memory. Barriers lie apart from the stages, whose memory may be
+// reused: the hardware caches a barrier, and can write it back over whatever took its place.
 struct PipelineLayout {
   u32 start, stage_stride, size;
   u32 barriers, barriers_size;
@@ -30,15 +31,15 @@ struct PipelineLayout {
 // wait two phases ahead. Before sm_90, all lanes of a warp must wait together.
 class Pipeline {
  public:
-  // Warp.
+  // A whole warp calls this.
   DEVICE explicit Pipeline(const PipelineLayout& layout)
       : stage(ptx::keep_shared(layout.start)),
         end(stage + layout.size),
         barriers(stage - layout.start + layout.barriers),
         layout(layout) {}
 
-  // The block's first `warps` share the work, since setting up a barrier is slow. The block must
-  // then synchronize.
+  // The block's first `warps` warps share the work, since initializing a barrier is slow. The block
+  // must then synchronize.
   DEVICE void init(int arrivals_to_fill, int consumer_warps,
                    u32 warps = blockDim.x / kLanes) const {
     if (threadIdx.x % kLanes) return;
@@ -53,17 +54,17 @@ class Pipeline {
   DEVICE Shared data() const { return stage; }
   DEVICE Shared full() const { return barriers; }
 
-  // The producer's wait, for the consumers of the phase before.
+  // The producer waits here until the consumers have released the stage's previous contents.
   DEVICE void wait_until_free() const { ptx::wait_for_phase<kLongNap>(empty(), parity ^ 1); }
   DEVICE void wait_until_full() const { ptx::wait_for_phase<kShortNap>(full(), parity); }
-  // The same, for a warp that has no use for the stage.
+  // This is wait_until_full() with slower polling, for a warp that will not read the stage.
   DEVICE void idle_until_full() const { ptx::wait_for_phase<kLongNap>(full(), parity); }
-  // A consumer's wait for the other consumers of this phase.
+  // A consumer waits here until all consumers have released the stage in this phase.
   DEVICE void wait_until_released() const { ptx::wait_for_phase<kShortNap>(empty(), parity); }
   DEVICE bool is_full() const { return ptx::phase_is_over_now(full(), parity); }
   DEVICE bool is_released() const { return ptx::phase_is_over_now(empty(), parity); }
 
-  // Warp.
+  // A whole warp calls this.
   DEVICE void release() const {
     if constexpr (kReleasingLanes == 1) {
       __syncwarp();  // Every lane is done with the stage.
@@ -72,7 +73,7 @@ class Pipeline {
     ptx::arrive(empty());
   }
 
-  // Once round the ring at most.
+  // `count` must not exceed the number of stages.
   DEVICE void advance(int count = 1) {
     stage += count * layout.stage_stride, barriers += count * kBarrierPairBytes;
     if (stage >= end) stage -= layout.size, barriers -= layout.barriers_size, parity ^= 1;
@@ -80,7 +81,7 @@ class Pipeline {
 
   DEVICE int stages() const { return layout.barriers_size / kBarrierPairBytes; }
 
-  // A later stage of the same phase.
+  // Gives the position `count` stages on, which must not wrap round the ring.
   DEVICE Pipeline ahead(int count) const {
     Pipeline later = *this;
     later.stage += count * layout.stage_stride, later.barriers += count * kBarrierPairBytes;

@@ -1,21 +1,21 @@
-// Where the partial sums of split-K meet: a buffer in each block's shared memory. The blocks of a
-// cluster write into each other's, which needs sm_90.
+// A reduction is a buffer in each block's shared memory that collects the partial sums of split-K.
+// The blocks of a cluster write into each other's buffers, which needs sm_90.
 #pragma once
 #include "pipeline/pipeline.cuh"
 
 class Reduction {
  public:
-  // Warp. The layout is that of a pipeline with one stage.
+  // A whole warp calls this. The layout is that of a pipeline with one stage.
   DEVICE explicit Reduction(const PipelineLayout& layout) : pipeline(layout) {}
 
-  // Block, at its start.
+  // The whole block calls this at its start. `bytes` is how much it will receive.
   DEVICE void open(int bytes) const {
     pipeline.init(1, 1);
     if (threadIdx.x == 0) ptx::arrive_expecting(pipeline.full(), bytes);
-    ptx::fence_barrier_init();  // Other blocks will count their bytes at it.
+    ptx::fence_barrier_init();  // Other blocks' stores will signal this barrier.
   }
 
-  // Block. No block sends before every block has said that it may.
+  // The whole block calls this. No block sends before every block has said that it may.
   static DEVICE void allow_sending() { ptx::arrive_in_cluster(); }
   static DEVICE void wait_until_allowed() { ptx::wait_for_cluster(); }
 

@@ -1,37 +1,39 @@
-// Under PDL, consecutive kernels take turns at the memory. sm_90.
+// Under PDL, consecutive kernels take turns at reading global memory. This needs sm_90.
 //
 // A block starts long before the kernel ahead of it ends. If it filled its pipeline at once, it
 // would slow that kernel down, and then leave the memory idle between the two. So it waits until
-// the block ahead of it on the same SM has asked for its last tiles.
+// the block ahead of it on the same SM has issued the copies of its last tiles.
 //
 // Turns only affect speed. Nobody depends on getting one: see wait().
 #pragma once
 #include "pipeline/pipeline.cuh"
 
-// One for each SM, shared by all launches on a GPU. The counts wrap around.
+// Each SM has one turnstile, a ticket counter that all launches on the GPU share. The counts wrap
+// around.
 struct alignas(128) Turnstile {
   u32 entered, left;
 };
 
 constexpr int kTurnstiles = 256;
 
-// One thread. Without turnstiles it does nothing.
+// One thread of a block holds its turn. If `all` is null, a Turn does nothing.
 class Turn {
  public:
   DEVICE explicit Turn(Turnstile* all)
       : turnstile(all ? all + ptx::processor() % kTurnstiles : nullptr),
         number(all ? atomicAdd(&turnstile->entered, 1u) : 0) {}
 
-  // Gives up once `has_begun()` shows that the previous kernel has ended: the block ahead is then
-  // no predecessor, but belongs to another stream.
+  // Gives up once `has_begun()` shows that the previous kernel has ended: a block that is still
+  // ahead must then belong to another stream.
   template <class HasBegun>
   DEVICE void wait(HasBegun has_begun) const {
     while (!is_due() && !has_begun()) ptx::pause();
   }
 
-  // For a block whose consumers cannot start without it, so that only the clock can end the wait.
+  // Waits with a timeout. It is for a block whose consumers cannot start before its turn, and so
+  // cannot show that the previous kernel has ended.
   DEVICE void wait_briefly() const {
-    constexpr u32 kMostCycles = 6000;  // About as long as a layer's smallest product.
+    constexpr u32 kMostCycles = 6000;  // This is about the time of a layer's smallest product.
     for (const u32 start = ptx::cycles(); !is_due() && ptx::cycles() - start < kMostCycles;)
       ptx::pause();
   }
@@ -49,11 +51,12 @@ class Turn {
   u32 number;
 };
 
-// For a block with no work. An SM that stands empty gets two blocks of a later kernel, which halves
-// that kernel's speed and leaves another SM empty. So the block stays until the next is placed.
+// A block with no work calls this, to keep its SM occupied until the next kernel's blocks are
+// placed. An empty SM would get two of those, which halves that kernel's speed and leaves another
+// SM empty.
 template <class Card>
 DEVICE void hold_room() {
-  Card::pdl_wait();  // The next kernel's block can come only once the previous one's has gone.
-  constexpr u32 kPlacingCycles = 1500;  // What the GPU takes to place the next kernel's blocks.
+  Card::pdl_wait();  // The next kernel's block fits only after the previous kernel's has ended.
+  constexpr u32 kPlacingCycles = 1500;  // The GPU needs this long to place the next blocks.
   for (const u32 start = ptx::cycles(); ptx::cycles() - start < kPlacingCycles;) ptx::pause();
 }

@@ -4,7 +4,7 @@
 
 enum class Activation : int { kSilu, kGelu, kGeluTanh, kRelu, kSwigluOai };
 
-// For kCount values, in place.
+// Applies the activation to kCount values, in place.
 template <int kCount>
 DEVICE void activate(Activation activation, float* values) {
   if (activation == Activation::kGelu) {
@@ -25,10 +25,10 @@ DEVICE void activate(Activation activation, float* values) {
 // gate = activation(gate) * up
 template <int kCount>
 DEVICE void apply_gate(Activation activation, float* gate, const float* up) {
-  if (activation == Activation::kSwigluOai) {  // gpt-oss's, which changes up too.
+  if (activation == Activation::kSwigluOai) {  // gpt-oss's gate also clamps and shifts up.
     constexpr float kLimit = 7, kSlope = 1.702f;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {  // Written so that NaN stays NaN.
+    for (int i = 0; i < kCount; ++i) {  // These comparisons let a NaN through.
       const float g = gate[i] > kLimit ? kLimit : gate[i];
       const float u = up[i] > kLimit ? kLimit : up[i] < -kLimit ? -kLimit : up[i];
       gate[i] = g * __fdividef(1, 1 + __expf(-kSlope * g)) * (u + 1);

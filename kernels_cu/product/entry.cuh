@@ -21,7 +21,7 @@ struct Segments<Job> {
   DEVICE void run(u32 block) const { Job{last, block}.run(); }
 };
 
-// kMostWarps is for a whole SM, and sets the registers of a thread.
+// kMostWarps is the most warps that an SM will hold, which limits the registers of a thread.
 template <int kMostWarps, class... Jobs>
 __global__ void __launch_bounds__(kLanes* kMostWarps, 1)
     product(const __grid_constant__ Segments<Jobs...> segments) {

@@ -1,16 +1,17 @@
-// The RMS norm of x, by some warps of a block together. It gives the operands of a product.
+// Several warps of a block together compute the RMS norm of x, as the 16-bit operands of a product.
 //
 // x is normed before it is rounded, since float16 could not hold x times the gain.
 #pragma once
 #include "common/numbers.cuh"
 
 struct Norm {
-  const u8* gain;  // It and x's rows are aligned to 16 bytes, and padded to 8 values.
+  const u8* gain;  // The gain and x's rows are aligned to 16 bytes, and padded to 8 values.
   NumberType gain_type;
   int k;
   float eps;
 
-  // By `threads` threads. It reads nothing, so it may come before the wait for the previous kernel.
+  // The first `threads` threads call this. A prefetch gives no value, so it may precede the PDL
+  // wait.
   DEVICE void prefetch_gain(int threads) const {
     const int bytes = k * (gain_type == kF32 ? 4 : 2);
 #pragma unroll 1
@@ -18,11 +19,12 @@ struct Norm {
   }
 };
 
-// For up to kTokens rows of x. A thread takes pieces of 8 columns, the same ones of every row.
+// Norms up to kTokens rows of x. A thread takes pieces of 8 columns, the same ones of every row.
 template <class Number, int kTokens>
 class Normalizer {
  public:
-  // By `threads` threads, in whole warps. `partials` has room for kTokens floats from each warp.
+  // The first `threads` threads take part, in whole warps. `partials` has room for kTokens floats
+  // from each warp.
   DEVICE Normalizer(const Norm& norm, const u8* x, i64 x_stride, int tokens, int threads,
                     float* partials)
       : norm(norm),
@@ -61,7 +63,7 @@ class Normalizer {
  private:
   static constexpr int kSize = sizeof(typename Number::Storage), kTerms = Number::kTerms;
   static constexpr int kRows = kTokens * kTerms;
-  // The pieces that are in flight at once, as far as registers allow.
+  // As many pieces are loaded at once as registers allow.
   static constexpr int kPieces = kRows <= 4 ? 2 : 1;
   using Piece = Words<8 * kSize>;
 
@@ -76,7 +78,8 @@ class Normalizer {
   DEVICE int batch_k() const { return 8 * threads * kPieces; }
   DEVICE int start(int first, int piece) const { return first + 8 * threads * piece; }
 
-  // All loads go out before any is used. None is skipped, or its registers would stay taken.
+  // All loads are issued before any is used. None is conditional, since the old value of a skipped
+  // load would keep its registers live.
   DEVICE void load(int first) {
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
@@ -128,7 +131,8 @@ class Normalizer {
   }
 
   // Lane t gets 1 / sqrt(mean(x^2) + eps) for token t. Squares of bfloat16 and float32 can leave
-  // the range of a float. Such a row is tried again, scaled down, and then scaled up.
+  // the range of a float. Such a row is summed again after scaling it down, and if that fails too,
+  // after scaling it up.
   template <class Sync>
   DEVICE float find_factor(Sync sync) {
     constexpr int kAttempts = kSame<Number, F16> ? 1 : 3;

@@ -14,7 +14,7 @@ struct Addend {
   i64 token_stride, channel_stride;
   NumberType type;
 
-  // For a bias, which has a row for each matrix.
+  // Adds a bias, which has a row for each matrix (expert) of the weight.
   template <int kTokens>
   DEVICE void add_to(float (&sums)[kTokens][2], int channel, int channels, int matrix) const {
     if (type == kAbsent) return;
@@ -25,7 +25,7 @@ struct Addend {
       sums[i / 2][i % 2] = ptx::add(sums[i / 2][i % 2], bias[0][i % 2]);
   }
 
-  // For a residual. `row_at` gives the row for a token's position.
+  // Starts the results from a residual. `row_at` gives the row for a token's position.
   template <class Results, class RowAt>
   DEVICE void fill(Results& results, int channel, int channels, RowAt row_at) const {
     if (type == kAbsent) return;
@@ -33,7 +33,7 @@ struct Addend {
          [&](int token) { return row_at(results.position(token)); });
   }
 
-  // All loads go out before any is used, and with no branch between them.
+  // All loads are issued before any is used, with no branch between them.
   template <int kTokens, class RowOf>
   DEVICE void read(float (&values)[kTokens][2], int channel, int channels, RowOf row_of) const {
     const auto at = [&](int i) {
@@ -59,12 +59,13 @@ struct Addend {
 struct Part {
   const u8* tiles;
   int channels;
-  int first_strip;  // Strips are numbered through all parts. Unused parts lie past the end.
+  // Strips are numbered through all parts. An unused part starts past the last strip.
+  int first_strip;
   // A power of two that brings the weights into the range of x's type. It lies in the weight's
   // memory, so that a captured launch suits whatever weight is at these addresses.
   const float* gain;
   u8* y;
-  i64 token_stride, channel_stride;  // Of y, in bytes.
+  i64 token_stride, channel_stride;  // These are y's strides, in bytes.
   Addend bias;
 
   DEVICE Strip strip(u32 index, u32 matrix = 0) const {
@@ -74,10 +75,10 @@ struct Part {
   // Whether each pair of channels is an aligned word of a 16-bit y.
   DEVICE bool has_words() const {
     const u32 misaligned = u32((u64)y | token_stride | (2 * channels)) % 4;
-    return (misaligned | (channel_stride != 2)) == 0;  // With no branch.
+    return (misaligned | (channel_stride != 2)) == 0;  // This form needs no branch.
   }
 
-  // Writes the sums of the first strip. `row_at` gives the bytes to a token's row.
+  // Writes the sums of the first strip. `row_at` gives the byte offset of a token's row.
   template <class Number, class Results, class RowAt>
   DEVICE void write(const Results& results, int channel, RowAt row_at) const {
     using Storage = typename Number::Storage;
@@ -102,14 +103,16 @@ struct Part {
 };
 
 struct Problem {
-  const u8* x;  // Rows aligned to 16 bytes: of 16-bit operands, unless they are to be normed.
+  // x's rows are aligned to 16 bytes. They hold 16-bit operands, unless the kernel norms them
+  // itself.
+  const u8* x;
   i64 x_stride;
   int tokens, k;
   Part parts[kMaxParts];
   Addend residual;
   Routes routes;
-  Scatter scatter;  // For the matvec only,
-  Norm norm;        // and so is this.
+  Scatter scatter;  // Only the matvec uses this.
+  Norm norm;        // Only the matvec uses this.
   Activation activation;
 
   DEVICE int k_tiles() const { return ceil_div(k, kTileK); }

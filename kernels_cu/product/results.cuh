@@ -5,9 +5,9 @@
 // Where a lane's results begin.
 struct Origin {
   int strip, row;
-  int first, left;  // The first token's position, and how many the batch has from there on.
+  int first, left;  // The first token's position, and the batch's tokens from there on.
 
-  // Past the batch's end, it is that of the last token.
+  // An offset past the batch's end gives the position of its last token.
   DEVICE int position_at(int offset) const { return first + math::min(offset, left - 1); }
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 #include "common/strided.cuh"
 
-// Tokens that share their weights: `tokens` positions from `first` on.
+// A batch is `tokens` consecutive positions, from `first` on, that use the same matrix.
 struct Batch {
   int first, tokens, expert;
 };
@@ -15,9 +15,11 @@ struct Routes {
   Batch* batches;
   int* batch_count;
   int choices, id_bytes, experts;
-  int rows_per_token;  // Of x.
+  int rows_per_token;  // This many rows of the result share one row of x.
   int drops;           // Whether a row whose id is out of range is left out, or else gets NaN.
-  int are_settled;     // Whether all of this was written before the previous kernel began its work.
+  // Whether the routes were complete before this kernel started, so that it may read them before
+  // its PDL wait.
+  int are_settled;
 
   DEVICE i64 id(int row) const {
     return read_id(ids + row / choices * token_stride + row % choices * choice_stride, id_bytes);

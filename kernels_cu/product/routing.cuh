@@ -3,9 +3,9 @@
 // Tokens are taken in batches, and a token's position is its index in all batches together.
 //
 //   kRouted    whether batch() reads what earlier kernels wrote
-//   kGathers   whether a batch's rows of x lie apart
-//   kScatters  and likewise its rows of y
-//   begin()    by every thread, before batch(). It lets the next kernel start.
+//   kGathers   whether a batch's rows of x are gathered by index
+//   kScatters  whether its rows of y are scattered by index
+//   begin()    is called by every thread, before batch(). It lets the next kernel start (PDL).
 //   batch()    the tokens of a token tile
 //   matrix()   the matrix that a batch takes
 //   is_spoilt() whether its results are NaN
@@ -14,13 +14,13 @@
 #pragma once
 #include "product/problem.cuh"
 
-// One matrix, and a token's position is its row.
+// The routing of a dense layer: there is one matrix, and a token's position is its row.
 struct InOrder {
   static constexpr bool kRouted = false, kGathers = false, kScatters = false;
 
   template <class Card>
   static DEVICE void begin(const Problem&) {
-    Card::pdl_launch_dependents();  // At once, so that the next kernel can fetch its weights.
+    Card::pdl_launch_dependents();  // The next kernel can then fetch its weights early.
   }
   static DEVICE Batch batch(const Problem& problem, int tile, int tile_tokens) {
     return {tile * tile_tokens, math::min(tile_tokens, problem.tokens - tile * tile_tokens), 0};
@@ -32,18 +32,18 @@ struct InOrder {
 };
 
 // Each row of y takes the expert that its id names. For an id out of range, the block reads the
-// first expert and stores NaN, unless such rows are dropped. Between the two products of a layer,
-// rows stay at their positions, so that the first need not scatter, nor the second gather.
+// first expert and stores NaN, unless such rows are dropped. Between the two products of an MoE
+// layer, rows stay sorted by expert, so that the first need not scatter, nor the second gather.
 template <bool kGathersX, bool kScattersY>
 struct ByExpert {
   static constexpr bool kRouted = true, kGathers = kGathersX, kScatters = kScattersY;
 
-  // The next kernel starts only after the wait. If it has the same routes, they are settled, and it
-  // can fetch its experts while this one runs.
+  // This kernel lets the next one start only after its own PDL wait. The routes are complete by
+  // then, so a next kernel with the same routes can fetch its experts while this one runs.
   template <class Card>
   static DEVICE void begin(const Problem& problem) {
     if (!problem.routes.are_settled) {
-      ptx::prefetch(problem.routes.ids);  // It reads nothing, so it may come before the wait.
+      ptx::prefetch(problem.routes.ids);  // A prefetch may precede the PDL wait.
       Card::pdl_wait();
     }
     Card::pdl_launch_dependents();
@@ -91,7 +91,8 @@ DEVICE void write_rows(const Problem& problem, Batch batch, const Part& part, Re
   }
 }
 
-// The row of x's operands for a row of a batch. Past the batch's end, it is one of the last token.
+// Gives the row of x's operands for a row of a batch. A row past the batch's end maps to the
+// batch's last token.
 template <class Routing, int kTerms>
 DEVICE u32 find_x_row(const Problem& problem, Batch batch, int row) {
   const int position = batch.first + math::min(row / kTerms, batch.tokens - 1);

@@ -1,21 +1,24 @@
-// Puts x into the order of a weight whose columns are stored in another:
-// see cuqmv/_formats/act_order.py.
+// Permutes the columns of x into the order in which an act-order weight stores its own: see
+// cuqmv/_formats/act_order.py.
 //
 // Scattered accesses are about eight times faster in shared memory than through L1. So a block
-// reads all of x in its own order, and keeps what lands in its window.
+// reads all of x in its own order, and keeps the values that land in its window, which is its range
+// of the stored columns.
 #pragma once
 #include "pipeline/cards.cuh"
 
 struct Scatter {
-  const u16* positions;  // Null for the ordinary order. It and x's rows are padded to 16 bytes.
+  // This array is null without act-order. It and x's rows are padded to 16 bytes.
+  const u16* positions;
   int k;
 
-  // By `threads` threads. Stores up to kRows rows, each value at address(row, position in window).
+  // `threads` threads call this together. It stores up to kRows rows, each value at address(row,
+  // position in window).
   template <int kRows, class Card, class Address>
   DEVICE void run(const u8* x, i64 x_stride, int rows, u32 window_start, u32 window, int thread,
                   int threads, Address address) const {
     constexpr int kPieces =
-        math::max(12 / (kRows + 1), 1);  // In flight, as far as registers allow.
+        math::max(12 / (kRows + 1), 1);  // As many loads are in flight as registers allow.
 #pragma unroll 1
     for (int first = 8 * thread; first < k; first += 8 * threads * kPieces) {
       Words<16> to[kPieces], values[kPieces][kRows];
@@ -37,7 +40,7 @@ struct Scatter {
     }
   }
 
-  // The same 8 columns of each row.
+  // Scatters the same 8 columns of each row.
   template <int kRows, class Address>
   static DEVICE void store(const Words<16> (&rows)[kRows], const Words<16>& to, u32 window_start,
                            u32 window, Address address) {

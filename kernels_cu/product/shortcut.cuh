@@ -1,5 +1,5 @@
-// The GEMM's usual store, y = sum + bias in 16 bits, straight from the fragments. It takes a sixth
-// of the instructions of a store's start() and finish().
+// A fast path for the GEMM's usual epilogue: it stores y = sum + bias in 16 bits, straight from the
+// fragments. It takes a sixth of the instructions of a store's start() and finish().
 #pragma once
 #include "product/stores.cuh"
 
@@ -14,7 +14,7 @@ DEVICE bool allows_shortcut(const Problem& problem) {
 template <class Store, class Routing, int kN8s>
 DEVICE void store_by_shortcut(const Problem& problem, Batch batch, Origin origin,
                               const SumFragment* sums, float factor) {
-  constexpr int kAtOnce = 8;  // The scattered rows that are looked up together.
+  constexpr int kAtOnce = 8;  // This many scattered rows are looked up together.
   const auto offset = [](int i) { return i / 2 * 8 + i % 2; };
   const Part& part = Store::part_of(problem, origin.strip);
   const int channel = first_channel<Store>(part, origin);

@@ -1,10 +1,11 @@
-// Stores: how a launch's strips are shared among its parts, and what becomes of their sums.
+// A store is a product's epilogue. It maps a launch's strips to its parts, and turns their sums
+// into y.
 //
 //   kStrips       neighbouring strips whose sums make one result
 //   part_of()     the part that a strip belongs to
 //   index_in()    the strip's number within that part
-//   start()       puts into a lane's results what is added to the sums
-//   finish()      takes them once the sums have been added
+//   start()       loads into a lane's results what the sums are added to, such as a bias
+//   finish()      writes those results, once the sums have been added
 //   kHasShortcut  whether the GEMM may skip those two: see shortcut.cuh
 #pragma once
 #include "product/results.cuh"
@@ -103,7 +104,7 @@ struct Activated : Linear<Result> {
   }
 };
 
-// y = activation(gate) * up. Their strips alternate, so that one block has both.
+// y = activation(gate) * up. The strips of gate and up alternate, so that one block has both.
 template <class Result>
 struct Gated {
   static constexpr int kStrips = 2;
