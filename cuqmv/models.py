@@ -13,6 +13,7 @@ from cuqmv._checkpoints.hub import locate
 from cuqmv._interop.memory import making_room
 from cuqmv._models import opening
 from cuqmv._models.arguments import check_ids, check_integer, check_sampling
+from cuqmv._models.config import MOST_CONTEXT
 from cuqmv._models.sampling import Sampling
 from cuqmv._models.text import Text
 from cuqmv._models.tokenizer import Tokenizer
@@ -27,7 +28,7 @@ def load(
     *,
     format: str | None = None,
     device: DeviceLike = None,
-    context: int = 4096,
+    context: int | None = 4096,
     progress: Callable[[str, int, int], object] | None = None,
 ) -> "Model":
     """Open a model from anything that `cuqmv.load` reads, or by its Hugging Face name.
@@ -37,13 +38,14 @@ def load(
     kernels are compiled. Another architecture, or a setting that would be ignored, raises
     CheckpointError.
     """
-    context = check_integer(context, "context", 1, 1 << 30)
+    if context is not None:
+        context = check_integer(context, "context", 1, MOST_CONTEXT)
     if not (progress is None or callable(progress)):
         raise TypeError(f"progress is {progress!r}; it must be a function, or None")
     path = locate(path)
     checkpoint = loading.load(path, device=device, format=format)
     source = opening.describe(checkpoint, Path(path).absolute(), context)
-    text = opening.start(checkpoint, source, context, progress or (lambda *_: None))
+    text = opening.start(checkpoint, source, progress or (lambda *_: None))
     tokenizer = Tokenizer(source.settings, source.folder, text.vocabulary)
     ends = end_tokens(source.settings, source.folder)
     return Model(text, contents(checkpoint).device, tokenizer, ends)

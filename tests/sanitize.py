@@ -9,7 +9,7 @@ import numpy as np
 
 import cuqmv
 from cuqmv._arrays import FLOAT32
-from cuqmv._models.architectures import Heads
+from cuqmv._models.attention import Heads
 from cuqmv._runtime.facts import Override
 from cuqmv._runtime.lookup import find_gpu
 from cuqmv.testing import assert_snr

@@ -5,9 +5,21 @@ from typing import NamedTuple
 import numpy as np
 
 from cuqmv._arrays import Array
-from cuqmv._models.architectures import Heads
 
 STEP_TOKENS = 4  # Up to so many at once, a token's bits do not depend on how many they are.
+
+
+class Heads(NamedTuple):
+    kv_heads: int
+    group: int  # The heads of Q for each KV head.
+    size: int
+    interleaved: bool  # Whether RoPE turns neighbours together, or else i and i + size / 2.
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of Q, K and V."""
+        kv = self.kv_heads * self.size
+        return self.group * kv, kv, kv
 
 
 class Attend(NamedTuple):

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from cuqmv._arrays import Shape, ceil_div
 from cuqmv._backends.gpu.program import Ready
-from cuqmv._models.architectures import Heads
-from cuqmv._models.attention import STEP_TOKENS, Attend
+from cuqmv._models.attention import STEP_TOKENS, Attend, Heads
 from cuqmv._plan.shared_memory import (
     PipelineLayout,
     SharedMemory,

@@ -9,10 +9,10 @@ import numpy as np
 from cuqmv._backends import cpu
 from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.program import Ready, ready_launches
+from cuqmv._models.architectures.base import Progress
 from cuqmv._models.attention import Attend, attend_on_cpu
 from cuqmv._models.attention_launches import attention_launches
 from cuqmv._models.sampling import Pick, pick_launches, pick_on_cpu
-from cuqmv._models.weights import Progress
 from cuqmv._runtime.device import Gpu
 from cuqmv._runtime.jit import Kernel
 from cuqmv._runtime.queue import Queue, Work

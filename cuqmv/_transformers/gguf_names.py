@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import gguf
 import torch
 from transformers.modeling_gguf_pytorch_utils import TENSOR_PROCESSORS, TensorProcessor
 
+from cuqmv._checkpoints.gguf_config import ROPE_DIVISORS, tensor_namer
 from cuqmv._torch import experts, layers
 from cuqmv._transformers import tensors
-from cuqmv._transformers.gguf_config import ROPE_DIVISORS
 from cuqmv._transformers.tensors import Reader
 from cuqmv._weights.weight import QuantizedWeight
 
@@ -22,7 +21,7 @@ def rename(
     model: Any, readers: Mapping[str, Reader], architecture: str, settings: dict[str, Any]
 ) -> dict[str, Reader]:
     """A tensor that the model has no place for keeps its name."""
-    names, undo = _names(model, architecture), _Undo(model, architecture, settings)
+    names, undo = _names(model), _Undo(model, architecture, settings)
     return {
         names.get(name, name): (
             read
@@ -34,9 +33,8 @@ def rename(
     }
 
 
-def _names(model: Any, architecture: str) -> dict[str, str]:
-    own = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    table = gguf.get_tensor_name_map(own, model.config.num_hidden_layers)
+def _names(model: Any) -> dict[str, str]:
+    gguf_name = tensor_namer(model.config.model_type, model.config.num_hidden_layers)
     names: dict[str, str] = {}
     for name in model.state_dict():
         module, _, leaf = name.rpartition(".")
@@ -51,7 +49,7 @@ def _names(model: Any, architecture: str) -> dict[str, str]:
         stem, leaves = (
             (module, [f".{leaf}"]) if leaf in ("weight", "bias") else (name, ["", ".weight"])
         )
-        if found := table.get_name(stem) or table.get_name(stem.partition(".")[2]):
+        if found := gguf_name(stem) or gguf_name(stem.partition(".")[2]):
             names |= {found + ending: name for ending in leaves if found + ending not in names}
     return names
 

@@ -8,7 +8,7 @@ import pytest
 import cuqmv
 from cuqmv._runtime.device import CPU
 from cuqmv.testing import assert_snr
-from tests.frameworks.models import check_logits, dequantized, make, packed_names, torch
+from tests.frameworks.models import IDS, check_logits, dequantized, make, packed_names, torch
 from tests.support.frameworks import torch_on
 
 from cuqmv.transformers import from_pretrained  # isort: skip
@@ -146,9 +146,9 @@ def test_any_divisors_of_rope_are_kept(divisors, kind, tmp_path):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"attention.clamp_kqv": 8.0}, "the key 'attention.clamp_kqv' is 8.0"),
-        ({"attention.sliding_window": 4}, "the key 'attention.sliding_window' is 4"),
-        ({"final_logit_softcapping": 4.0}, "the key 'final_logit_softcapping'"),
+        ({"attention.clamp_kqv": 8.0}, "'qwen3.attention.clamp_kqv' is 8.0"),
+        ({"attention.sliding_window": 4}, "qwen3.attention.sliding_window is 4"),
+        ({"final_logit_softcapping": 4.0}, "'qwen3.final_logit_softcapping'"),
         ({"rope.dimension_count": 16}, "rope.dimension_count"),
         ({"rope.scaling.type": "new"}, "rope.scaling.type is 'new'"),
         ({"block_count": 3}, "lacks 11 tensors"),
@@ -159,3 +159,28 @@ def test_a_key_that_would_be_ignored_is_refused(keys, message, tmp_path):
     convert("qwen3", path := tmp_path / "model.gguf", **keys)
     with pytest.raises(cuqmv.CheckpointError, match=message):
         from_pretrained(path, device="cpu")
+
+
+def check_saved_folder_opens_in_models(path, folder, **options):
+    model = from_pretrained(path, device="cpu", **options)
+    model.save_pretrained(folder)
+    logits = cuqmv.models.load(folder, device="cpu", context=12).forward(IDS[0].tolist())
+    # Without a format, cuqmv.models rounds float32 matrices to float16.
+    assert_snr(logits, model(IDS).logits[0].detach(), 80 if options else 45)
+
+
+@pytest.mark.parametrize("options", [{}, {"format": "q8_0"}])
+@pytest.mark.parametrize("source", ["mixtral", "qwen3_moe", "gguf"])
+@pytest.mark.filterwarnings("ignore:.*stay dense")
+def test_a_saved_mixture_opens_in_models(source, options, tmp_path):
+    if source == "gguf":  # No named scaling gives these divisors.
+        extra = {"rope_freqs.weight": np.linspace(3, 1, 16, dtype=np.float32)}
+        convert("mixtral", path := tmp_path / "model.gguf", extra)
+    else:
+        make(source).save_pretrained(path := tmp_path / "floats")
+    check_saved_folder_opens_in_models(path, tmp_path / "saved", **options)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3moe"])
+def test_a_real_file_that_was_saved_opens_in_models(data, name, tmp_path):
+    check_saved_folder_opens_in_models(data / "models" / f"{name}.gguf", tmp_path, fuse=True)

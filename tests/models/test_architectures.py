@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cuqmv
-from cuqmv._models import rope
+from cuqmv._models.layers import rope
 from tests.support.checkpoint_files import gptq
 from tests.support.models import (
     IDS,
@@ -116,7 +116,7 @@ def test_a_format(tmp_path):
     check_logits(load(tmp_path, format="q5_0"), reference_logits(saved.parent))
 
 
-DIVISORS = rope.linear(32, 500).frequencies / rope.llama3(32, 500, 4, 16, (1, 4)).frequencies
+DIVISORS = rope.plain(32, 500) / rope.llama3(32, 500, 4, 16, (1, 4))
 GGUF_YARN = {"rope__scaling__type": "yarn", "rope__scaling__original_context_length": 16}
 
 

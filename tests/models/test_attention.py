@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cuqmv._models.architectures import Heads
+from cuqmv._models.attention import Heads
 from tests.emulator import Emulator
 from tests.support import CARDS
 from tests.support.attention import attend, check_attention

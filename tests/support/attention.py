@@ -3,9 +3,9 @@
 import numpy as np
 
 from cuqmv._arrays import FLOAT32, to_numpy
-from cuqmv._models import rope
 from cuqmv._models.attention import Attend
 from cuqmv._models.attention_launches import cache_shape
+from cuqmv._models.layers import rope
 from cuqmv._models.runner import CpuRunner, GpuRunner
 from cuqmv._runtime.device import CPU
 from tests.support import BFLOAT16, gaussian
@@ -24,7 +24,7 @@ def inputs(heads, length, normed):
     qkv = gaussian((length, sum(heads.widths)), scale=1.5)
     qkv[:, -heads.widths[2] :] *= 1e6
     gains = [1 + gaussian(heads.size, seed=seed, scale=0.3) for seed in (1, 2)] if normed else None
-    return qkv, gains, rope.turns(rope.linear(heads.size, 100), length)
+    return qkv, gains, rope.cos_sin(rope.Rope(tuple(rope.plain(heads.size, 100))), length)
 
 
 def attend(device, heads, pieces, window=1 << 20, normed=False):

@@ -1,0 +1,46 @@
+"""A whole network: the embedding, the blocks, and the output head."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from cuqmv._arrays import Array
+from cuqmv._models.layers.records import KvState, Projection
+from cuqmv._models.passes import Pass
+from cuqmv._models.tensors import Tensors
+
+_EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
+
+
+class Block(Protocol):
+    states: list[KvState]  # Those of its layers.
+
+    def __call__(self, p: Pass, x: Array) -> None:
+        """Updates the residual stream x in place."""
+
+
+class Network:
+    def __init__(
+        self, t: Tensors, blocks: Sequence[Block], width: int, eps: float, tied: bool
+    ) -> None:
+        """If `tied`, one matrix may serve as the embedding and the head, under either name."""
+        self.states = [state for block in blocks for state in block.states]
+        self._blocks, self._width = blocks, width
+        names = [name for name in (_EMBEDDING, _HEAD) if not tied or t.has(name)] or [_EMBEDDING]
+        self._embedding = head = t.matrix(names[0], None, width)
+        self.vocabulary: int = head.shape[0]
+        if len(names) > 1:
+            head = t.matrix(_HEAD, self.vocabulary, width)
+        self._head = Projection((head,), (t.bias(_HEAD, self.vocabulary, False),))
+        self._norm = t.norm("model.norm", width, eps)
+
+    def __call__(self, p: Pass) -> Array:
+        """From the pass's ids to the residual stream after the last block."""
+        x = p.buffer("x", self._width)
+        p.embed(self._embedding, x)
+        for block in self._blocks:
+            block(p, x)
+        return x
+
+    def logits(self, p: Pass, x: Array, out: Array) -> None:
+        """x is any rows of the residual stream after the last block."""
+        p.linear(x, self._head, out, norm=self._norm)
