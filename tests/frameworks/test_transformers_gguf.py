@@ -112,9 +112,9 @@ def test_architectures(kind, tmp_path):
     dense = convert(kind, path := tmp_path / "model.gguf")
     check_logits(from_pretrained(path, device="cpu"), dense)
     model = from_pretrained(path, format="q8_0", device="cpu")
-    assert packed_names(model) >= {
-        name for name, p in dense.named_parameters() if p.numel() > 2000 and "bias" not in name
-    }
+    large = {name for name, p in dense.named_parameters() if p.numel() > 2000}
+    # In a GGUF a table of positions stays in float, as llama.cpp needs it.
+    assert packed_names(model) >= {name for name in large if not re.search("bias|wpe", name)}
     check_logits(model, dequantized(model, dense))
 
 
