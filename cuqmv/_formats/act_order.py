@@ -8,14 +8,14 @@ import numpy as np
 from cuqmv._arrays import Array, ceil_div
 
 NOWHERE = 0xFFFF
-MOST_COLUMNS = 0xFF00  # Whole tiles, with NOWHERE past them all.
+MOST_COLUMNS = 0xFF00  # This is a whole number of tiles, and is below NOWHERE.
 
 
 @dataclass(frozen=True)
 class Order:
-    """Column k lies at positions[k]. Stored columns that none takes are multiplied by zero."""
+    """Column k is stored at positions[k]. Any other stored column is multiplied by zero."""
 
-    data: bytes = field(repr=False)  # So that equal orders compare and hash alike.
+    data: bytes = field(repr=False)  # As bytes, equal orders compare and hash alike.
 
     @classmethod
     def of(cls, positions: Array) -> "Order":
@@ -24,7 +24,8 @@ class Order:
 
     @classmethod
     def of_groups(cls, groups: Array, group_size: int) -> "Order":
-        """One that brings together the columns of each group, given the group of each column."""
+        """An order that brings together the columns of each group, given the group of each
+        column."""
         return cls._of_groups(groups.astype(np.uint16).tobytes(), group_size)
 
     @classmethod
@@ -36,7 +37,8 @@ class Order:
             return cls.of(positions)
         # Inside a group the order is free. It is chosen so that the 32 columns which a warp moves
         # together (see kernels_cu/product/scatter.cuh) land in 32 different banks of shared memory.
-        # At random, three or four would meet in the worst bank, and be stored one by one.
+        # In a random order, three or four would conflict in the worst bank, and be stored one by
+        # one.
         columns = np.arange(ceil_div(len(groups), 256) * 256)
         runs = np.concatenate([positions, columns[len(groups) :]]) // 32
         banks = _colour_edges(columns // 256 * 8 + columns % 8, runs)
@@ -60,7 +62,7 @@ class Order:
 
 
 def sources_at(k: int) -> int:
-    """In bytes of Order.tables()."""
+    """The byte offset in Order.tables() of the column that each stored column holds."""
     return ceil_div(k, 8) * 16
 
 
@@ -73,7 +75,7 @@ def _colour_edges(left: Array, right: Array) -> Array:
     colours = np.zeros_like(left)
     for _ in range(5):
         at_left, at_right = (_pair_up(32 * nodes + colours) for nodes in (left, right))
-        # Two steps along a cycle stay in one half, which is known by its least edge.
+        # Going two edges at a time visits one half of a cycle, which its least edge identifies.
         least, ahead = np.arange(len(left)), at_right[at_left]
         for _ in range(len(left).bit_length()):
             least, ahead = np.minimum(least, least[ahead]), ahead[ahead]

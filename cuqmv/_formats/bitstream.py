@@ -22,7 +22,7 @@ def from_bytes(rows: Array, dtype: np.typing.DTypeLike) -> Array:
 
 
 def to_stream(values: Array, bits: int) -> Array:
-    """Rows of values to rows of bytes. Under 8 bits, the values are uint8 and must fit."""
+    """Packs rows of values into rows of bytes. Under 8 bits, the values are uint8 and must fit."""
     if bits >= 8:
         return as_bytes(values)
     rows, count = values.shape
@@ -38,7 +38,7 @@ def to_stream(values: Array, bits: int) -> Array:
 
 
 def from_stream(stream: Array, bits: int, count: int) -> Array:
-    """Rows of bytes to rows of `count` uint8 values, of 8 bits at most."""
+    """Unpacks rows of bytes into rows of `count` uint8 values, of 8 bits at most."""
     period = 8 // math.gcd(bits, 8)
     periods = in_blocks(stream, period * bits // 8)
     values = namespace(stream).empty((*periods.shape[:2], period), np.uint8)
@@ -52,7 +52,7 @@ def from_stream(stream: Array, bits: int, count: int) -> Array:
 
 
 def in_blocks(values: Array, size: int) -> Array:
-    """(rows, count) to (rows, blocks, size). A short last block repeats zeros."""
+    """Reshapes (rows, count) to (rows, blocks, size), and pads a short last block with zeros."""
     rows, count = values.shape
     if count % size:
         padded = namespace(values).zeros((rows, ceil_div(count, size) * size), values.dtype)

@@ -23,7 +23,7 @@ class Plane(NamedTuple):
     name: str
     bits: int
     covers: int
-    is_index: bool = False  # Codes of a table lie differently in a tile.
+    is_index: bool = False  # Codes that index a table have another layout in a tile.
     is_repeated: bool = False  # A row has one value, which each of its tiles repeats.
 
     def length(self, k: int) -> int:
@@ -66,8 +66,9 @@ class Floats:
         return from_bytes(streams[name], self.dtype).astype(np.float32)
 
     def bound(self, streams: Mapping[str, Array], name: str) -> float:
-        # As integers, since on a GPU CuPy takes subnormals for zero. A value that is not finite
-        # spoils only its own channel, and must not decide how the others are scaled.
+        # The values are compared as integers, since on a GPU CuPy takes subnormals for zero. A
+        # value that is not finite spoils only its own channel, and must not decide how the others
+        # are scaled.
         bits = from_bytes(streams[name], f"u{self.dtype.itemsize}")
         sizes, infinity = bits << 1, int(np.array(np.inf, self.dtype).view(bits.dtype)) << 1
         if (largest := int(sizes.max())) >= infinity:
@@ -126,7 +127,8 @@ class Stepped:
 
 @dataclass(frozen=True)
 class E8M0:
-    """A byte e stands for 2 ** (e - 128). That is half the usual, for a table of twice E2M1."""
+    """A byte e stands for 2 ** (e - 128). That is half its usual value, since the format's table
+    holds the E2M1 values doubled."""
 
     def __str__(self) -> str:
         return "E8M0"
@@ -143,7 +145,7 @@ class E8M0:
 
 @dataclass(frozen=True)
 class E4M3:
-    """A byte is an 8-bit float, whose sign is ignored. It too is halved.
+    """A byte is an 8-bit float, whose sign is ignored. It is halved, as E8M0 is.
 
     With a `power` of 1 or -1, it is multiplied or divided by a float32 factor for its row.
     """

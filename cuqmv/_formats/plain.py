@@ -21,7 +21,7 @@ class Plain:
     format: Format
     shape: Shape  # (N, K), or (E, N, K) with the rows of all experts one after another.
     streams: Mapping[str, Array]
-    order: Order | None = None  # With one, `shape` counts the stored columns.
+    order: Order | None = None  # With an order, `shape` counts the stored columns.
 
     @classmethod
     def build(
@@ -61,7 +61,7 @@ class Plain:
         return Plain(self.format, self.shape[1:], streams)
 
     def select(self, indices: Array) -> "Plain":
-        """Along the first axis: rows, or experts. `indices` is on the streams' device."""
+        """Picks rows or experts along the first axis. `indices` is on the streams' device."""
         streams = {
             name: stream.reshape(self.shape[0], -1)[indices].reshape(-1, stream.shape[1])
             for name, stream in self.streams.items()
@@ -76,7 +76,7 @@ class Plain:
             flat[rows] = self.dense_rows(rows if chosen is None else chosen[rows])
 
     def dense_rows(self, rows: slice | Array) -> Array:
-        """Some rows in float32."""
+        """Dequantizes these rows to float32."""
         format, k = self.format, self.shape[-1]
         streams = {name: stream[rows] for name, stream in self.streams.items()}
         if format.is_float:

@@ -1,4 +1,4 @@
-"""Tables, whose entries codes stand for. Their decoders are in kernels_cu/format/tables.cuh."""
+"""Look-up tables that codes index. Their decoders are in kernels_cu/format/tables.cuh."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from cuqmv._arrays import FLOAT16, FLOAT32, Array, named_dtype
 
 @dataclass(frozen=True)
 class ByteTable:
-    """8 or 16 integers. A format's zero is taken from them."""
+    """A table of 8 or 16 integers. The format's zero is subtracted from an entry."""
 
     entries: tuple[int, ...]
 
@@ -75,7 +75,7 @@ IQ4 = ByteTable.around(
 )
 TWICE_E2M1 = ByteTable.around(12, 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
-# bitsandbytes' two.
+# These are the two tables of bitsandbytes.
 NF4 = _floats(
     *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
     *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),

@@ -19,7 +19,7 @@ class Region(NamedTuple):
 
     plane: Plane
     start: int
-    stride: int  # Bytes to the next tile's share.
+    stride: int  # The bytes from this plane in one tile to the same plane in the next.
 
 
 def count_strips(shape: Shape) -> int:
@@ -48,7 +48,7 @@ def strip_bytes(format: Format, k: int) -> int:
 
 
 def regions(format: Format, strips: int) -> list[Region]:
-    """For a matrix of so many strips. Planes with one value to a row lie before the tiles."""
+    """Where each plane lies in a matrix. Those with one value for a row precede the tiles."""
     shared, found = _shared_bytes(format), []
     starts = {True: 0, False: strips * shared}
     for plane in format.planes:

@@ -15,16 +15,17 @@ from cuqmv._runtime.facts import Facts
 
 UNGROUPED = 0
 GROUPING_WARPS = 32
-MOST_SIZES = 7  # That batch_sizes gives.
+MOST_SIZES = 7  # batch_sizes gives at most this many.
 
-_MOST_UNGROUPED = 1024  # Beyond this, a block for each row costs more than its reading.
-# Calls under an `invariant_up_to` mostly have fewer tokens than that, which grouping only slows.
+# With more rows than this, a block for each row costs more than reading its weights does.
+_MOST_UNGROUPED = 1024
+# Most calls have fewer tokens than their `invariant_up_to`, and grouping would only slow those.
 _INVARIANT_GROUPING_FACTOR = 1.6
 
 
 @lru_cache(maxsize=1024)
 def batch_tokens(works: tuple[Work, ...], is_invariant: bool, facts: Facts) -> int:
-    """For products that share one sort."""
+    """The cheapest batch size for products that share one sort of the rows."""
     sizes = batch_sizes(works, facts)
     if (forced := facts.override.batch_rank) and len(sizes) > 1:
         return sizes[min(forced, len(sizes) - 1)]
@@ -42,7 +43,7 @@ def batch_tokens(works: tuple[Work, ...], is_invariant: bool, facts: Facts) -> i
 
 
 def batch_sizes(works: Sequence[Work], facts: Facts) -> list[int]:
-    """All that these products have kernels for."""
+    """The batch sizes for which all of these products have a kernel."""
     first = works[0]
     if grouping_bytes(first.experts) > facts.shared_bytes:
         return [UNGROUPED]

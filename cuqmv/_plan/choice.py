@@ -13,7 +13,7 @@ from cuqmv._runtime.jit import Kernel, Launch
 
 Plan: TypeAlias = matvec.MatvecPlan | grouped.GroupedPlan | gemm.GemmPlan
 
-_MOST_SCATTERED = 1 << 15  # Elements of x, which every block has to go through.
+_MOST_SCATTERED = 1 << 15  # A matvec that reorders x reads all these elements in every block.
 
 
 class Choice(NamedTuple):
@@ -26,13 +26,14 @@ class Choice(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def choose(works: tuple[Work, ...], facts: Facts) -> Choice | None:
-    """None if the segments cannot share a launch. A single one always has a plan."""
+    """The cheapest choice, or None if the segments cannot share a launch. A single segment always
+    has a plan."""
     ranked = choices(works, facts)
     return ranked[min(facts.override.rank, len(ranked) - 1)] if ranked else None
 
 
 def choices(works: Sequence[Work], facts: Facts) -> list[Choice]:
-    """All that `choose` weighs, the cheapest first."""
+    """All choices that fit the card, the cheapest first."""
     whole = _as_one(works)
     found = (_choice(plan, works) for plan in _planner(whole).plans(whole, facts))
     return sorted(filter(None, found), key=lambda choice: choice.cost)
@@ -82,7 +83,7 @@ def with_tokens(choice: Choice, tokens: int, facts: Facts) -> Choice:
     if isinstance(first, matvec.MatvecPlan):
         plans = [p.with_tokens(tokens) for p in choice.plans if isinstance(p, type(first))]
         return Choice(_together(plans[0], plans), tuple(plans), choice.cost)
-    # A GEMM's sums depend on nothing else, and a grouped matvec's on no plan at all.
+    # The order of a GEMM's sums depends only on its split-K, and a grouped matvec's is fixed.
     splits = (first.warp_splits, first.block_splits) if isinstance(first, gemm.GemmPlan) else None
     works = tuple(plan.work._replace(tokens=tokens, splits=splits) for plan in choice.plans)
     smaller = choose(works, facts)
@@ -91,7 +92,7 @@ def with_tokens(choice: Choice, tokens: int, facts: Facts) -> Choice:
 
 
 def kernels(works: Sequence[Work], facts: Facts) -> list[Kernel]:
-    """All that can be chosen for these segments, for any shape and up to their count of tokens."""
+    """Every kernel that these segments could need, at any N and K and up to their token count."""
     work = _as_one(works)
     if _planner(work) is grouped:
         return [grouped.kernel(work, facts)]
@@ -108,7 +109,7 @@ def kernels(works: Sequence[Work], facts: Facts) -> list[Kernel]:
 
 
 def _as_one(works: Sequence[Work]) -> Work:
-    """All their strips, in the most demanding of their formats."""
+    """One work with the strips of all these segments, in the most demanding of their formats."""
 
     def demands(work: Work) -> tuple[int, ...]:
         format = work.format

@@ -1,7 +1,8 @@
 """The constants of the cost model, which predicts a plan's time in nanoseconds.
 
 They are fitted to an H100: `python -m benchmarks.fit` refits them. Only the order of a problem's
-plans matters. Other cards bring their own memory bandwidth and SMs, and borrow the rest.
+plans matters. On other cards the model takes their own memory bandwidth and number of SMs, and the
+H100's other constants.
 """
 
 from typing import NamedTuple
@@ -13,40 +14,40 @@ _SOFTNESS = 6
 
 
 class FewRowsCosts(NamedTuple):
-    """A matvec of up to 8 rows."""
+    """The costs of a matvec of up to 8 rows."""
 
-    tile_ns: float = 40  # A tile's share of the SM's instruction slots,
-    shift_ns: float = 0.34  # and more for each row and group, if the format has a shift.
-    table_share: float = 1.35  # A table of integers takes so much longer,
-    float_table_share: float = 1.8  # and one of floats.
-    round_ns: float = 290  # A round's latency,
-    round_tiles: float = 4  # and so many tiles' shares more.
-    in_flight_bytes: float = 2750  # With so many on their way, the memory idles half of the time.
-    sm_bytes_per_ns: float = 38  # The most that one SM fetches.
-    x_phase_ns: float = 2200  # Once round the pipeline of x.
-    x_stall_ns: float = 22  # A wait for x, for each k tile over the strips that share it,
-    x_stall_row_ns: float = 1.3  # and more for each row.
-    start_ns: float = 60  # Setting up a block that takes no turns,
-    consumer_ns: float = 290  # and more for each consumer,
-    routed_consumer_ns: float = 110  # or so much, if the block has to wait for its ids anyway.
-    split_in_turn_ns: float = 90  # Split-K, in a kernel that takes turns,
-    split_with_pdl_ns: float = 250  # in another with PDL,
-    split_ns: float = 1000  # and in one without.
-    strip_ns: float = 27  # Finishing a strip,
-    split_strip_ns: float = 51  # and the same with split-K.
-    paired_share: float = 0.97  # Of their time, what routed blocks take when two share an SM.
-    grouping_ns: float = 6000  # Sorting a few rows by expert, and the overlap that it loses.
-    grouped_tile_ns: float = 48  # In the grouped matvec: a tile,
-    grouped_start_ns: float = 1500  # and the first and the last round.
+    tile_ns: float = 40  # A tile takes this much of the SM's issue slots.
+    shift_ns: float = 0.34  # A format with a shift adds this for each row and group of a tile.
+    table_share: float = 1.35  # A table of integers multiplies a tile's time by this.
+    float_table_share: float = 1.8  # A table of floats multiplies it by this.
+    round_ns: float = 290  # This is the fixed part of a round's latency.
+    round_tiles: float = 4  # A round's latency also includes the time of this many tiles.
+    in_flight_bytes: float = 2750  # With this many in flight per SM, DRAM is idle half the time.
+    sm_bytes_per_ns: float = 38  # One SM cannot fetch faster than this.
+    x_phase_ns: float = 2200  # One trip round the pipeline of x takes at least this long.
+    x_stall_ns: float = 22  # Waiting for x costs this, times a block's k tiles over its strips.
+    x_stall_row_ns: float = 1.3  # Each row of x adds this to x_stall_ns.
+    start_ns: float = 60  # A block that takes no turns needs this long to set itself up.
+    consumer_ns: float = 290  # Each consumer warp adds this to the set-up.
+    routed_consumer_ns: float = 110  # It adds only this if the block must wait for its ids anyway.
+    split_in_turn_ns: float = 90  # Split-K costs this in a kernel that takes turns.
+    split_with_pdl_ns: float = 250  # It costs this in any other kernel with PDL.
+    split_ns: float = 1000  # It costs this without PDL.
+    strip_ns: float = 27  # The epilogue costs this for each strip.
+    split_strip_ns: float = 51  # It costs this for each strip with split-K.
+    paired_share: float = 0.97  # Two blocks on one SM take this share of their working times' sum.
+    grouping_ns: float = 6000  # Sorting a few rows by expert costs this, lost overlap included.
+    grouped_tile_ns: float = 48  # This is the grouped matvec's tile_ns.
+    grouped_start_ns: float = 1500  # Its first and last rounds add this.
 
 
 class ManyRowsCosts(NamedTuple):
-    """A matvec of 9 to 16 rows. A name means what it does for few rows."""
+    """The costs of a matvec of 9 to 16 rows. The names mean what they do in FewRowsCosts."""
 
     tile_ns: float = 82
     round_ns: float = 150
-    shift_round_ns: float = 220  # More for a round, if the format has a shift.
-    refill_ns: float = 1350  # Filling a stage of weights again.
+    shift_round_ns: float = 220  # A format with a shift adds this to each round.
+    refill_ns: float = 1350  # Refilling a stage of weights takes this long.
     sm_bytes_per_ns: float = 51
     x_phase_ns: float = 2000
     x_stall_ns: float = 40
@@ -58,37 +59,42 @@ class ManyRowsCosts(NamedTuple):
 
 
 class GemmCosts(NamedTuple):
-    pairs_instructions: float = 368  # A warp's, to dequantize a tile in 16-bit pairs,
-    floats_instructions: float = 488  # or in float32,
-    wide_instructions: float = 76.8  # and more for codes of over 4 bits,
-    group_instructions: float = 7.07  # and for each group.
-    bare_instructions: float = 254  # The first two, for codes that stay bare.
-    factored_instructions: float = 287  # The same with a factor left out,
-    offset_instructions: float = 152  # and more for an offset.
-    float_format_instructions: float = 150  # All of them, for a tile of 16-bit floats.
+    pairs_instructions: float = 368  # A warp needs this many to dequantize a tile in 16-bit pairs.
+    floats_instructions: float = 488  # It needs this many to do so in float32.
+    wide_instructions: float = 76.8  # Codes of over 4 bits add this many.
+    group_instructions: float = 7.07  # Each group of a tile adds this many.
+    bare_instructions: float = 254  # This replaces the first two in gemm/bare_loop.cuh.
+    factored_instructions: float = 287  # This replaces them in gemm/factored.cuh.
+    offset_instructions: float = 152  # There, an offset adds this many.
+    float_format_instructions: float = 150  # This is the total for a tile of 16-bit floats.
     instruction_ns: float = 0.164
-    half_speed_warps_squared: float = 11.2  # Few consumers cannot hide their latencies.
-    bare_warps_squared: float = 27.5  # That loop waits for each group.
-    routed_share: float = 1.27  # Of that time, with experts.
-    wgmma_row_ns: float = 1.03  # A tile's wgmma, for each row,
-    wgmma_stolen_row_ns: float = 0.536  # and what it takes from the dequantizing beside it.
-    mma_row_ns: float = 1.35  # A tile's mma.sync, for each row,
-    mma_load_row_ns: float = 0.693  # and loading that row, which a warp's strips share.
-    k_tile_ns: float = 69.3  # The barriers of a k tile.
-    refill_ns: float = 500  # Filling a warp's only stage of weights again.
-    cp_async_bytes_per_ns: float = 34.4  # The most that one SM's threads fetch.
-    tma_bytes_per_ns: float = 129  # L2's bandwidth, over the number of SMs.
-    slice_saving: float = 0.73  # Of the time of the strips that a slice leaves out.
-    store_ns: float = 1.13  # For each strip and row, from registers.
-    reduction_ns: float = 669  # Meeting in a reduction,
-    reduced_ns: float = 2.63  # and more for each strip, row and warp that shares it,
-    local_saving_ns: float = 2.03  # less this for the share that stays in its block.
-    cluster_block_ns: float = 244  # Placing each further block of a cluster, without PDL.
-    adding_ns: float = 2500  # With no clusters: the kernel that adds the partial sums,
-    partial_ns: float = 3.04  # and more for each strip and row.
-    new_block_ns: float = 1810  # With split-K, each further wave has blocks of its own to start.
-    handover_ns: float = 334  # If the next kernel does not find room for all its blocks,
-    late_ns: float = 1090  # and more, times the share of them that start late.
+    # Few consumers hide latency badly: dequantizing slows by this over their number squared.
+    half_speed_warps_squared: float = 11.2
+    bare_warps_squared: float = 27.5  # The bare loop slows more, since it waits for each group.
+    routed_share: float = 1.27  # With experts, dequantizing takes this many times as long.
+    wgmma_row_ns: float = 1.03  # A tile's wgmmas take this long for each row of x.
+    wgmma_stolen_row_ns: float = 0.536  # They also delay the dequantizing by this for each row.
+    mma_row_ns: float = 1.35  # With mma.sync, a tile takes this long for each row.
+    mma_load_row_ns: float = 0.693  # Loading that row takes this long, shared by a warp's strips.
+    k_tile_ns: float = 69.3  # The barriers of a k tile take this long.
+    refill_ns: float = 500  # A warp with a single stage of weights waits this long for each refill.
+    cp_async_bytes_per_ns: float = 34.4  # One SM's threads cannot fetch faster than this.
+    tma_bytes_per_ns: float = 129  # This is L2's bandwidth, over the number of SMs.
+    # A slice saves this share of the time of the strips that it leaves out.
+    slice_saving: float = 0.73
+    store_ns: float = 1.13  # Storing from registers costs this for each strip and row.
+    reduction_ns: float = 669  # This is the fixed cost of a split-K reduction in shared memory.
+    # The reduction adds this for each strip, row and warp that splits its K.
+    reduced_ns: float = 2.63
+    local_saving_ns: float = 2.03  # Sums that stay in their own block cost this much less.
+    # Without PDL, placing each further block of a cluster costs this.
+    cluster_block_ns: float = 244
+    adding_ns: float = 2500  # Without clusters, the kernel that adds the partial sums costs this.
+    partial_ns: float = 3.04  # That kernel adds this for each strip and row.
+    # With split-K, each further wave needs this long to start its blocks.
+    new_block_ns: float = 1810
+    handover_ns: float = 334  # This is lost if some blocks of the next kernel cannot start early.
+    late_ns: float = 1090  # This is lost too, times the share of those blocks that start late.
 
 
 class Costs(NamedTuple):
@@ -105,5 +111,5 @@ def reading_time(size: float, facts: Facts) -> float:
 
 
 def at_once(*times: float) -> float:
-    """Things that happen at once take a little longer than the slowest."""
+    """A soft maximum: work that overlaps takes a little longer than its slowest part."""
     return float(sum(time**_SOFTNESS for time in times) ** (1 / _SOFTNESS))

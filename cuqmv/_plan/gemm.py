@@ -31,13 +31,14 @@ from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel, Launch
 from cuqmv._runtime.structs import Int, Struct, constant, twin
 
-X_ROW_BYTES = constant("kXRowBytes", 128)  # In a stage.
+X_ROW_BYTES = constant("kXRowBytes", 128)  # A row of x takes this much of a stage.
 _PRODUCERS = constant("kGemmProducers", 4)
 _PIECE_ROWS = 8 * constant("kPieceN8s", 4)
-_PIECE_BYTES = 64 * _PIECE_ROWS  # Of one strip's sums.
+_PIECE_BYTES = 64 * _PIECE_ROWS  # A piece is _PIECE_ROWS rows of one strip's sums.
 _ADDING_WARPS = constant("kAddingWarps", 4)
 
-# Stages of weights and of x, the best first. One of weights lasts as long as four of x.
+# The pipeline depths to try, as (stages of weights, stages of x), the best first. A stage of
+# weights covers as much of K as four stages of x.
 _DEPTHS = [(8, 32), (6, 24), (8, 16), (6, 16), (4, 16), (3, 12), (4, 8), (3, 8), (2, 8)]
 _DEPTHS += [(4, 4), (3, 4), (2, 4)]
 
@@ -75,7 +76,7 @@ class GemmSchedule(Struct):
 
 
 class OutputTiles(NamedTuple):
-    """Those of a last, short wave are cut into slices, so that more SMs share them."""
+    """The output tiles of a short last wave are cut into slices, so that more SMs share them."""
 
     whole: int
     total: int
@@ -96,12 +97,12 @@ class GemmPlan:
     facts: Facts = field(repr=False)
     tiling: Tiling
     consumers: int
-    warp_splits: int  # Split-K: the warps that share a strip,
-    block_splits: int  # and the blocks that share an output tile.
+    warp_splits: int  # This many warps split the K of a strip.
+    block_splits: int  # This many blocks split the K of an output tile.
     weight_stages: int
     x_stages: int
 
-    handicap = 1.0  # It does the next kernel no harm that its cost leaves out.
+    handicap = 1.0  # cost() already includes a GEMM's delay to the next kernel.
 
     @property
     def block_strips(self) -> int:
@@ -154,7 +155,7 @@ class GemmPlan:
 
     @property
     def leaves_sums(self) -> bool:
-        """Whether its blocks' sums meet in scratch memory: see kernels_cu/gemm/partial_sums.cuh."""
+        """Whether split-K goes through scratch memory: see kernels_cu/gemm/partial_sums.cuh."""
         return self.block_splits > 1 and may_leave_sums(self.work, self.facts)
 
     @property
@@ -247,7 +248,8 @@ class GemmPlan:
         return dequantizing + (c.mma_row_ns + c.mma_load_row_ns / warp_strips) * rows * work.terms
 
     def _bytes_per_ns(self, tiles: int, c: GemmCosts) -> float:
-        """Into one SM. Threads are their own limit, whereas TMA shares that of L2."""
+        """The bandwidth into one SM. cp.async has a limit for each SM, whereas with TMA the busy
+        SMs share the bandwidth of L2."""
         if not self.facts.is_hopper_or_later:
             return c.cp_async_bytes_per_ns
         busy_processors = min(tiles, self._room) * self.block_splits
@@ -265,7 +267,8 @@ class GemmPlan:
         return time if self.facts.uses_pdl else time + c.cluster_block_ns * (self.block_splits - 1)
 
     def _handover_time(self, tiles: int, c: GemmCosts) -> float:
-        """A next kernel like this one fetches its first weights early, as far as it finds room."""
+        """The delay to a similar next kernel, whose blocks start early only on SMs that are
+        free."""
         late = min(2 - self._room / tiles, 1)
         return c.handover_ns + c.late_ns * late if self.facts.uses_pdl and late > 0 else 0
 
@@ -279,7 +282,8 @@ class GemmPlan:
 
     @property
     def _used_rows(self) -> float:
-        """A short batch takes a smaller main loop, and those are mostly 16 rows apart."""
+        """The mean rows of the main loop. An expert's short batch takes a smaller loop, and the
+        loops' sizes are mostly 16 rows apart."""
         if not self.work.experts:
             return self.tiling.rows
         mean = self.work.tokens * self.work.terms / self.work.expected_batches
@@ -296,19 +300,19 @@ class GemmPlan:
 
     @property
     def _sources(self) -> int:
-        """The sums that make one result."""
+        """The number of partial sums that make one result."""
         return self.block_splits * self.warp_splits
 
     @property
     def _share(self) -> int:
-        """The pieces in each block's reduction, or 0 if sums need not meet."""
+        """The pieces in each block's reduction, or 0 if there is no reduction."""
         if self._sources == 1 or self.leaves_sums:
             return 0
         return ceil_div(self.block_strips * self.strip_pieces, self.block_splits)
 
 
 def tilings(work: Work, facts: Facts) -> list[Tiling]:
-    """Those that are worth weighing for this many tokens or fewer."""
+    """The tilings worth considering for this many tokens or fewer."""
     fitting = all_tilings(work, facts)
     if work.experts:  # The smallest block must have room for its stages.
         block = min(_blocks(work, facts))
@@ -319,7 +323,7 @@ def tilings(work: Work, facts: Facts) -> list[Tiling]:
 
 
 def _blocks(work: Work, facts: Facts) -> list[tuple[int, int]]:
-    """Consumers, and those of them that share a strip."""
+    """The blocks to try, as (consumer warps, warps that split the K of a strip)."""
     if uses_wgmma(work, facts):
         return [(8, 1), (8, 2), (12, 1), (16, 1), (16, 2), (16, 4)]
     return [(8, 1), (4, 1)]
@@ -354,7 +358,7 @@ def _fit(
 def _deepest(
     work: Work, facts: Facts, tiling: Tiling, consumers: int, warp_splits: int, block_splits: int
 ) -> tuple[int, int] | None:
-    """The deepest pipelines that fit, and that the warps which split K share out evenly."""
+    """The deepest pipelines that fit, and whose k tiles divide evenly among split-K's warps."""
     depths = [(w, x) for w, x in _DEPTHS if w % warp_splits == x // 4 % warp_splits == 0]
     for depth in depths if uses_wgmma(work, facts) else [*depths, (1, 4)]:
         plan = GemmPlan(work, facts, tiling, consumers, warp_splits, block_splits, *depth)

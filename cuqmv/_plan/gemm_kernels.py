@@ -15,7 +15,7 @@ _MMA_WARPS = 12
 class Tiling(NamedTuple):
     """What one kernel is compiled for."""
 
-    rows: int  # Of x, in a block.
+    rows: int  # An output tile has this many rows of x.
     warp_strips: int = 1
 
 
@@ -25,7 +25,7 @@ _MMA_TILINGS = [Tiling(32), Tiling(64), Tiling(96), Tiling(32, 2), Tiling(64, 2)
 
 
 def all_tilings(work: Work, facts: Facts) -> list[Tiling]:
-    """Those whose sums fit into the registers."""
+    """The tilings whose sums fit into the registers."""
     if uses_wgmma(work, facts):
         return _WGMMA_TILINGS_OF_EXPERTS if work.experts else _WGMMA_TILINGS
     return [t for t in _MMA_TILINGS if registers.mma_sums_fit(work, *t, facts)]
@@ -62,7 +62,7 @@ def _loop(work: Work, tiling: Tiling, warps: int, facts: Facts) -> str:
 
 
 def adding_kernel(work: Work) -> Kernel:
-    """It follows a GEMM whose blocks leave their sums."""
+    """The kernel that adds the partial sums that a GEMM has left in scratch memory."""
     return Kernel("gemm/partial_sums.cuh", f"add_partial_sums<{work.cuda_store}, {work.terms}>")
 
 
@@ -72,7 +72,7 @@ def may_split(work: Work, tiling: Tiling) -> bool:
 
 
 def may_leave_sums(work: Work, facts: Facts) -> bool:
-    """The kernel's kMayLeaveSums. Experts have output tiles enough without."""
+    """The kernel's kMayLeaveSums. Experts have enough output tiles without split-K."""
     return not facts.is_hopper_or_later and not work.experts
 
 
@@ -87,7 +87,7 @@ def is_bare(work: Work, tiling: Tiling, facts: Facts) -> bool:
 
 
 def is_factored(work: Work, tiling: Tiling) -> bool:
-    """Unless it is bare. With more rows, rescaling their sums costs more than it saves."""
+    """is_bare takes precedence. Above 160 rows, rescaling the sums costs more than it saves."""
     return traits.can_be_factored(work) and tiling.rows <= 160
 
 
@@ -103,5 +103,5 @@ def most_warps(work: Work, tiling: Tiling, facts: Facts) -> int:
     if not uses_wgmma(work, facts):
         return _MMA_WARPS
     if tiling.rows > 32 and is_bare(work, tiling, facts) and (work.experts or work.mixed):
-        return 16  # It holds its sums twice.
+        return 16  # The bare loop holds each group's sums beside the totals.
     return registers.wgmma_warps(work, tiling.rows)

@@ -18,8 +18,8 @@ from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel, Launch
 from cuqmv._runtime.structs import Int, Struct, twin
 
-ROWS = 8  # Of x, in a batch.
-_BLOCKS = (8, 2), (4, 2), (8, 1), (4, 1)  # Consumers, and blocks to an SM.
+ROWS = 8  # A batch has up to this many rows of x.
+_BLOCKS = (8, 2), (4, 2), (8, 1), (4, 1)  # Each is (consumer warps, blocks on an SM).
 _MOST_STAGES = 12
 
 
@@ -37,8 +37,8 @@ class GroupedPlan:
     work: Work = field(repr=False)
     facts: Facts = field(repr=False)
     consumers: int
-    resident: int  # Blocks to an SM, all of this kernel.
-    stages: int  # Of weights.
+    resident: int  # Each SM holds this many blocks, all of this kernel.
+    stages: int  # The pipeline of weights has this many.
 
     handicap = 1.0
     block_splits = 1
@@ -72,7 +72,7 @@ class GroupedPlan:
     def memory(self) -> tuple[Pipeline, Pipeline, int]:
         """The pipelines of weights and of x, which reach equally far ahead, and their size."""
         x_stages = ceil_div(self.stages, self.work.joined)
-        x_stages += self.work.joined - 1  # A stage is held until up has used it too.
+        x_stages += self.work.joined - 1  # Gate and up both read a stage before it is freed.
         memory = SharedMemory(self.stages + x_stages)
         weights = memory.pipeline(self.stages, self.consumers * tile_bytes(self.work.format))
         return weights, memory.pipeline(x_stages, ROWS * 2 * TILE_K), memory.size

@@ -27,10 +27,10 @@ from cuqmv._runtime.structs import Int, Struct, constant, twin
 _TOKEN_BUCKETS = (1, 2, 3, 4, 8, 16)
 PRODUCERS = constant("kMatvecProducers", 2)
 _SUMS_BYTES = 20 << 10  # More than this would crowd out the pipelines.
-_X_ROUNDS = 3  # x queues behind the weights, so it too must be asked for well ahead.
+_X_ROUNDS = 3  # Loads of x queue behind the weights, so they too start this many rounds early.
 _PLENTY_X_STAGES = 32  # Every stage costs time to set up.
-_AMPLE_SHARED_BYTES = 200 << 10  # With less, small blocks are worth weighing.
-_ODD_ONE_FACTOR = 2  # Enough that such a plan wins only where no other is near.
+_AMPLE_SHARED_BYTES = 200 << 10  # Cards with less than this try small blocks too.
+_ODD_ONE_FACTOR = 2  # With this handicap, a plan without turns wins only by a wide margin.
 
 
 @twin()
@@ -66,10 +66,10 @@ class _Memory(NamedTuple):
 class MatvecPlan:
     work: Work = field(repr=False)
     facts: Facts = field(repr=False)
-    clusters: int  # For each batch.
-    block_splits: int  # Split-K: the blocks of a cluster.
+    clusters: int  # Each batch has this many.
+    block_splits: int  # A cluster has this many blocks, which split K.
     consumers: int
-    resident: int  # Blocks to an SM. With two, the next kernel's fits beside this one's.
+    resident: int  # An SM holds this many blocks. With two, the second is for the next kernel.
     weight_stages: int
     x_stages: int
 
@@ -140,7 +140,8 @@ class MatvecPlan:
         return kernel(works, self.facts)
 
     def divided(self, works: Sequence[Work]) -> "list[MatvecPlan | None]":
-        """Plans with the same blocks for the segments of this work, which get clusters by need."""
+        """Plans with the same blocks for the segments of this work, which share its clusters in
+        proportion to their bytes."""
         clusters = [1] * len(works)
 
         def load(i: int) -> tuple[bool, int]:
@@ -155,7 +156,8 @@ class MatvecPlan:
         ]
 
     def with_tokens(self, tokens: int) -> "MatvecPlan":
-        """With the same blocks, warps and folds, and so with the same order of the sums."""
+        """A plan for fewer tokens that keeps the blocks, warps and folds, and so the sums'
+        order."""
         work = self.work._replace(tokens=tokens, folds=_folds(self.work))
         plan = _fit(
             work, self.facts, self.clusters, self.block_splits, self.consumers, self.resident
@@ -190,15 +192,17 @@ class MatvecPlan:
 
     @property
     def handicap(self) -> float:
-        """For harm to the next kernel. One that takes no turns frees its SMs one by one, and the
-        blocks of a neighbour that does take turns pile up on those."""
+        """A factor on the cost of a plan that could take turns but does not. Such a kernel frees
+        its SMs one by one, so the first free SMs each get two blocks of a next kernel that takes
+        turns."""
         could = _may_take_turns(self.work, self.facts) and _rows(self.work) <= 8
-        could &= not traits.is_slow_to_decode(self.work.format)  # Then a whole SM gains far more.
+        # Such formats gain more from a whole SM.
+        could &= not traits.is_slow_to_decode(self.work.format)
         return _ODD_ONE_FACTOR if could and not self.takes_turns else 1
 
     @property
     def _spare_blocks(self) -> int:
-        """For the SMs that equal batches leave over. See hold_room in the kernels."""
+        """Idle blocks that occupy the SMs which the batches leave over: see hold_room."""
         if not (self.work.experts and self.facts.uses_pdl):
             return 0
         return max(self.facts.room(self.block_splits) * self.block_splits - self.blocks, 0)
@@ -231,7 +235,7 @@ def kernel(works: Sequence[Work], facts: Facts) -> Kernel:
 
 
 def plans(work: Work, facts: Facts) -> list[MatvecPlan]:
-    # Consumers, and blocks to an SM.
+    # Each candidate is (consumer warps, blocks on an SM).
     blocks, small = [(8, 1), (12, 1), (16, 1)], [(4, 1), (2, 1)]
     if _may_take_turns(work, facts) or work.experts:
         has_room = (
@@ -241,7 +245,8 @@ def plans(work: Work, facts: Facts) -> list[MatvecPlan]:
     if facts.shared_bytes < _AMPLE_SHARED_BYTES:
         blocks += small
     found = list(_plans(work, facts, blocks))
-    # The largest tiles leave no room for many rows in a large block. Resident x is only an option.
+    # With the largest tiles and many rows, only small blocks fit. A plan that keeps all of x in
+    # shared memory needs no such fallback, since a kernel before it can prepare x instead.
     return found if found or _x_is_resident(work) else list(_plans(work, facts, [*small, (1, 1)]))
 
 
@@ -251,11 +256,12 @@ def _plans(work: Work, facts: Facts, blocks: Iterable[tuple[int, int]]) -> Itera
     for splits, (consumers, resident) in itertools.product(sizes, blocks):
         if (consumers + PRODUCERS) * resident > registers.matvec_warps(work, _rows(work), facts):
             continue
-        # Whole waves of blocks, as few as leave room for each block's sums.
+        # The blocks form the fewest whole waves that leave room for each block's sums.
         wave, batches = facts.room(splits), _batches(work)
         fewest = ceil_div(work.strips * _strip_sums_bytes(work), _SUMS_BYTES)
         clusters = ceil_div(fewest * batches, wave) * wave // batches
-        # Those that take turns fill every SM: see hold_room. Experts do so with spare blocks.
+        # A kernel that takes turns must have a block on every SM, even an idle one: see hold_room.
+        # Experts get theirs from _spare_blocks.
         if work.experts or not _takes_turns(work, facts, resident):
             clusters = min(clusters, work.strips // work.joined)
         if plan := _fit(work, facts, clusters, splits, consumers, resident):
@@ -265,7 +271,7 @@ def _plans(work: Work, facts: Facts, blocks: Iterable[tuple[int, int]]) -> Itera
 def _fit(
     work: Work, facts: Facts, clusters: int, splits: int, consumers: int, resident: int
 ) -> MatvecPlan | None:
-    """The deepest pipelines that fit."""
+    """The plan with the deepest pipelines that fit, or None."""
     budget, k_tiles = shared_budget(facts, resident), ceil_div(work.k_tiles, splits)
     fewest_strips, strips = _shares(work, clusters)
     rounds = ceil_div(strips * k_tiles, consumers)
@@ -279,7 +285,7 @@ def _fit(
             work, facts, clusters, splits, consumers, resident, stages, min(x_stages, k_tiles)
         )
         if (spare := budget - plan.memory.size) >= 0:
-            # More barriers can push all that follows on by one alignment.
+            # 128 bytes are held back, since more barriers can move the aligned stages that far.
             more = max(spare - 128, 0) // (_x_stage_bytes(work) + BARRIER_PAIR_BYTES)
             more = min(more, max(_PLENTY_X_STAGES - x_stages, 0))
             return replace(plan, x_stages=min(x_stages + more, k_tiles))
@@ -296,7 +302,7 @@ def _x_is_resident(work: Work) -> bool:
 
 def _may_take_turns(work: Work, facts: Facts) -> bool:
     """See kernels_cu/pipeline/turns.cuh."""
-    if work.x_source is XSource.PREPARED:  # The kernel in between breaks the chain.
+    if work.x_source is XSource.PREPARED:  # The kernel that prepares x takes no turn.
         return False
     if _x_is_resident(work) and _rows(work) > 4:  # All of x would leave too little of half an SM.
         return False
@@ -323,7 +329,7 @@ def _bucket(work: Work) -> int:
 
 
 def _fewest_tokens(work: Work) -> int:
-    """That the kernel has to serve."""
+    """The fewest tokens that this work's kernel has to serve."""
     below = [bucket for bucket in _TOKEN_BUCKETS if bucket < _bucket(work)]
     return max(below, default=0) + 1
 

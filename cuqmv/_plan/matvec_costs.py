@@ -1,4 +1,4 @@
-"""A matvec block's time."""
+"""The cost model of a matvec, which predicts the time of one block."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from cuqmv._plan.costs import Costs, FewRowsCosts, ManyRowsCosts, at_once
 
 
 class Block(NamedTuple):
-    """The busiest of a launch."""
+    """The busiest block of a launch."""
 
     format: Format
     rows: int
@@ -36,13 +36,13 @@ class Block(NamedTuple):
 
     @property
     def x_phases(self) -> float:
-        """Of the pipeline of x, or 0 if no stage is used twice."""
+        """The trips round the pipeline of x, or 0 if no stage is used twice."""
         return self.k_tiles / self.x_stages if self.x_stages < self.k_tiles else 0
 
 
 class Times(NamedTuple):
     waiting: float
-    working: float  # Blocks that share an SM can wait together, but not work.
+    working: float  # Blocks on one SM overlap their waiting, but not their working.
 
 
 def times(block: Block, reading: float, costs: Costs) -> Times:

@@ -1,6 +1,6 @@
 """Limits that keep kernels from spilling.
 
-They are no laws, but what NVRTC 12.9 and 13 were found to need. The tests compile the cases that
+The limits are empirical: they are what NVRTC 12.9 and 13 need. The tests compile the cases that
 come nearest to each limit, and `make spills` compiles them all.
 """
 
@@ -10,10 +10,11 @@ from cuqmv._plan.work import Store, Work
 from cuqmv._runtime.facts import Facts
 
 # A kernel is compiled for the most warps that an SM may hold. With 20, 16 and 12 of them, a thread
-# starts with 96, 128 and 168 registers. With wgmma, a consumer and a producer then have these.
+# starts with 96, 128 and 168 registers. With wgmma, producers then give registers to consumers, and
+# this table has the resulting (consumer's, producer's) counts.
 WGMMA_SHARES = {20: (112, 32), 16: (160, 32), 12: (232, 32)}
 
-_LEAST_BESIDE_SUMS = 48  # Registers, in which one step of a format with 16 groups just fits.
+_LEAST_BESIDE_SUMS = 48  # One step of a format with 16 groups just fits into this many registers.
 
 
 def matvec_warps(work: Work, rows: int, facts: Facts) -> int:
@@ -44,14 +45,14 @@ def wgmma_warps(work: Work, rows: int) -> int:
 
 
 def wgmma_steps(format: Format, rows: int, registers: int) -> int:
-    """The products that are started together. Where sums and scales leave no room for two, the
-    compiler would make every wgmma wait for the one before."""
+    """The number of wgmmas that are issued as one batch. Where sums and scales leave no room for
+    two, the compiler would make every wgmma wait for the one before."""
     return 1 if format.tile_groups > 8 and registers <= rows // 2 + _LEAST_BESIDE_SUMS else 2
 
 
 def mma_sums_fit(work: Work, rows: int, warp_strips: int, facts: Facts) -> bool:
-    """Totals for a second term leave room for fewer, and so do many scales, a rich kernel around
-    the loop, and wide codes with a shift."""
+    """Whether a warp's sums fit into its registers. Less room is left by float32's separate totals,
+    by many scales, by experts, segments or an activation, and by wide codes with a shift."""
     if work.terms > 1:
         return rows <= 64 and warp_strips == 1
     has_small_groups = work.format.tile_groups > 8

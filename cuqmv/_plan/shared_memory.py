@@ -38,7 +38,7 @@ class Pipeline(NamedTuple):
 
 
 class SharedMemory:
-    """First come the barriers of `stages` stages, and then the rest."""
+    """Hands out offsets. The barriers of all `stages` stages come first, and then the buffers."""
 
     def __init__(self, stages: int) -> None:
         self._next_barrier = 0
@@ -56,17 +56,18 @@ class SharedMemory:
         return Pipeline(stages, stride, self.take(stages * stride, alignment), barriers)
 
     def start_again(self) -> None:
-        """What is taken from now on overlies all but the barriers."""
+        """Later buffers reuse the memory of the earlier ones, but not that of the barriers."""
         self._end = self._first_free
 
 
 def shared_budget(facts: Facts, resident: int) -> int:
-    """For each of one or two blocks on an SM. One of two leaves room for a sole block."""
+    """The shared memory of each of `resident` blocks on an SM. With two, each gets just under half,
+    so that a block of sole_shared_bytes fits beside it."""
     return facts.shared_bytes if resident == 1 else _half(facts) - _MARGIN_BYTES
 
 
 def sole_shared_bytes(facts: Facts) -> int:
-    """Just over half of an SM's, so that no SM can take two such blocks."""
+    """Just over half of an SM's shared memory, so that no SM can take two such blocks."""
     return _half(facts) + _MARGIN_BYTES
 
 

@@ -8,9 +8,10 @@ from cuqmv._formats.tile_layout import tile_bytes
 from cuqmv._plan.costs import GemmCosts
 from cuqmv._plan.work import Work
 
-_HEAVY_FIELD_BYTES = 512  # Of a tile: 16 groups with 16 bits each.
+_HEAVY_FIELD_BYTES = 512  # A tile's fields take this much with 16 groups of 16 bits each.
 
-# A warp's further instructions for a tile of the GEMM, as counted in the SASS for sm_90.
+# Each decoder adds this many instructions to a warp's work on a tile of the GEMM, as counted in the
+# SASS for sm_90.
 _BYTE_TABLE_INSTRUCTIONS, _FLOAT_TABLE_INSTRUCTIONS, _PICKING_INSTRUCTIONS = 110, 210, -195
 
 
@@ -28,7 +29,7 @@ def can_be_bare(work: Work) -> bool:
 
 
 def bare_instructions(work: Work, rows: float, c: GemmCosts) -> float:
-    """A warp's, for one tile of that loop."""
+    """A warp's instructions for one tile of the bare loop."""
     scaling = rows / 2 * work.format.tile_groups
     return c.bare_instructions + _decoding_instructions(work.format, c) + scaling
 
@@ -45,7 +46,7 @@ def can_be_factored(work: Work) -> bool:
 
 
 def factored_instructions(work: Work, rows: float, c: GemmCosts) -> float:
-    """A warp's, for one tile."""
+    """A warp's instructions for one tile with the factored dequantizer."""
     format = work.format
     instructions = c.factored_instructions + _decoding_instructions(format, c)
     instructions += c.offset_instructions if format.offsets != NO_OFFSET else 0
@@ -54,19 +55,19 @@ def factored_instructions(work: Work, rows: float, c: GemmCosts) -> float:
 
 
 def is_slow_to_decode(format: Format) -> bool:
-    """Whether half an SM's matvec falls behind the memory."""
+    """Whether a matvec with half of each SM decodes more slowly than the memory delivers."""
     return format.table is not None or format.bits < 4
 
 
 def has_stepped_tile(format: Format) -> bool:
-    """Whether kernels_cu/matvec/stepped_tile.cuh serves a shift."""
+    """Whether the format has a shift, and can take kernels_cu/matvec/stepped_tile.cuh."""
     fields = format.scales, format.offsets
     are_small = all(isinstance(f, Stepped) and f.integers.bits == 4 for f in fields)
     return are_small and format.tile_groups == 16 and format.bits <= 4
 
 
 def dequantizing_instructions(work: Work, c: GemmCosts) -> float:
-    """A warp's, for one tile of the GEMM."""
+    """A warp's instructions to dequantize one tile in the GEMM."""
     if work.format.is_float:
         return c.float_format_instructions
     instructions = c.pairs_instructions if in_pairs(work) else c.floats_instructions
@@ -89,7 +90,7 @@ def has_many_scales(format: Format) -> bool:
 
 
 def has_heavy_fields(format: Format) -> bool:
-    """Whether a tile's scales take so many registers that a kernel needs a larger share."""
+    """Whether a tile's scales take so many registers that a kernel must run fewer warps."""
     return _field_bytes(format) > _HEAVY_FIELD_BYTES
 
 

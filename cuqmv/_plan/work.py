@@ -1,4 +1,4 @@
-"""What both planners start from: one segment of a product."""
+"""The input of every planner: a description of one segment of a product."""
 
 import math
 from collections.abc import Iterable
@@ -33,21 +33,22 @@ class Work(NamedTuple):
     format: Format
     dtype: DType
     tokens: int  # Rows of the result.
-    strips: int  # Of all parts together, and with experts of one expert.
+    strips: int  # The strips of all parts together. With experts, those of a single expert.
     k: int
     x_source: XSource = XSource.PLAIN
     norms: bool = False  # Whether the matvec itself works out the RMS norm of x.
-    experts: int = 0  # With none, tokens go in order.
-    batch_tokens: int = 0  # The most rows of one expert that go together, or 0 if none are grouped.
-    gathers: bool = True  # With experts: whether x's rows lie apart, or else at their positions,
-    scatters: bool = True  # and likewise y's.
+    experts: int = 0  # It is 0 for a dense layer.
+    batch_tokens: int = 0  # The most rows in a batch of one expert, or 0 if rows are not sorted.
+    gathers: bool = True  # With experts: whether x's rows are gathered by index, or already sorted.
+    scatters: bool = True  # With experts: whether y's rows are scattered by index, or stay sorted.
     store: Store = Store.LINEAR
-    result: DType | None = None  # If it is not x's dtype.
-    mixed: bool = False  # Whether it stands for several segments of one kernel.
+    result: DType | None = None  # The result's dtype, or None for that of x.
+    mixed: bool = False  # Whether this stands for several segments of one kernel.
     is_invariant: bool = False  # If so, the GEMM's tilings must all give the same bits.
-    # These two pin the order of the sums, to that of a call with more tokens.
-    folds: int | None = None  # Of the matvec.
-    splits: tuple[int, int] | None = None  # Of the GEMM, which it then takes: by warp and by block.
+    # These two fix the order of the sums to that of a call with more tokens.
+    folds: int | None = None  # Forces the matvec's folds: see kernels_cu/matvec/rows.cuh.
+    # Forces the GEMM, with this split-K across warps and across blocks.
+    splits: tuple[int, int] | None = None
 
     @property
     def joined(self) -> int:
@@ -68,17 +69,18 @@ class Work(NamedTuple):
 
     @property
     def most_batches(self) -> int:
-        """Each expert, and the ids out of range, may end in a short one."""
+        """An upper bound: each expert, and the ids out of range, may end in a short batch."""
         return min(self.tokens // self.batch_tokens + self.experts + 1, self.tokens)
 
     @property
     def expected_experts(self) -> float:
-        """Those that get any row, if each row draws one at random."""
+        """The mean number of experts that get any row, if each row picks one at random."""
         return self.experts * (1 - (1 - 1 / self.experts) ** self.tokens)
 
     @property
     def expected_batches(self) -> float:
-        """An expert has one more for each multiple of a batch that its rows exceed."""
+        """The mean number of batches. An expert with rows has one batch, and another for each
+        multiple of the batch size that its rows exceed."""
         mean, size = self.tokens / self.experts, self.batch_tokens
         near = round(mean / size)
         limits = range(max(near - 2, 1), near + 3)

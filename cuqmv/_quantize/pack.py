@@ -91,7 +91,7 @@ def pack_groups(
     offsets: Array | None = None,
     order: Order | None = None,
 ) -> QuantizedWeight:
-    """For arrays of the right shapes, with a row for each channel, on the current device."""
+    """Packs arrays of checked shapes, with a row for each channel, on the current device."""
     zeros = 1 << (bits - 1) if zeros is None else zeros
     if isinstance(zeros, int | float | np.generic):
         zeros = device.xp.full(scales.shape, float(zeros), np.float64)
@@ -166,7 +166,7 @@ def _narrowest_floats(array: Array, name: str) -> tuple[Field, Any]:
         dtype = named_dtype(candidate)
         with np.errstate(over="ignore"):
             narrow = values.astype(dtype)
-        # As integers, since on a GPU CuPy's comparisons take subnormals for zero.
+        # The bits are compared, since on a GPU CuPy's comparisons take subnormals for zero.
         if all_true(narrow.astype(FLOAT32).view(np.uint32) == values.view(np.uint32)):
             return Floats(dtype), narrow
     return Floats(FLOAT32), values

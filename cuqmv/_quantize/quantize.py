@@ -53,7 +53,7 @@ def quantize(
 
 
 def check_format(format: object, others: Collection[str] = ()) -> str:
-    """Its name in lower case. The caller takes the `others` too."""
+    """Gives the format's name in lower case. The names in `others` are accepted too."""
     if not isinstance(format, str):
         raise TypeError(f"format is {format!r}; it must be a name such as 'q4_k'")
     if format.lower() not in (names := [*FORMATS, *others]):
@@ -151,9 +151,9 @@ def _int_format(name: str, group_size: int, symmetric: bool, peak: float) -> For
     return Format(name, bits, group_size, floats, Fixed(0), floats)
 
 
-@np.errstate(over="ignore", invalid="ignore")  # A trial that overflows merely loses.
+@np.errstate(over="ignore", invalid="ignore")  # The search drops a trial that overflows.
 def _round(rows: Array, format: Format, device: Device) -> dict[str, Array]:
-    """The values of each plane."""
+    """Quantizes these rows, and gives the values of each plane."""
     assert isinstance(format.zeros, Fixed)
     xp, (n, k), zero = namespace(rows), rows.shape, format.zeros.value
     size = k if format.group_size == WHOLE_ROW else format.group_size
@@ -188,12 +188,13 @@ def _store_floats(groups: Groups, format: Format) -> tuple[Grid, dict[str, Array
 
 
 def _store_stepped(groups: Groups, format: Format) -> tuple[Grid, dict[str, Array]]:
-    """Likewise for two levels. Each group tries the integers next to its ideal ones."""
+    """As _store_floats, for two-level scales. Each group tries the integers next to its ideal
+    ones."""
     ideal = groups.search()
     xp, changes = namespace(ideal.scale), [(0, 0), (-1, 0), (1, 0)]
     fields = {"scales": format.scales}
     if format.offsets != NO_OFFSET:
-        # One step serves a whole block, so no offset is above 0.
+        # A block's offsets share one step, and so one sign. Positive ones are clipped to 0.
         clipped = ideal.offset > 0
         from_zero = groups.reaching(0 * ideal.offset)
         ideal = Grid(*(xp.where(clipped, *pair) for pair in zip(from_zero, ideal, strict=True)))

@@ -19,7 +19,9 @@ from cuqmv._runtime.structs import Address, Float, Int, Long, Struct, twin
 
 MOMENTS = Kernel("utility/moments.cuh", "moments")
 
-_TRIAL_SCALES = 14  # Of a symmetric grid. One with an offset tries _TRIAL_ENDS for each end.
+# The search tries this many scales for a symmetric grid. For a grid with an offset, it tries
+# _TRIAL_ENDS positions of each end.
+_TRIAL_SCALES = 14
 _TRIAL_ENDS = 4
 
 
@@ -53,7 +55,7 @@ class Groups:
 
     def __init__(self, weights: Array, levels: Sequence[float], device: Device) -> None:
         self._xp = xp = namespace(weights)
-        self._weights = xp.ascontiguousarray(weights.T)  # So that sums run across memory.
+        self._weights = xp.ascontiguousarray(weights.T)  # Sums are then vectorized across groups.
         self._low, self._high, self._device = levels[0], levels[-1], device
         self._table = (
             np.array(levels, np.float32) if levels[-1] - levels[0] >= len(levels) else None
@@ -72,7 +74,7 @@ class Groups:
         xp = self._xp
         if self._table is None:
             return (xp.rint(steps).clip(self._low, self._high) - self._low).astype(np.uint8)
-        within = xp.fmin(xp.fmax(steps, self._low), self._high)  # These pass over a NaN.
+        within = xp.fmin(xp.fmax(steps, self._low), self._high)  # fmin and fmax ignore a NaN.
         return self._nearest[(2 * (within - self._low)).astype(np.int32)]
 
     def spanning(self, below: float = 0, above: float = 0) -> Grid:
@@ -92,7 +94,8 @@ class Groups:
         size, levels = len(self._weights), self._high - self._low + 1
         # A long group with few codes gains by clipping its extremes further. This is in steps.
         reach = max(math.log2(size / 32), 0) * min(levels, 32) ** 0.5 / 9
-        if self._table is not None:  # Its ends differ little, so the largest weight tries both.
+        # A table's two ends are about equally large, so the largest weight is tried at both.
+        if self._table is not None:
             ends = np.outer([self._low, self._high], np.linspace(0.85, 1.2, _TRIAL_SCALES))
             trials = [(self._low - end, 0.0) for end in ends.ravel().tolist()]
         elif self._low < 0:
@@ -126,7 +129,8 @@ class Groups:
         return error, Grid(grid.scale * (1 + stretch), offset)
 
     def _least_error(self, trials: Iterable[tuple[Array, Grid]]) -> Grid:
-        """The earlier one wins a tie, and so does any over one whose error is not a number."""
+        """Each group's best grid. A later trial wins only with less error, and so never with
+        NaN."""
         trials, where = iter(trials), self._xp.where
         least, best = next(trials)
         for error, grid in trials:
@@ -138,11 +142,12 @@ class Groups:
         return best
 
     def _step(self, grid: Grid) -> Array:
-        """The scale. In place of 0 it is so small that no code moves a weight off the offset."""
+        """The grid's scale, with 0 replaced by one so small that every code gives the offset."""
         return self._xp.where(grid.scale == 0, self._tiny, grid.scale)
 
     def _moments(self, grid: Grid) -> Array:
-        """The means of code, code², miss, miss * code and miss², where a miss is in steps."""
+        """The means of code, code², miss, miss * code and miss², where a miss is a weight's
+        rounding error in units of the scale."""
         (size, count), factors = self._weights.shape, reciprocal(self._step(grid))
         if isinstance(gpu := self._device, Gpu):
             moments = gpu.empty((5, count), np.float32)

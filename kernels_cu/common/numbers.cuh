@@ -12,12 +12,12 @@ DEVICE u32 choose_bits(u32 mask, u32 a, u32 b) {
 
 DEVICE float not_a_number() { return __uint_as_float(0x7fc00000); }
 
-// For a power of two, and far cheaper than a division.
+// This is right only for a power of two, and far cheaper than a division.
 DEVICE float reciprocal_of_power(float power) {
   return __uint_as_float(0x7f000000 - __float_as_uint(power));
 }
 
-// Warp. As ptx::from_quad.
+// A whole warp calls this. It is ptx::from_quad for a float.
 DEVICE float float_from_quad(float value, int quad) {
   return __uint_as_float(ptx::from_quad(__float_as_uint(value), quad));
 }
@@ -32,7 +32,7 @@ DEVICE void scale(SumFragment& sum, float factor) {
   for (int i = 0; i < 4; ++i) sum.value[i] = ptx::mul(sum.value[i], factor);
 }
 
-// Number i of those that are stored one after another.
+// Widens element i of the packed Numbers in `stored`.
 template <class Number, int kBytes>
 DEVICE float widen_at(const Words<kBytes>& stored, int i) {
   constexpr int kSize = sizeof(typename Number::Storage);
@@ -42,23 +42,23 @@ DEVICE float widen_at(const Words<kBytes>& stored, int i) {
 // For arrays whose type is known only at run time.
 enum NumberType : i64 { kAbsent, kF16, kBF16, kF32 };
 
-// A 16-bit type is also an operand of the tensor cores. There a code q is not converted but
-// dropped into the mantissa of kMagic, where it stands for (kBias + q) * kUnit.
+// A 16-bit type is also an operand of the tensor cores. There a code q is not converted, but placed
+// in the mantissa of kMagic, where it stands for (kBias + q) * kUnit.
 
 struct F16 {
   using Storage = u16;
   using Operand = F16;
   static constexpr int kTerms = 1;
 
-  // A bare code is a subnormal, which widens exactly.
+  // A zero-extended code is a subnormal, which widens exactly.
   static constexpr u32 kMagic = 0;
   static constexpr int kBias = 0;
   static constexpr float kUnit = 0x1p-24f;
   static constexpr int kMantissaBits = 10;
   static constexpr u32 kOnes = 0x3c003c00;
 
-  // A bare byte, times a 6-bit integer times kFactor, is their product times kUnit: a normal
-  // number.
+  // A zero-extended byte, times a 6-bit integer times kFactor, is their product times kUnit: a
+  // normal number.
   struct Products {
     static constexpr float kFactor = 0x1p10f, kUnit = 0x1p-14f;
   };
@@ -71,7 +71,8 @@ struct F16 {
 
   static DEVICE float widen(u32 bits) { return ptx::widen_f16(bits); }
   static DEVICE u32 round(float low, float high = 0) { return ptx::round_f16x2(low, high); }
-  // A normal number that needs no rounding, in both halves. Unlike round(), it takes no register.
+  // Puts a normal number that needs no rounding into both halves of a word. Unlike round(), it
+  // takes no register.
   static DEVICE u32 constant(float value) {
     return ((__float_as_uint(value) >> 13) - (112 << 10)) * 0x00010001;
   }
@@ -96,7 +97,8 @@ struct BF16 {
   static constexpr int kMantissaBits = 7;
   static constexpr u32 kOnes = 0x3f803f80;
 
-  // A bare byte is a multiple of 2^-133, since the smallest normal numbers continue the subnormals.
+  // A zero-extended byte is a multiple of 2^-133, since the smallest normal numbers continue the
+  // subnormals.
   struct Bytes {
     static constexpr u32 kMagic = 0;
     static constexpr float kFactor = 0x1p127f, kBias = 0, kUnit = 0x1p-6f;

@@ -1,11 +1,10 @@
 // All inline PTX, an instruction per function. tests/emulator/ptx.cuh is the host twin.
-// "Warp" marks a function that all 32 lanes must call together.
 #pragma once
 // clang-format off
 #include "common/types.cuh"
 
-// Whose branches are taken where cards differ. The host may name another card than the one that it
-// compiles for, so that one card can test the code of all.
+// CUQMV_ARCH selects the branches where cards differ. The host may name another card than the one
+// that it compiles for, so that one card can test the code of all.
 #ifndef CUQMV_ARCH
 #define CUQMV_ARCH __CUDA_ARCH__
 #endif
@@ -20,36 +19,39 @@ DEVICE Shared shared_start() {
 template <class T = u8>
 DEVICE T* pointer(Shared address) { return (T*)__cvta_shared_to_generic(address); }
 
-// Warp. The same value, by a way that the compiler cannot see through. It then keeps the value in a
-// register, where it would otherwise work it out again in every turn of a loop.
+// A whole warp calls this. It returns its argument, in a way that the compiler cannot see through.
+// The compiler then keeps the value in a register, instead of recomputing it in every iteration of
+// a loop.
 DEVICE u32 keep(u32 value) {
   asm volatile("shfl.sync.bfly.b32 %0, %0, 0, 31, -1;" : "+r"(value));
   return value;
 }
 
-// Warp. Likewise for an address.
+// A whole warp calls this. It does the same for an address.
 DEVICE const u8* keep(const u8* address) {
   return (const u8*)((u64)keep(u32((u64)address >> 32)) << 32 | keep(u32((u64)address)));
 }
 
-// Warp. Likewise for a value that all lanes share, which may then live in a uniform register.
+// A whole warp calls this. It does the same for a value that all lanes share, which may then live
+// in a uniform register.
 DEVICE u32 keep_uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 
-// Warp. An address for a loop to keep. From sm_90 on, the start of shared memory comes from a slow
-// special register. Before, it is a constant, which takes no register unless it is hidden.
+// A whole warp calls this. It gives a shared address for a loop to keep. From sm_90 on, the start
+// of shared memory comes from a slow special register. Before, it is a constant, which takes no
+// register unless it is hidden.
 DEVICE Shared keep_shared(u32 offset) {
   return __CUDA_ARCH__ >= 900 ? keep_uniform(shared_start() + offset) : shared_start() + offset;
 }
 
-// A branch that is never taken, given a `zero` that the compiler cannot see through. Loads are not
-// moved across it; left free, the compiler runs so many of them ahead that it spills.
+// Emits a branch that is never taken, given a `zero` that the compiler cannot see through. The
+// compiler moves no load across it, and would otherwise hoist so many that it spills.
 DEVICE void hold_loads(u32 zero) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0;"
                " again: @p nanosleep.u32 0; @p bra.uni again; }"
                ::"r"(zero) : "memory");
 }
 
-// Without a branch, which would keep the next stores from starting before this one.
+// This store is predicated, since a branch would keep later stores from starting before it.
 DEVICE void store_if(bool wanted, Shared to, u16 value) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.u16 [%1], %2; }"
                ::"r"(u32(wanted)), "r"(to), "h"(value) : "memory");
@@ -62,8 +64,8 @@ DEVICE void store_if(bool wanted, u8* global, u32 value) {
 
 // ---- Bits
 
-// Any function of three words, given its result for 0xf0, 0xcc and 0xaa. Left to itself, the
-// compiler spends two instructions when two of the words are constants.
+// lop3 computes any bitwise function of three words, given its result for 0xf0, 0xcc and 0xaa. Left
+// to itself, the compiler spends two instructions when two of the words are constants.
 template <int kTable>
 DEVICE u32 logic(u32 a, u32 b, u32 c) {
   asm("lop3.b32 %0, %0, %1, %2, %3;" : "+r"(a) : "r"(b), "r"(c), "n"(kTable));
@@ -77,7 +79,7 @@ DEVICE u32 permute(u32 low, u32 high, u32 selector) {
   return low;
 }
 
-// One half of a word in both. An instruction on 16-bit pairs does this for free.
+// Copies one half of a word into both halves. An instruction on 16-bit pairs does this for free.
 template <int kHalf>
 DEVICE u32 twice(u32 pair) {
   u16 halves[2];
@@ -86,11 +88,11 @@ DEVICE u32 twice(u32 pair) {
   return pair;
 }
 
-// Warp. The value of lane `quad` among each four.
+// A whole warp calls this. Each lane gets the value of lane `quad` of its own quad.
 DEVICE u32 from_quad(u32 value, int quad) { return __shfl_sync(~0u, value, quad, 4); }
 
-// Warp, sm_90. True in one lane, and always in the same. The compiler knows that it is alone, and
-// needs no loop over the lanes around its TMA.
+// A whole warp calls this, on sm_90. It is true in one lane, always the same one. The compiler
+// knows that this lane is alone, and so puts no loop over the lanes around a TMA instruction.
 DEVICE bool is_elected() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
@@ -153,12 +155,14 @@ DEVICE u32 round_bf16x2(float low, float high) {
           "r"(b.word[1]));                                                                      \
     return c;                                                                                   \
   }
-// Warp. A * B + C. In tf32 a word is one float, in place of two neighbouring k.
+// A whole warp calls this. It gives A * B + C. In tf32 a word is one float, in place of two
+// neighbouring k.
 CUQMV_MMA(mma_f16, "m16n8k16", "f16")
 CUQMV_MMA(mma_bf16, "m16n8k16", "bf16")
 CUQMV_MMA(mma_tf32, "m16n8k8", "tf32")
 
-// Warp. Loads two steps: each lane points at k = 8 * (lane / 8) of token lane % 8.
+// A whole warp calls this. It loads the fragments of two consecutive steps. Each lane's `row`
+// points at k = 8 * (lane / 8) of token lane % 8.
 DEVICE void load_matrices(TokenFragment& first, TokenFragment& second, Shared row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(first.word[0]), "=r"(first.word[1]), "=r"(second.word[0]),
@@ -220,8 +224,8 @@ DEVICE u64 describe(Shared rows, int bytes) {
   }
 #define CUQMV_WGMMA(n, operands) CUQMV_WGMMA_OF(f16, n, operands) CUQMV_WGMMA_OF(bf16, n, operands)
 
-// Warpgroup. wgmma_f16 and wgmma_bf16 start D += A * B, for n rows of B in shared memory.
-// Without kAdds, D = A * B.
+// A whole warpgroup calls these. wgmma_f16 and wgmma_bf16 start D += A * B, for n rows of B in
+// shared memory. Without kAdds, D = A * B.
 CUQMV_WGMMA(16, "{%8, %9, %10, %11}, %12, %13")
 CUQMV_WGMMA(32, "{%16, %17, %18, %19}, %20, %21")
 CUQMV_WGMMA(48, "{%24, %25, %26, %27}, %28, %29")
@@ -236,7 +240,8 @@ CUQMV_WGMMA(192, "{%96, %97, %98, %99}, %100, %101")
 CUQMV_WGMMA(224, "{%112, %113, %114, %115}, %116, %117")
 CUQMV_WGMMA(256, "{%128, %129, %130, %131}, %132, %133")
 
-// Warpgroup. A batch is a fence, its products, and a commit. Waiting leaves the last few running.
+// A whole warpgroup calls these. A batch is a fence, some wgmmas and a commit. wgmma_wait waits for
+// all but the last kRunning batches.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int kRunning>
@@ -244,7 +249,8 @@ DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kRunning) : "memory");
 }
 
-// No instruction. The compiler cannot move work on these registers past a fence or a wait.
+// pin() emits no instruction. It keeps the compiler from moving work on these registers past a
+// fence or a wait.
 DEVICE void pin(WeightFragment& a) {
   asm volatile("" : "+r"(a.word[0]), "+r"(a.word[1]), "+r"(a.word[2]), "+r"(a.word[3]));
 }
@@ -252,7 +258,7 @@ DEVICE void pin(SumFragment& d) {
   asm volatile("" : "+f"(d.value[0]), "+f"(d.value[1]), "+f"(d.value[2]), "+f"(d.value[3]));
 }
 
-// Warpgroup. Sets each thread's registers.
+// A whole warpgroup calls these. They set the number of each thread's registers.
 template <int kCount>
 DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
@@ -300,9 +306,10 @@ DEVICE void wait_for_phase(Shared barrier, u32 parity) {
   while (!phase_is_over_soon(barrier, parity)) {}
 }
 #else
-// Warp. Sleeping leaves the SM to the warps that work, but nothing cuts it short.
-// The vote and bra.uni show the compiler that the lanes stay together. Written in C++, the loop
-// costs registers, and a second copy of much of the code for a warp that has split.
+// A whole warp calls this. Sleeping between polls leaves the SM to the working warps, but the end
+// of the phase does not cut a sleep short. The vote and bra.uni show the compiler that the lanes
+// stay together. Written in C++, the loop costs registers, and a second copy of much of the code
+// for a warp that has diverged.
 template <int kNapNanoseconds>
 DEVICE void wait_for_phase(Shared barrier, u32 parity) {
   asm volatile("{ .reg .pred p;"
@@ -316,15 +323,15 @@ DEVICE void wait_for_phase(Shared barrier, u32 parity) {
 
 // ---- Copies from global to shared memory
 
-// A line, into L2.
+// Prefetches a cache line into L2.
 DEVICE void prefetch(const u8* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
-// 16 bytes, between addresses that are aligned to 16.
+// Copies 16 bytes, between addresses that are aligned to 16.
 DEVICE void copy_async(Shared to, const u8* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-// Without a branch, into which the compiler would move all that the addresses take.
+// This copy is predicated, since the compiler would move all the address arithmetic into a branch.
 DEVICE void copy_async_if(bool wanted, Shared to, const u8* from) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16; }"
                ::"r"(u32(wanted)), "r"(to), "l"(from) : "memory");
@@ -357,7 +364,7 @@ DEVICE void arrive_expecting(Shared barrier, int bytes) {
 #define CUQMV_TO_OWN_BLOCK ".shared::cluster.global.mbarrier::complete_tx::bytes"
 #endif
 
-// sm_90. A run of bytes, by TMA. Data that is read only once is marked to leave L2 first.
+// sm_90. Copies contiguous bytes by TMA. Data that is read only once is marked to leave L2 first.
 DEVICE void tma_load_bulk(Shared to, const u8* from, int bytes, Shared barrier, bool once) {
   constexpr u64 kEvictFirst = 0x12F0000000000000, kEvictNormal = 0x1000000000000000;
   asm volatile("cp.async.bulk" CUQMV_TO_OWN_BLOCK ".L2::cache_hint"
@@ -366,7 +373,8 @@ DEVICE void tma_load_bulk(Shared to, const u8* from, int bytes, Shared barrier, 
                  "l"(once ? kEvictFirst : kEvictNormal) : "memory");
 }
 
-// sm_90. The map's box by TMA, from element `k` of `row` on. Outside the matrix it writes zeros.
+// sm_90. Copies the map's box by TMA, from element `k` of `row` on. Outside the matrix it writes
+// zeros.
 DEVICE void tma_load_2d(Shared to, const TensorMap& map, int k, int row, Shared barrier) {
   asm volatile("cp.async.bulk.tensor.2d" CUQMV_TO_OWN_BLOCK " [%0], [%1, {%2, %3}], [%4];"
                ::"r"(to), "l"(&map), "r"(k), "r"(row), "r"(barrier) : "memory");
@@ -391,7 +399,7 @@ DEVICE void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// sm_90. The same address in another block of the cluster.
+// sm_90. Gives the same address in another block of the cluster.
 DEVICE Shared in_block(u32 rank, Shared at) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(at) : "r"(rank));
   return at;
@@ -416,7 +424,8 @@ DEVICE u32 processor() {
 DEVICE u32 cycles() { return clock(); }
 DEVICE void pause() { asm volatile("nanosleep.u32 100;"); }
 
-// sm_90. The next kernel may start once every block has said this. One thread speaks for its block.
+// sm_90. The next kernel may start once every block has called this. One thread's call counts for
+// its block.
 DEVICE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // sm_90. Waits until the previous kernel has ended and its writes can be seen. The compiler moves

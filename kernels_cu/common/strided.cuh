@@ -12,7 +12,7 @@ struct Strided {
 
   u8* start;
   i64 count;
-  Axis axes[kMaxAxes];  // Innermost first.
+  Axis axes[kMaxAxes];  // The innermost axis comes first.
 
   DEVICE u8* operator[](i64 index) const {
     u8* at = start;

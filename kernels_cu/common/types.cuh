@@ -20,8 +20,9 @@ constexpr int kUnitSteps = kUnitK / kStepK;
 
 // An n8 is the 8 rows of x that one mma multiplies.
 //
-// Operands of mma.m16n8k16, as held by lane 4 * pair + quad. A word is two neighbouring k.
-// Rows r and r + 8 of the mma stand for neighbouring channels, which a lane can store as one word.
+// These are the operands of mma.m16n8k16, as held by lane 4 * pair + quad. "A quad" also means the
+// four lanes that have the same `pair`. A word is two neighbouring k. Rows r and r + 8 of the mma
+// stand for neighbouring channels, which a lane can store as one word.
 struct WeightFragment {
   u32 word[4];  // Word i: channel 2 * pair + i % 2, k = 2 * quad + 8 * (i / 2).
 };
@@ -58,8 +59,8 @@ DEVICE constexpr T max(T a, T b) {
 
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-// The host's way to spare a kernel a division, which is a chain of two dozen instructions.
-// A dividend times the value must be below 2^31.
+// The host precomputes a reciprocal, to spare a kernel a division, which is a chain of two dozen
+// instructions. A dividend times the value must be below 2^31.
 struct Divisor {
   int value;
   u32 reciprocal;  // 2^31 / value, rounded up.

@@ -1,5 +1,5 @@
-// Decoders turn a lane's codes of a unit into operands. This one is for codes that stand for
-// themselves, and those of tables.cuh have the same members. In each, (step, i) names word i of a
+// Decoders turn a lane's codes of a unit into operands. Codes<kBits> is the decoder for integer
+// codes, and the decoders in tables.cuh have the same members. In each, (step, i) names word i of a
 // step's WeightFragment: two values.
 //
 //   exact(step, i, half)      one of them
@@ -11,12 +11,12 @@
 #pragma once
 #include "common/numbers.cuh"
 
-// Where a lane finds its 16 pairs of codes among the `bits` words of a unit.
+// Width says where a lane finds its 16 pairs of codes among the `bits` words of a unit.
 // cuqmv/_formats/tile_layout.py puts them there.
 //
 // Pair p is word p % 4 of the WeightFragment of step p / 4. Its two codes lie 16 bits apart, and
-// align() brings them down to bits 0 and 16, with other codes' bits still above them. Up to four
-// bits, those right above an even pair are the next pair's.
+// align() brings them down to bits 0 and 16, with other codes' bits still above them. For codes of
+// up to four bits, the bits right above an even pair are those of the next pair.
 template <int kBits>
 struct Width;
 
@@ -25,7 +25,7 @@ struct Width<2> {
   static DEVICE u32 align(const u32* unit, int p) { return unit[p / 8] >> 2 * (p % 8); }
 };
 
-// Four codes to a half word. The spare top bits of the three words make the last step.
+// Each half word holds four codes. The spare top bits of the three words make the last step.
 template <>
 struct Width<3> {
   static DEVICE u32 align(const u32* unit, int p) {
@@ -40,7 +40,7 @@ struct Width<4> {
   static DEVICE u32 align(const u32* unit, int p) { return unit[p / 4] >> 4 * (p % 4); }
 };
 
-// Three codes to a half word. The five spare top bits make the last pair.
+// Each half word holds three codes. The five spare top bits make the last pair.
 template <>
 struct Width<5> {
   static DEVICE u32 align(const u32* unit, int p) {
@@ -52,7 +52,7 @@ struct Width<5> {
   }
 };
 
-// One code to a byte. The spare top bits of three words make a fourth.
+// Each byte holds one code. The spare top bits of three words make a fourth.
 template <>
 struct Width<6> {
   static DEVICE u32 align(const u32* unit, int p) {
@@ -70,8 +70,9 @@ struct Width<8> {
   static DEVICE u32 align(const u32* unit, int p) { return unit[p / 2] >> 8 * (p % 2); }
 };
 
-// One lane's codes of a unit. The first four words of every lane come first, or the first two of
-// fewer, and then the rest, so that both loads are wide and free of bank conflicts.
+// One lane's codes of a unit. A unit holds the first four words of every lane (two, if a lane has
+// fewer than four), and then the remaining words of every lane, so that both loads are wide and
+// free of bank conflicts.
 template <int kBits>
 struct UnitWords {
   static constexpr int kUnitBytes = kLanes * kBits * 4;
@@ -97,8 +98,8 @@ struct FloatPair {
   float low, high;
 };
 
-// For a decoder whose values are bytes, which no operand rounds. Its lifted<kMagic>(step, i) is
-// kMagic | value * lift(i), in each half.
+// The base of decoders whose values are bytes, which are exact in every operand type. The decoder's
+// lifted<kMagic>(step, i) is kMagic | value * lift(i), in each half.
 template <class Decoder>
 struct ByteValues {
   static constexpr bool kRounds = false;
@@ -109,7 +110,8 @@ struct ByteValues {
     return u16(bytes<0>(step, i) >> 16 * half) / Decoder::lift(i);
   }
 
-  // A bare byte is a subnormal float16, and widening one is cheaper than converting an integer.
+  // A zero-extended byte is a subnormal float16, and widening one is cheaper than converting an
+  // integer.
   static DEVICE constexpr float float_unit(int i) { return F16::kUnit * Decoder::lift(i); }
 
   template <class Number>
@@ -148,7 +150,8 @@ struct Codes : UnitWords<kBits>, ByteValues<Codes<kBits>> {
   static constexpr int kLargest = (1 << kBits) - 1;
   static constexpr u32 kMask = kLargest * 0x00010001;
 
-  // Where two codes fit in a byte, the second channel's need no shift if they may stay too large.
+  // Where two codes fit in a byte, the second channel's code is masked but not shifted down. It is
+  // then lift(i) times too large, and its scale makes up for that.
   static DEVICE constexpr int lift(int i) { return kBits <= 4 && i % 2 ? 1 << kBits : 1; }
 
   template <u32 kMagic>
@@ -188,8 +191,8 @@ struct Codes : UnitWords<kBits>, ByteValues<Codes<kBits>> {
     }
   }
 
-  // Two of four 16-bit values, which lie in `low` and `high`. Bytes 0 and 2 of a word are brought
-  // together, so that one multiplication turns two pairs into selectors.
+  // Each code of a pair picks one of four 16-bit values, which lie in `low` and `high`. Bytes 0 and
+  // 2 of a word are brought together, so that one multiplication turns two pairs into selectors.
   DEVICE u32 pick(u32 low, u32 high, int step, int i) const {
     static_assert(kBits == 2, "two words hold four values");
     const u32 codes = __byte_perm(this->word[step / 2], 0, 0x3120) >> 2 * i & 0x03030303;

@@ -15,8 +15,8 @@ DEVICE constexpr int plane_bytes(int groups, int bits) {
   return ceil_div(kStripChannels * groups * bits / 8, 16) * 16;
 }
 
-// ---- Small integers. biased(i) is kBias + value i, made by dropping a byte into a float's
-// mantissa: the conversion instruction runs at an eighth of the speed.
+// ---- Small integers. biased(i) is kBias + value i. It is made by placing a byte in a float's
+// mantissa, since the conversion instruction runs at an eighth of the speed.
 
 DEVICE float biased_byte(u32 word, int byte) {
   return __uint_as_float(__byte_perm(0x47000000, word, 0x3040 | byte << 4));
@@ -55,8 +55,8 @@ struct U4 {
   };
 };
 
-// All low nibbles of a tile, and then all top bits. Four neighbouring values lie at the same bits
-// of the four bytes of a word of each.
+// The plane holds all low nibbles of a tile, and then all top two bits. In both parts, four
+// neighbouring values lie in the four bytes of one word, at the same bit position.
 template <bool kSigned>
 struct SixBits {
   static constexpr int kBits = 6, kLargest = kSigned ? 32 : 63;
@@ -88,7 +88,7 @@ using I6 = SixBits<true>;
 
 // ---- Fields
 
-// The same value everywhere, and nothing stored.
+// A Fixed field has the same value in every group, and stores nothing.
 template <int kConstant>
 struct Fixed {
   static constexpr bool kFixed = true, kIntegers = true;
@@ -109,7 +109,7 @@ struct Stored {
   static constexpr int kValue = 0;
   static constexpr bool kCostly = false;   // Whether a value takes more to decode than to shuffle.
   static constexpr bool kDivides = false;  // If so, only a Run's quotient(i) is exact.
-  static constexpr int kMostSteps = 0;     // Of a Stepped field: its largest integer, in size.
+  static constexpr int kMostSteps = 0;     // A Stepped field gives its integers' largest magnitude.
   template <class Number>
   static constexpr bool kFits = false;  // Whether that type has enough bits for every value.
 };
@@ -154,8 +154,8 @@ struct Integers : Stored {
   };
 };
 
-// Two levels, as in K-quants: a small integer for each group, times a float16 step for the tile,
-// over kDivisor, which is a power of two.
+// A Stepped field has two levels, as in K-quants: a small integer for each group, times a float16
+// step for the tile, over kDivisor, which is a power of two.
 template <class Integer, int kDivisor = 1>
 struct Stepped : Stored {
   static constexpr bool kCostly = Integer::kBits == 6;
@@ -175,13 +175,14 @@ struct Stepped : Stored {
       steps.read(field + Integers<Integer>::bytes(kGroups), pair, 0);
     }
     DEVICE float step(int half, float factor) const { return steps[half] * (factor / kDivisor); }
-    // Exact: the bias times the step, and the result, both fit in 24 bits.
+    // This is exact, since the bias times the step, and the result, both fit in 24 bits.
     DEVICE float times(int i, float factor) const { return counts.times(i, step(i % 2, factor)); }
     DEVICE float operator[](int i) const { return times(i, 1); }
   };
 };
 
-// ---- The scales of FP4 formats. Their tables hold twice E2M1, so that these are halved.
+// ---- The scales of FP4 formats. Their tables hold the E2M1 values doubled, to make them integers,
+// so these scales are halved.
 
 // A byte e stands for 2^(e - 128), which is finite for every e, and subnormal for 0 and 1.
 struct E8M0 : Stored {

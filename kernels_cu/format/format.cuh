@@ -9,7 +9,7 @@
 // the memory serves faster than many separate runs.
 //
 // Where one group spans the whole row, the matrix starts with the fields of every strip, and its
-// tiles hold only codes. In shared memory every tile has its fields behind it.
+// tiles hold only codes. In shared memory, every tile's codes are followed by its fields.
 #pragma once
 #include "format/fields.cuh"
 #include "format/tables.cuh"
@@ -56,14 +56,16 @@ struct Format {
   static constexpr int kCodeBytes = kTileUnits * LaneCodes::kUnitBytes;
   static constexpr int kTileBytes = kCodeBytes + kFieldBytes;
 
-  // The same weight as scale * (value - kPivot) + shift, where a symmetric format has no shift.
+  // The kernels write the same weight as scale * (value - kPivot) + shift. A symmetric format has
+  // no shift.
   static constexpr bool kShifted = kHasShift;
   static constexpr int kPivot = kShifted ? 0 : Zero::kValue;
   static_assert(kShifted || (Zero::kFixed && Offset::kFixed), "a stored zero or offset is a shift");
   static_assert(Offset::kValue == 0, "an offset is stored, or else it is 0");
 
   static constexpr bool kZeroIsNought = Zero::kFixed && Zero::kValue == 0;
-  // Every weight is a scale times an integer. Integer zeros are at most 2^bits, and below 256.
+  // Whether every weight is a scale times an integer. Integer zeros are at most 2^bits, and below
+  // 256.
   static constexpr bool kScaledIntegers = Zero::kIntegers && Offset::kFixed && !Decoder::kRounds;
 
   // kCount neighbouring groups of channels 2 * pair + half, indexed by 2 * group + half.

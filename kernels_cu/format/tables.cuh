@@ -5,19 +5,20 @@
 #pragma once
 #include "format/codes.cuh"
 
-// For 16 entries, those of codes 0 to 7 and of 8 to 15.
+// A table of up to 16 bytes: the entries for codes 0 to 7, and those for codes 8 to 15.
 template <u64 kFirstEight, u64 kLastEight = 0>
 struct Bytes {
   static constexpr u64 kFirst = kFirstEight, kLast = kLastEight;
 };
 
-// Only one operand of a prmt can be a constant, and the compiler would fill a register with another
-// anew for each use. Adding a 0 that it cannot see through keeps that one in its register.
+// Only one operand of a prmt can be an immediate, and the compiler would load a second constant
+// into a register again for each use. Adding a 0 that it cannot see through keeps the constant in a
+// register.
 DEVICE u32 in_register(u32 constant) {
   return constant ? constant + ptx::permute(0, 0, threadIdx.x) : 0;
 }
 
-// Takes the low four nibbles.
+// Looks up the low four nibbles of `codes` among eight bytes.
 DEVICE u32 look_up(u64 eight, u32 codes) {
   return ptx::permute(in_register(eight), eight >> 32, codes);
 }
@@ -77,10 +78,10 @@ struct ByteTable : UnitWords<kBits>, ByteValues<ByteTable<kBits, Entries>> {
   }
 };
 
-// Sixteen 16-bit entries, as their low and their high bytes.
+// A table of sixteen 16-bit entries, stored as their low and their high bytes.
 template <class Low, class High>
 struct Halves {
-  // Pair i of a step.
+  // Gives the entries for pair i of a step.
   static DEVICE u32 pair(u32 codes, int i) {
     const u32 indices = and_or(codes, 0x77777777, 0) >> 16 * (i / 2);
     const u32 is_last = ptx::permute(codes << 4, codes, i / 2 ? 0xfbea : 0xd9c8);
@@ -92,13 +93,13 @@ struct Halves {
   }
 };
 
-// Sixteen float32 entries, with no zero and no offset. Each class is a Halves: the entries' own
-// upper and lower bits; the entries in float16; and kGain / 1024 times them in bfloat16, with what
-// that rounding lost.
+// A table of sixteen float32 entries, with no zero and no offset. Each class is a Halves: the
+// entries' own upper and lower bits; the entries in float16; and kGain / 1024 times them in
+// bfloat16, with what that rounding lost.
 template <class Upper, class Lower, class InF16, int kGain, class InBF16, class Rest>
 struct FloatTable : UnitWords<4> {
   static constexpr bool kRounds = true;
-  static constexpr int kLargest = 0;  // Its values are no integers.
+  static constexpr int kLargest = 0;  // The entries are not integers.
   template <class Operand>
   static constexpr float kCentredUnit = kSame<Operand, F16> ? 1 : kGain / 1024.f;
 
@@ -139,7 +140,7 @@ struct FloatTable : UnitWords<4> {
     return 0;
   }
 
-  // What centred<BF16>() has lost.
+  // Gives the rounding error of centred<BF16>(), for a second mma.
   DEVICE WeightFragment rest(int step) const {
     WeightFragment w;
 #pragma unroll

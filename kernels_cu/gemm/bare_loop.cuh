@@ -1,8 +1,9 @@
 // The GEMM's main loop for up to 64 rows of x and weights that are a scale times an integer, on
 // sm_90a. With so few rows, dequantizing every weight costs more than scaling every group's sums.
-// So wgmma multiplies the bare integers, as the matvec does, and no weight is rounded.
+// So wgmma multiplies the unscaled ("bare") integers, as the matvec does, and no weight is rounded.
 //
-// An offset would need the sums of x as well, which cost all that this saves.
+// Formats with an offset do not use this loop: they would need the sums of x too, which cost as
+// much as the loop saves.
 #pragma once
 #include "gemm/loops.cuh"
 
@@ -38,10 +39,12 @@ struct BareLoop : DonatingLoop<kRegisters, kProducerRegisters> {
   static constexpr int kGroupSteps = Format::kGroupK / kStepK;
   static constexpr int kUnitGroups = (kUnitK + Format::kGroupK - 1) / Format::kGroupK;
 
-  // With groups of one batch, a group's sums are scaled while the next one's are worked out.
+  // If a group is a single batch of wgmmas, there are two buffers, so that one group's sums can be
+  // scaled while the next group's are computed.
   static constexpr int kBuffers = kGroupSteps == 2 ? 2 : 1;
 
-  // The groups of one unit. The four lanes of a channel each decode one, and lend it to the others.
+  // The decoded groups of one unit. Each lane of a quad decodes one unit, and the other lanes get
+  // its values by shuffles.
   struct Decoded {
     u32 scale[2 * kUnitGroups], minus[2 * kUnitGroups];
 
@@ -79,14 +82,14 @@ struct BareLoop : DonatingLoop<kRegisters, kProducerRegisters> {
       for (int i = 0; i < 8; ++i)
         w[i / 4].word[i % 4] =
             codes.template centred<Number>(step % kUnitSteps + i / 4, i % 4, minus[i % 2]);
-      if (new_unit) stream.x.ahead(unit).wait_until_full();  // As late as can be.
+      if (new_unit) stream.x.ahead(unit).wait_until_full();  // Unpacking codes needs no x.
 
       const bool ends_group = new_group && step > 0;
       if (kBuffers == 1 && ends_group) add_group<0>(sums, group_sums[0], decoded, step - 1);
       start_batch(group_sums[batch % kBuffers], w, new_group, stream.x.data(), step);
       if (kBuffers > 1 && ends_group)
         add_group<1>(sums, group_sums[(batch - 1) % kBuffers], decoded, step - 1);
-      if (!new_group) ptx::wgmma_wait<1>();  // Now, in any case, the batch before is done,
+      if (!new_group) ptx::wgmma_wait<1>();  // In every case, the previous batch is now done,
       if (new_unit && unit > 0) stream.x.ahead(unit - 1).release();  // and has read its x.
     }
     stream.weights.release();  // wgmma takes the weights from registers.
@@ -106,13 +109,14 @@ struct BareLoop : DonatingLoop<kRegisters, kProducerRegisters> {
     ptx::wgmma_commit();
   }
 
-  // Warp. The value for the group of a step.
+  // A whole warp calls this. It fetches the value for a step's group from the lane that decoded it.
   static DEVICE u32 lend(const u32 (&values)[2 * kUnitGroups], int step, int half) {
     const int group = step % kUnitSteps * kStepK / Format::kGroupK;
     return ptx::from_quad(values[2 * group + half], step / kUnitSteps);
   }
 
-  // kRunning batches have been started since the group's last.
+  // Scales a group's sums and adds them. kRunning batches have been issued since the group's last
+  // one.
   template <int kRunning, int kN8s>
   static DEVICE void add_group(SumFragment (&sums)[kN8s], SumFragment (&group_sums)[kN8s],
                                const Decoded& decoded, int last_step) {

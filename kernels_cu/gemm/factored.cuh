@@ -3,11 +3,12 @@
 //     scale = factor * short scale
 //
 // The short scale is exact in 16 bits. It is a power of two, times the group's integer where scales
-// have two levels. The factor holds for a span of k: a tile if there are two levels, and else a
-// group. Sums are kept in units of that factor, so they are rescaled once for each span.
+// have two levels. The factor is constant over a range of k, called a span: a tile if there are two
+// levels, and otherwise a group. Sums are kept in units of that factor, so they are rescaled once
+// for each span.
 //
-// An offset is moved into the zero, as far as 16 bits keep code - zero exact. The rest is so small
-// that rounding it costs nothing:
+// Most of an offset is folded into the zero: as much as keeps code - zero exact in 16 bits. The
+// rest is so small that rounding it costs nothing:
 //
 //     weight / factor = short scale * (code - zero) + rest
 #pragma once
@@ -41,7 +42,7 @@ class FactoredDequantizer {
 
   static DEVICE constexpr bool starts_span(u32 unit) { return unit % kSpanUnits == 0; }
 
-  // Warp. Brings the sums into the units of this unit's span.
+  // A whole warp calls this. It rescales the sums to the factor of the span that starts at `unit`.
   template <class Sums>
   DEVICE void start_span(Sums& sums, int unit) {
     if constexpr (kSpanUnits == kTileUnits) rescale(sums, factors[0], factors[1]);
@@ -53,7 +54,8 @@ class FactoredDequantizer {
     rescale(sums, 1, 1);
   }
 
-  // Warp. Steps come in order, and count from this unit or from the start of the tile.
+  // A whole warp calls this. Steps come in order, and count from this unit or from the start of the
+  // tile.
   DEVICE void convert(WeightFragment (&terms)[1], int unit, int step) {
     if (step * kStepK % Format::kGroupK == 0) {
       const Group& own = decoded[step % kUnitSteps * kStepK / Format::kGroupK];
@@ -86,13 +88,15 @@ class FactoredDequantizer {
                                 LaneCodes::kLargest < 32 && Format::Scales::kMostSteps < 64),
                 "the fills and the zero's fraction need spare bits");
 
-  // A code times a 6-bit integer has so few bits that only the rest would be rounded away: alike
-  // for a whole group, so that the errors would add up wherever x has a mean. These fill the spare
-  // bits of both, and the factor makes up for them.
+  // A code times a 6-bit integer is exact, so rounding would only drop the offset's rest. That
+  // error would be the same for a whole group, and would add up wherever x has a nonzero mean.
+  // Multiplying the code and the scale by these constants fills their spare bits, so that the
+  // rounding varies from weight to weight. The factor undoes both.
   static constexpr float kCodeFill = kHasOffset ? 7 / 8.f : 1,
                          kScaleFill = kHasOffset ? 3 / 4.f : 1;
 
-  // One instruction does it all if a bare byte is an operand, and zero * short scale is exact too.
+  // One fma makes a weight, if a byte can serve as an operand without a magic number, and zero *
+  // short scale is exact too.
   static constexpr bool kAtOnce =
       !Bytes::kMagic && !kHasOffset &&
       (!kIsStepped || (!Format::kShifted && (Format::kPivot & (Format::kPivot - 1)) == 0));
@@ -104,22 +108,24 @@ class FactoredDequantizer {
   };
 
   struct Group {
-    u32 scale_and_shift[2], minus;  // The last has both channels.
+    u32 scale_and_shift[2], minus;  // `minus` holds both channels, one in each half.
   };
 
   LaneCodes codes;
   Group decoded[kUnitGroups], current;
   float factors[2], factors_of_sums[2] = {1, 1};
 
-  // What turns the bytes of word i into codes times kUnit.
+  // This factor turns the bytes of word i into codes times kUnit.
   static DEVICE constexpr float lowering(int i) { return Bytes::kFactor / LaneCodes::lift(i); }
 
-  // Keeps a channel's factor, which is never 0, and gives what is left of its step or its scale.
+  // Splits a channel's step or scale into a factor, which it stores and which is never 0, and the
+  // remaining multiplier, which it returns.
   DEVICE float factor_out(const Groups& groups, int half, float gain) {
     float whole;
     if constexpr (kIsStepped) whole = groups.scale.step(half, gain / kUnit);
     else whole = groups.scale.times(half, gain / kUnit);
-    constexpr float kMostPower = kIsStepped ? 0x1p-7f : 1;  // Times kFactor, a scale stays finite.
+    // The limit keeps a scale times kFactor finite.
+    constexpr float kMostPower = kIsStepped ? 0x1p-7f : 1;
     float power = __uint_as_float(__float_as_uint(whole) & 0x7f800000);
     if (kAtOnce) power = fminf(power, kMostPower);
     factors[half] = power ? whole * reciprocal_of_power(power) * (1 / (kCodeFill * kScaleFill)) : 1;
@@ -136,7 +142,8 @@ class FactoredDequantizer {
     else return {Operand::round(scale), minus};
   }
 
-  // Eighths up to 32 are exact. Where the scale is 0 any zero will do, and a NaN becomes a limit.
+  // The zero is rounded to a multiple of 1/8 within ±32, which is exact in bfloat16. If the scale
+  // is 0, any zero will do, and the clamp turns the quotient's NaN into one of its limits.
   static DEVICE Channel with_offset(float scale, float offset) {
     constexpr float kLeast = -32 * kUnit, kMost = (32 - kCodeFill * LaneCodes::kLargest) * kUnit;
     constexpr float kRounding = 0x1.8p23f * kUnit / 8;

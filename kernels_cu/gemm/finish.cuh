@@ -1,11 +1,11 @@
-// From a consumer's sums to the results of an output tile.
+// The GEMM's epilogue, which turns the consumers' sums into the results of an output tile.
 //
-// A warp that has whole sums stores them from its registers, while the producers already fill the
+// Without split-K, a warp stores its sums from its registers, while the producers already fill the
 // pipelines for the block's next output tile.
 //
-// With split-K, a block has one output tile. The sums meet in a reduction, which overlies the
-// drained pipelines, and are added in a fixed order. Where there are no clusters, blocks leave
-// their sums to a second kernel: see partial_sums.cuh.
+// With split-K, a block has one output tile. The partial sums go to a reduction buffer, which
+// reuses the memory of the drained pipelines, and are added in a fixed order. Where there are no
+// clusters, blocks leave their sums to a second kernel: see partial_sums.cuh.
 #pragma once
 #include "gemm/partial_sums.cuh"
 #include "gemm/schedule.cuh"
@@ -26,7 +26,7 @@ struct GemmFinisher {
   const Problem& problem = job.problem;
   const GemmSchedule& schedule = job.schedule;
 
-  // Consumers, before the block's first barrier.
+  // The consumers call this before the block's first barrier.
   DEVICE void set_up() const {
     if constexpr (Job::kMayReduce)
       if (job.block_splits > 1) {
@@ -35,7 +35,8 @@ struct GemmFinisher {
       }
   }
 
-  // Producers, at their end. The cluster's barrier in gather() counts them too.
+  // The producers call this when they are done, since the cluster's barrier in gather() counts them
+  // too.
   DEVICE void stand_by() const {
     if constexpr (Job::kMayReduce)
       if (job.block_splits > 1)
@@ -45,7 +46,7 @@ struct GemmFinisher {
         });
   }
 
-  // Consumers. The sums are `gain` times too large.
+  // The consumers call this. The sums are `gain` times too large.
   DEVICE void finish(Sums& sums, OutputTile tile, const float (&gain)[kWarpStrips]) const {
     const bool leaves_sums = Job::kMayLeaveSums && job.block_splits > 1;
     if constexpr (kHasShortcut)
@@ -112,7 +113,7 @@ struct GemmFinisher {
     return OwnStrip::origin(origin_of<kTerms>(piece % kStripPieces, strip, tile.batch), job.lane);
   }
 
-  // A loop cannot index registers.
+  // Copies pieces[index] to pieces[0], since a loop counter cannot index registers.
   static DEVICE void bring_to_front(Piece* pieces, int index) {
 #pragma unroll
     for (int later = 1; later < kWarpStrips * kStripPieces; ++later)
@@ -137,10 +138,10 @@ struct GemmFinisher {
   }
 
   DEVICE void gather(const Piece* pieces) const {
-    ptx::sync_warps(
-        job.consumers);  // The reduction overlies the pipelines, so all must be drained.
+    // The reduction reuses the pipelines' memory, so every consumer must be done with them.
+    ptx::sync_warps(job.consumers);
     if (job.block_splits > 1) {
-      // So must those of the blocks that this one sends to.
+      // The pipelines of the blocks that this one sends to must be drained too.
       Reduction::allow_sending();
       Reduction::wait_until_allowed();
     }

@@ -1,22 +1,24 @@
-// y = x @ w.T for many rows of x, on the tiles that the matvec reads.
+// y = x @ w.T for many rows of x, on the same tiled weights as the matvec.
 //
 // A block works out an output tile: a few strips by kRows rows of x. Each consumer warp owns one or
 // two strips. It dequantizes them into registers, and uses each weight for all the rows.
 //
-//     pipeline of weights    one tile of every strip to a stage
-//     pipeline of x          64 k of every row to a stage
+//     pipeline of weights    a stage holds one tile of every strip
+//     pipeline of x          a stage holds 64 k of every row
 //
 // With few output tiles there is split-K: among several blocks, and with wgmma among the warpgroups
 // of a block too.
 //
-// With experts, a token tile is one of their batches, and its weights are that expert's.
+// A token tile is the rows of x in an output tile. With experts, it is one expert's batch, and is
+// multiplied by that expert's weights.
 #pragma once
 #include "gemm/bare_loop.cuh"
 #include "gemm/finish.cuh"
 #include "pipeline/cards.cuh"
 #include "product/entry.cuh"
 
-constexpr int kGemmProducers = 4;  // A whole warpgroup, which can then give its registers away.
+// The producers are a whole warpgroup, so that they can give registers to the consumers.
+constexpr int kGemmProducers = 4;
 
 struct GemmArguments {
   XArguments x_source;
@@ -32,7 +34,8 @@ struct Gemm {
   using Number = typename Loop::Number;
   using Sums = typename Loop::Sums;
   static constexpr int kN8s = Loop::kRows / 8, kWarpStrips = Loop::kStrips;
-  // Large batches of experts are many, and their several main loops leave no register to spare.
+  // Experts with large batches do without split-K. They have enough output tiles, and their several
+  // main loops leave no register to spare.
   static constexpr bool kMaySplit = !Routing::kRouted || Loop::kRows <= 64;
   static constexpr bool kWarpsMaySplit = kMaySplit && Loop::kSplitsK;
   static constexpr bool kMayReduce = kMaySplit && Card::kClusters;
@@ -56,7 +59,8 @@ struct Gemm {
   const int first_k_tile = splitter.divide(rank * problem.k_tiles());
   const int k_tiles = splitter.divide((rank + 1) * problem.k_tiles()) - first_k_tile;
   const int warp_split_bits = kWarpsMaySplit ? schedule.warp_split_bits : 0;
-  const int split_warps = consumers >> warp_split_bits;  // Reading the schedule's would spill.
+  // Reading schedule.split_warps instead would make the kernel spill.
+  const int split_warps = consumers >> warp_split_bits;
   const int strips = split_warps * kWarpStrips;
   // Neighbouring warps take the same k, since a warpgroup shares its x.
   const int warp_rank = kWarpsMaySplit ? ptx::keep_uniform(schedule.split_warps.divide(warp)) : 0;
@@ -78,8 +82,8 @@ struct Gemm {
 
   DEVICE void run() const {
     if constexpr (!Routing::kRouted) Routing::template begin<Card>(problem);
-    // Each role works out its own numbers. Any that both kept would have to fit into the few
-    // registers that the producers are left with.
+    // Producers and consumers each construct a Gemm of their own. A value that both kept would have
+    // to fit into the few registers that the producers are left with.
     if (warp >= consumers) {
       Loop::give_registers();
       Gemm{arguments, ptx::keep_uniform(block)}.produce();
@@ -91,11 +95,13 @@ struct Gemm {
     }
   }
 
-  // Every warp comes here once, and then every barrier is ready. The first weights are what a block
-  // waits for, so their producer comes as late as it can: consumers set up while it finds them.
+  // Every warp calls this once, and afterwards every barrier is initialized. The first weights are
+  // on the critical path, so their producer calls it as late as it can: it computes their addresses
+  // while the consumers initialize the barriers.
   DEVICE void meet() const {
     ptx::sync_roles();
-    if constexpr (Routing::kRouted) Routing::template begin<Card>(problem);  // It may have to wait.
+    // This may wait for the ids.
+    if constexpr (Routing::kRouted) Routing::template begin<Card>(problem);
   }
 
   DEVICE void produce() const {
@@ -111,7 +117,7 @@ struct Gemm {
   DEVICE void set_up() const {
     Pipeline(schedule.weights).init(Card::kFetchArrivals, split_warps, consumers);
     Pipeline(schedule.x).init(XSource::kArrivals, split_warps, consumers);
-    Card::publish_barriers();  // TMA arrives at them too.
+    Card::publish_barriers();  // TMA signals these barriers too, so it must see them.
     Finisher{*this}.set_up();
   }
 
@@ -128,7 +134,8 @@ struct Gemm {
         Card::template fetch_tiles<Format>(pipeline, lane, tile.strips,
                                            find_source<Format>(strip, k_tile, problem.k_tiles()),
                                            schedule.reads_once);
-        // Once each warp has a tile coming, the first x must not queue behind a whole pipeline.
+        // Once every warp has a tile in flight, the producer pauses, so that the first loads of x
+        // do not queue behind a whole pipeline of weights.
         if (++fetched == 1 << warp_split_bits) pipeline.wait_until_full();
       }
     });
@@ -155,23 +162,24 @@ struct Gemm {
     stream.k_tiles = k_tiles, stream.is_tight = Routing::kRouted && Store::kStrips > 1;
     stream.warp_rank = warp_rank, stream.warp_splits = 1 << warp_split_bits;
     for_each_tile([&](OutputTile tile) {
-      // Past the last strip nothing is fetched, and a warpgroup with no strip skips the work. One
-      // that has a strip, or a share in a reduction, multiplies whatever the stages hold, and
-      // those sums are never stored.
+      // Past the last strip nothing is fetched, and a warpgroup with no strip skips the work. A
+      // warpgroup that has any strip, or takes part in a reduction, multiplies whatever the stages
+      // hold, and those sums are never stored.
       if (!reduces() && warp / 4 * 4 * kWarpStrips >= tile.strips) return stream.skip();
 #pragma unroll
       for (int i = 0; i < kWarpStrips; ++i)
         stream.gain[i] = *Store::part_of(problem, tile.first_strip + source_strip(i)).gain;
-      // What each of an expert's main loops works out from this must not be kept for the next tile.
+      // This stops the compiler from keeping what each main loop derives from the lane in registers
+      // across output tiles.
       if (stream.is_tight) stream.source_lane[0] = ptx::keep(stream.source_lane[0]);
       // In uniform registers, these cost the main loop nothing.
       tile.first_strip = ptx::keep_uniform(tile.first_strip);
       tile.batch.first = ptx::keep_uniform(tile.batch.first);
       tile.batch.tokens = ptx::keep_uniform(tile.batch.tokens);
-      Sums sums;  // Those of rows that the main loop leaves out are never stored.
+      Sums sums;  // The sums of rows that the main loop skips stay unset, and are never stored.
       multiply<Loop::kRows>(sums, stream, tile.batch.tokens * Number::kTerms);
       Card::pdl_wait();  // The previous kernel may still write the residual, or read y.
-      if constexpr (Loop::kIsCrowded) {  // Numbers that are worked out anew need not be kept.
+      if constexpr (Loop::kIsCrowded) {  // Recomputing these values frees their registers.
         const Gemm anew{arguments, ptx::keep(block)};
         Finisher{anew}.finish(sums, anew.find_tile(ptx::keep(tile.index)), stream.gain);
       } else {
@@ -182,8 +190,9 @@ struct Gemm {
 
   DEVICE int source_strip(int i) const { return OwnStrip::source_strip(warp_strip + i, lane); }
 
-  // An expert's batches differ in size, so there are up to four main loops to choose from. Most
-  // are nearly full. Other tiles have two, where their sums leave the registers for that.
+  // Picks the smallest main loop that covers `rows`. An expert's batches differ in size, so they
+  // have up to four loops, of which two are for the usual nearly full batch. Dense products have
+  // two loops if their sums leave enough registers, and otherwise one.
   template <int kUsed>
   DEVICE void multiply(Sums& sums, GemmStream<kWarpStrips>& stream, int rows) const {
     constexpr bool kIsFirst = kUsed == Loop::kRows;

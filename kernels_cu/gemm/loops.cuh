@@ -1,8 +1,8 @@
-// The GEMM's main loops: one consumer warp's way from the two pipelines to its sums.
+// The GEMM's main loops, in which one consumer warp drains the two pipelines into its sums.
 //
 //   run<kUsed>()  multiplies the first kUsed of an output tile's rows
 //   kSplitsK      whether the warps of a block can split K
-//   kIsCrowded    whether its sums leave so few registers that others must be spared
+//   kIsCrowded    whether its sums take so many registers that other values must be recomputed
 #pragma once
 #include "gemm/factored.cuh"
 #include "gemm/weights.cuh"
@@ -17,7 +17,8 @@ struct GemmStream {
   float gain[kStrips];
   bool is_tight;  // Whether the kernel around the loop leaves it few registers.
 
-  // For a warp with nothing to multiply, which no other warp counts on.
+  // Releases an output tile's stages unread. It is for a warp that has nothing to multiply, and on
+  // which no other warp's wgmma or reduction depends.
   DEVICE void skip() {
 #pragma unroll 1
     for (int unit = 1; unit <= k_tiles * kTileUnits; ++unit) {
@@ -27,14 +28,14 @@ struct GemmStream {
   }
 
   static DEVICE void pass(Pipeline& pipeline) {
-    pipeline.idle_until_full();  // Or the release could count towards the phase before.
+    pipeline.idle_until_full();  // An earlier release could count towards the previous phase.
     pipeline.release();          // The producer waits for every consumer.
     pipeline.advance();
   }
 };
 
-// Tensor cores cut their sums short where they should round, and over a long K that adds up. For
-// float32, the sums move on to a properly rounded total after every k tile.
+// Tensor cores truncate their sums instead of rounding them, and over a long K that error adds up.
+// For float32, the sums move on to a properly rounded total after every k tile.
 template <int kStrips, int kN8s>
 DEVICE void move_sums(SumFragment (&from)[kStrips][kN8s], SumFragment (&to)[kStrips][kN8s]) {
 #pragma unroll
@@ -45,7 +46,7 @@ DEVICE void move_sums(SumFragment (&from)[kStrips][kN8s], SumFragment (&to)[kStr
   }
 }
 
-// mma.sync, for every card and every type.
+// The main loop with mma.sync, which serves every card and every type.
 template <class Weights, int kXRows, int kWarpStrips>
 struct MmaLoop {
   using Format = typename Weights::Format;
@@ -84,7 +85,7 @@ struct MmaLoop {
         for (int i = 0; i < kStrips; ++i)
           weights[i].read_codes(tiles + stream.tile_at[i], stream.source_lane[i], unit);
         const Pipeline x = stream.x.ahead(unit);
-        x.wait_until_full();  // As late as can be, since the codes need no x.
+        x.wait_until_full();  // This wait comes late, since reading the codes needs no x.
         if (kHasShortSpans && Weights::starts_span(unit)) start_spans(unit);
 #pragma unroll
         for (int step = 0; step < kUnitSteps; step += 2)
@@ -105,7 +106,8 @@ struct MmaLoop {
   // Spans within a tile are cheap only if their rescaling can be interleaved with the products.
   static constexpr bool kHasShortSpans = Weights::kSpanUnits % kTileUnits != 0;
   static constexpr int kUnrolled = kHasShortSpans ? kTileUnits : 1;
-  static constexpr int kN8sAtOnce = kHasShortSpans ? 8 : 4;  // Of x, where the loop is crowded.
+  // A crowded loop loads this many n8s of x at a time.
+  static constexpr int kN8sAtOnce = kHasShortSpans ? 8 : 4;
 
   template <int kUsed>
   static DEVICE void multiply_two_steps(Sums& sums, Weights* weights, int unit, int step,
@@ -116,7 +118,7 @@ struct MmaLoop {
       weights[i / 2].convert(w[i % 2][i / 2], unit, step + i % 2);
 #pragma unroll
     for (int n8 = 0; n8 < kUsed / 8; ++n8) {
-      // Loads do not cross this. Left free, the compiler runs so many ahead that it spills.
+      // The compiler moves no load across __syncwarp. Without it, it hoists so many that it spills.
       if (kIsCrowded && n8 % kN8sAtOnce == 0 && n8 + step % kUnitSteps > 0) __syncwarp();
       TokenFragment x[2];
       ptx::load_matrices(x[0], x[1], line + n8 * 8 * kXRowBytes);
@@ -129,16 +131,16 @@ struct MmaLoop {
   }
 };
 
-// Consumers take kRegisters each, from the producers. sm_90a.
+// The producers give up registers (setmaxnreg, on sm_90a), so that each consumer thread has
+// kRegisters.
 template <int kRegisters, int kProducerRegisters>
 struct DonatingLoop {
   static DEVICE void give_registers() { ptx::shrink_registers<kProducerRegisters>(); }
   static DEVICE void take_registers() { ptx::grow_registers<kRegisters>(); }
 };
 
-// wgmma, for sm_90a. Four warps multiply their strips together, while each of them dequantizes the
-// next steps. Warps split K by k tiles.
-// kSteps products are started together.
+// The main loop with wgmma, for sm_90a. Four warps multiply their strips together, while each of
+// them dequantizes the next steps. Warps split K by k tiles. kSteps wgmmas are issued as one batch.
 template <class Weights, int kXRows, int kRegisters, int kProducerRegisters, int kSteps>
 struct WgmmaLoop : DonatingLoop<kRegisters, kProducerRegisters> {
   using Format = typename Weights::Format;
@@ -146,7 +148,7 @@ struct WgmmaLoop : DonatingLoop<kRegisters, kProducerRegisters> {
   static constexpr int kRows = kXRows, kStrips = 1;
   static constexpr bool kSplitsK = true, kIsCrowded = false;
   static_assert(Number::kTerms == 1, "float32 needs the totals of MmaLoop");
-  using Sums = SumFragment[1][(kRows + 31) / 32 * 4];  // In whole pieces.
+  using Sums = SumFragment[1][(kRows + 31) / 32 * 4];  // The size is rounded up to whole pieces.
 
   // The planner gives both pipelines room for a multiple of `warp_splits` whole k tiles.
   template <int kUsed>
@@ -161,7 +163,7 @@ struct WgmmaLoop : DonatingLoop<kRegisters, kProducerRegisters> {
     for (int k_tile = stream.warp_rank; k_tile < stream.k_tiles; k_tile += stream.warp_splits) {
       const u8* tile = ptx::pointer(stream.weights.data() + stream.tile_at[0]);
       stream.weights.wait_until_full();  // The tile has landed.
-      // The addresses of the fields take registers, unless they are worked out for each tile.
+      // Where registers are short, the fields' addresses are recomputed for each tile and not kept.
       const bool finds_fields_anew = stream.is_tight && Weights::kSpanUnits > 0;
       weights.read_groups(tile, finds_fields_anew ? ptx::keep(lane) : lane, stream.gain[0]);
 #pragma unroll
@@ -173,10 +175,10 @@ struct WgmmaLoop : DonatingLoop<kRegisters, kProducerRegisters> {
 #pragma unroll
         for (int i = 0; i < kSteps; ++i) weights.convert(w[i], unit, step + i);
 
-        // As late as can be, since dequantizing needs no x.
+        // This wait comes late, since dequantizing needs no x.
         if (new_unit) stream.x.ahead(unit).wait_until_full();
         if (new_unit && Weights::starts_span(unit)) {
-          wait_for(sums);  // They are about to be rescaled.
+          wait_for(sums);  // The sums are about to be rescaled.
           weights.start_span(sums, unit);
           pin(sums);
         }
@@ -192,7 +194,7 @@ struct WgmmaLoop : DonatingLoop<kRegisters, kProducerRegisters> {
       stream.weights.advance(stream.warp_splits);
       stream.x.advance(stream.warp_splits * kTileUnits);
     }
-    wait_for(sums);  // They are complete, and the last x has been read.
+    wait_for(sums);  // The sums are complete, and the last x has been read.
     if (stream.k_tiles > stream.warp_rank) x_before.release();
     weights.finish(sums);
 #pragma unroll

@@ -11,7 +11,8 @@ struct PartialSums {
   SumFragment* data;
   int sources, token_tiles, strips, strip_pieces;
 
-  DEVICE u32 pieces() const { return token_tiles * strips * strip_pieces; }  // Of one source.
+  // This counts the pieces of one source block.
+  DEVICE u32 pieces() const { return token_tiles * strips * strip_pieces; }
   DEVICE u32 first_piece(u32 token_tile, u32 strip) const {
     return (token_tile * strips + strip) * strip_pieces;
   }
@@ -26,7 +27,7 @@ struct AddingArguments {
   int tile_tokens;
 };
 
-// A warp for each piece. kTerms is that of x.
+// Each warp finishes one piece. x has kTerms rows for each token.
 template <class Store, int kTerms>
 __global__ void __launch_bounds__(kLanes* kAddingWarps)
     add_partial_sums(const __grid_constant__ AddingArguments arguments) {

@@ -12,18 +12,19 @@ struct OutputTile {
 struct GemmSchedule {
   PipelineLayout weights, x, reduction;
   int blocks, clusters, strips, strip_tiles, token_tiles;
-  // The output tiles of a last, short wave are cut into slices, between warpgroups. `tiles` counts
-  // the whole ones and then the slices.
+  // If the last wave has fewer output tiles than there are SMs, each of them is cut into slices of
+  // whole warpgroups, which go to different blocks. `tiles` counts the whole output tiles and then
+  // the slices.
   int whole_tiles, tiles;
   int slices, slice_strips;
   int tile_tokens;       // Tokens are shared out evenly, so this may be less than the kernel holds.
   Divisor block_splits;  // The blocks that share an output tile: a cluster, if the card has them.
-  int warp_split_bits;   // Its power of two is the warps that share a strip.
+  int warp_split_bits;   // 2^warp_split_bits warps share a strip, and split its K.
   Divisor split_warps;   // The consumers that take the same k.
   Divisor share;         // The pieces that each block finishes, or 0 with no reduction.
   int reads_once;        // Whether most tiles of the weight serve only one token tile.
 
-  // With experts, the schedule has room for the worst routing.
+  // With experts, the schedule's count is only an upper bound, and the sort writes the true one.
   template <class Routing>
   DEVICE u32 count_token_tiles(const Problem& problem) const {
     return Routing::kRouted ? *problem.routes.batch_count : token_tiles;
@@ -48,8 +49,8 @@ struct GemmSchedule {
       count = math::min(slice_strips, tile_strips - skipped);
     }
     u32 strip_tile = whole, token_tile = 0;
-    if (const u32 rows = count_token_tiles<Routing>(problem);
-        rows > 1) {  // Or spare the divisions.
+    // A single token tile needs none of these divisions.
+    if (const u32 rows = count_token_tiles<Routing>(problem); rows > 1) {
       const u32 band = whole / (kBand * strip_tiles),
                 height = math::min(kBand, rows - band * kBand);
       const u32 within = whole - band * kBand * strip_tiles;

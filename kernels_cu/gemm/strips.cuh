@@ -11,7 +11,7 @@
 constexpr int kPieceN8s = 4;  // Results are finished in pieces of one strip by this many n8s.
 using Piece = SumFragment[kPieceN8s];
 
-// Of a strip's pieces, where x has kTerms rows for each token.
+// Gives the first token of a strip's piece, where x has kTerms rows for each token.
 template <int kTerms>
 DEVICE int first_token_of(u32 piece) {
   return piece * 8 * kPieceN8s / kTerms;
@@ -23,7 +23,7 @@ DEVICE Origin origin_of(u32 piece, int strip, Batch batch) {
   return {strip, 0, batch.first + token, batch.tokens - token};
 }
 
-// For a store that makes one result of kJoined strips.
+// The store makes one result of kJoined strips. In this general case a warp has one whole strip.
 template <int kJoined, int kTerms>
 struct WarpStrip {
   using Results = LaneResults<1, kPieceN8s, kTerms>;
@@ -63,7 +63,7 @@ struct WarpStrip<2, kTerms> {
             piece.left - token};
   }
 
-  // Warp.
+  // A whole warp calls this.
   static DEVICE void add(Results& results, const Piece& sums, u32 lane) {
     const bool has_gate = lane < kHalf;
 #pragma unroll

@@ -2,11 +2,11 @@
 // For float32 x, a second term holds what that rounding lost.
 //
 // wgmma takes about half of the register file's bandwidth, so every instruction here counts. The
-// four lanes of a channel share the decoding of its groups: each does those of one unit.
+// four lanes of a quad hold the same channels, so each decodes the groups of only one unit.
 #pragma once
 #include "format/format.cuh"
 
-// Word i of each term.
+// Rounds two floats into word i of each term.
 template <class Number>
 DEVICE void round_to_terms(WeightFragment (&terms)[Number::kTerms], int i, float low, float high) {
   using Operand = typename Number::Operand;
@@ -28,8 +28,9 @@ struct WholeWeights {
   DEVICE void finish(Sums&) {}
 };
 
-// With kInPairs it works on two 16-bit values at once, and otherwise in float32. There a group of
-// 2-bit codes has its four weights worked out beforehand, and each code picks one.
+// With kInPairs, a Dequantizer computes on pairs of 16-bit values, and otherwise in float32. In
+// float32, the four possible weights of a group of 2-bit codes are computed once, and each code
+// picks one.
 template <class WeightFormat, class XNumber, bool kInPairs>
 class Dequantizer : public WholeWeights {
  public:
@@ -50,7 +51,8 @@ class Dequantizer : public WholeWeights {
 
   DEVICE void read_codes(const u8* tile, u32 lane, int unit) { codes.read(tile, lane, unit); }
 
-  // Warp. Steps come in order, and count from this unit or from the start of the tile.
+  // A whole warp calls this. Steps come in order, and count from this unit or from the start of the
+  // tile.
   DEVICE void convert(WeightFragment (&terms)[Number::kTerms], int unit, int step) {
     if (step * kStepK % Format::kGroupK == 0)
 #pragma unroll
@@ -78,7 +80,7 @@ class Dequantizer : public WholeWeights {
   static constexpr bool kPicks = LaneCodes::kLargest == 3 && Number::kTerms == 1;
   static constexpr bool kSharesShift = (!kInPairs && !LaneCodes::kRounds) || Format::kShifted;
 
-  // Two floats, or two pairs.
+  // The members are the bits of floats, or pairs of 16-bit values.
   struct Group {
     u32 scale, shift;
   };
@@ -86,8 +88,8 @@ class Dequantizer : public WholeWeights {
   LaneCodes codes;
   Group decoded[2 * kUnitGroups], current[2];
 
-  // code - zero is exact in 16 bits. A scale that is not takes two terms, of which the second is
-  // too small for the rounding of its product to count.
+  // code - zero is exact in 16 bits. A scale that 16 bits cannot hold is split into two terms. The
+  // second is so small that rounding its product does no harm.
   static DEVICE Group for_pairs(const Groups& groups, int at, float gain) {
     const float scale = groups.scale.times(at, gain / Operand::Bytes::kUnit);
     const float rest = ptx::fma(Operand::widen(Operand::round(scale)), -1, scale);
@@ -95,7 +97,8 @@ class Dequantizer : public WholeWeights {
   }
 
   DEVICE u32 in_pairs(int step, int i) const {
-    constexpr u32 kMinusZeros = 0x80008000;  // Adding these, the compiler makes a multiplication.
+    // The compiler turns an fma with -0 into a multiplication.
+    constexpr u32 kMinusZeros = 0x80008000;
     const auto [scale, shift] = current[i % 2];
     const u32 integers = codes.template centred<Operand>(step, i, shift);
     const u32 rest = Format::Scales::template kFits<Operand>
@@ -104,7 +107,7 @@ class Dequantizer : public WholeWeights {
     return Operand::fma(integers, ptx::twice<0>(scale), rest);
   }
 
-  // For values that come times `unit`.
+  // Gives the scale and the shift for values that the decoder has multiplied by `unit`.
   static DEVICE Group for_floats(const Groups& groups, int at, float gain, float unit) {
     const float scale = groups.scale.times(at, gain / unit);
     float shift = groups.offset.times(at, gain);
@@ -128,7 +131,8 @@ class Dequantizer : public WholeWeights {
   }
 };
 
-// The same for a FloatFormat. The gain is 1 where the weights have the operands' type.
+// This is the Dequantizer of a FloatFormat. The gain is 1 where the weights have the operands'
+// type.
 template <class WeightFormat, class XNumber>
 class FloatConverter : public WholeWeights {
  public:

@@ -1,8 +1,8 @@
 // The GEMM's sources of x. A stage holds a unit of each row, in wgmma's 128-byte
 // swizzle, which also suits ldmatrix. Past the end of a row it holds zeros.
 //
-// fetch() is called by kThreads threads, and brings a batch's rows for some k tiles. Of those
-// threads, kArrivals fill any one stage.
+// fetch() is called by kThreads threads, and brings a batch's rows for some k tiles. kArrivals of
+// those threads arrive at each stage's barrier.
 #pragma once
 #include "pipeline/pipeline.cuh"
 #include "product/routing.cuh"
@@ -14,18 +14,19 @@ DEVICE u32 offset_in_x_stage(u32 row, u32 k) {
 }
 
 struct XArguments {
-  TensorMap map;  // Its box is a unit of a whole token tile.
+  TensorMap map;  // The TMA box is 64 k of every row of a token tile.
   int box_bytes;
 };
 
-// By TMA, which leaves the consumers more instructions. sm_90. A stage of few rows is soon used up,
-// so the one thread that asks for them must be quick.
+// This source copies by TMA (sm_90), which leaves more issue slots to the consumers. They soon
+// drain a stage of few rows, so the loop of the one thread that issues the copies must be short.
 struct XByTma {
   static constexpr int kThreads = kLanes, kArrivals = 1;
 
   static DEVICE void prepare(const XArguments& x) { ptx::prefetch_map(x.map); }
 
-  // Warp. Consumers work on `together` k tiles at once, so those are fetched side by side.
+  // A whole warp calls this. Consumers work on `together` k tiles at once, so those are fetched
+  // side by side.
   template <class Number, class Routing, int kN8s>
   static DEVICE void fetch(Pipeline& pipeline, const XArguments& x, const Problem&, Batch batch,
                            int first_k_tile, int k_tiles, int together) {
@@ -49,8 +50,9 @@ struct XByTma {
   }
 };
 
-// By two warps, 4 rows at a time, for earlier cards. Waiting for a stage and handing it over take
-// longer than its copies, so the warps take every other one. The planner gives them an even number.
+// This source is for cards without TMA. Two warps copy with cp.async, each 4 rows at a time. A
+// stage's barriers take longer than its copies, so the warps fill alternate stages. The planner
+// gives x an even number of stages.
 struct XByThreads {
   static constexpr int kThreads = 2 * kLanes, kArrivals = kLanes;
 
@@ -86,14 +88,15 @@ struct XByThreads {
           ptx::copy_async(stage.data() + (at ^ i % 2 * 64) + 4 * i * kXRowBytes,
                           bytes ? x + 2ll * k + 4 * i * problem.x_stride : problem.x, bytes);
       }
-      ptx::arrive_after_copies(stage.full());  // It is full once every lane's have landed.
+      // The stage is full once every lane's copies have landed.
+      ptx::arrive_after_copies(stage.full());
     }
   }
 };
 
-// By three warps, 12 rows at a time, for rows that lie apart. Those are looked up once,
-// and the four lanes of a quad keep them for each other. The host keeps x's stride within 32 bits,
-// so that an address takes one instruction.
+// This source gathers rows by index. Three warps copy 12 rows at a time. The indices are looked up
+// once, spread over the four lanes of a quad, and read by shuffles. The host keeps x's stride
+// within 32 bits, so that an address takes one instruction.
 struct XGathered {
   static constexpr int kThreads = 3 * kLanes, kArrivals = kThreads, kStep = kThreads / 8;
 
@@ -103,7 +106,8 @@ struct XGathered {
   static DEVICE void fetch(Pipeline& pipeline, const XArguments&, const Problem& problem,
                            Batch batch, int first_k_tile, int k_tiles, int) {
     constexpr int kCount = (8 * kN8s + kStep - 1) / kStep;
-    // A producer has no registers in which to carry what follows from this to the next tile.
+    // keep() makes the compiler recompute what derives from this for each output tile, since a
+    // producer has no registers to keep it in.
     const u32 thread = ptx::keep(threadIdx.x) % kThreads;
     const int first_row = thread / 8, piece = thread % 8;
     const int rows = batch.tokens * Number::kTerms - first_row;
@@ -133,7 +137,8 @@ struct XGathered {
       };
       if (k + kUnitK <= problem.k) copy_rows(true);
       else copy_rows(false);
-      ptx::arrive_after_copies(pipeline.full());  // It is full once every thread's have landed.
+      // The stage is full once every thread's copies have landed.
+      ptx::arrive_after_copies(pipeline.full());
     }
   }
 };

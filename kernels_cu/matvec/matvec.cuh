@@ -131,8 +131,8 @@ struct Matvec {
   }
 
   DEVICE void drop_row() const {
+    // set_up() arrived at the cluster's barrier, and every thread that arrives must also wait.
     if constexpr (Card::kClusters)
-      // set_up() arrived at the cluster's barrier, and every thread that arrives must also wait.
       if (split_bits) Reduction::wait_until_allowed();
     hold_room<Card>();
   }

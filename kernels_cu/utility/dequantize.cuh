@@ -1,4 +1,4 @@
-// Rows of a tiled weight to a dense array: all of them, or those that ids name.
+// Dequantizes rows of a tiled weight into a dense array: all of them, or those that ids name.
 #pragma once
 #include "common/strided.cuh"
 #include "format/format.cuh"
@@ -6,11 +6,13 @@
 struct DequantizeArguments {
   Strided ids;
   const u8* tiles;
-  const u16* sources;  // If not null: where each stored column goes, or past the row.
-  u8* dense;           // (rows, dense_k), contiguous.
+  // With act-order, this gives each stored column's true column, which for padding lies beyond the
+  // row.
+  const u16* sources;
+  u8* dense;  // (rows, dense_k), contiguous.
   i64 rows;
   int channels, k, dense_k;
-  int id_bytes;  // 0 without ids.
+  int id_bytes;  // It is 0 if there are no ids.
 };
 
 using UnitWeights = float[4 * kUnitSteps][2];  // A lane's 16 k of a unit, for both of its channels.
@@ -45,7 +47,7 @@ DEVICE void read_unit(UnitWeights& weights, TileSource tile, int pair, int quad,
   }
 }
 
-// Four threads write 256 k of a row. Each plays the lane that holds those codes in an mma.
+// Four threads write 256 k of a row. Each reads the codes of one lane of an mma's quad.
 template <class Format, class Number>
 __global__ void dequantize(const __grid_constant__ DequantizeArguments a) {
   const int k_tiles = ceil_div(a.k, kTileK), quad = threadIdx.x % 4;

@@ -10,8 +10,8 @@ struct GateArguments {
   Activation activation;
 };
 
-// For a gate and an up of different formats, whose sums no one block has. One thread for each
-// result.
+// If gate and up differ in format or in act-order, no single block has both their sums, and this
+// kernel joins them. Each thread computes one result.
 template <class Result>
 __global__ void gate(const GateArguments a) {
   const i64 i = (i64)blockIdx.x * blockDim.x + threadIdx.x, token = i / a.channels;

@@ -1,4 +1,4 @@
-// The inner loop of the quantizer's search: see cuqmv/_quantize/search.py. One thread for each
+// The inner loop of the quantizer's search: see cuqmv/_quantize/search.py. Each thread takes one
 // group.
 #pragma once
 #include "common/ptx.cuh"
@@ -10,7 +10,7 @@ struct MomentsArguments {
   int size;
   float low, high;
   int has_table;
-  float table[16];  // Rising.
+  float table[16];  // The entries are in rising order.
 
   DEVICE float nearest_level(float exact) const {
     if (!has_table) return math::min(math::max(rintf(exact), low), high);

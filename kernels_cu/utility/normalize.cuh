@@ -10,10 +10,10 @@ struct NormalizeArguments {
   i64 x_stride, normed_stride;
 };
 
-// One block for each token, with a float of shared memory for each warp.
+// Each block norms one token, and needs a float of shared memory for each warp.
 template <class Number, class Card>
 __global__ void normalize(const __grid_constant__ NormalizeArguments a) {
-  Card::pdl_launch_dependents();  // At once, so that the product can fetch its weights.
+  Card::pdl_launch_dependents();  // The product can then fetch its weights early.
   Normalizer<Number, 1> normalizer(a.norm, a.x + blockIdx.x * a.x_stride, 0, 1, blockDim.x,
                                    ptx::pointer<float>(ptx::shared_start()));
   a.norm.prefetch_gain(blockDim.x);

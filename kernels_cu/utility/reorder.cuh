@@ -7,13 +7,14 @@ struct ReorderArguments {
   const u8* x;
   u8* reordered;
   i64 x_stride, reordered_stride;
-  int windows, window;  // Of a row, and the columns of each: a multiple of 8.
+  int windows, window;  // A row has `windows` windows of `window` columns, a multiple of 8.
 };
 
-// For an x that is too large for the matvec's shared memory. One block for each window of each row.
+// This kernel serves the GEMM, and an x that is too large for the matvec's shared memory. Each
+// block takes one window of one row.
 template <class Card>
 __global__ void reorder(const __grid_constant__ ReorderArguments a) {
-  Card::pdl_launch_dependents();  // At once, so that the product can fetch its weights.
+  Card::pdl_launch_dependents();  // The product can then fetch its weights early.
   const i64 row = blockIdx.x / a.windows;
   const int start = blockIdx.x % a.windows * a.window;
   const int pieces = math::min<i64>(a.window, a.reordered_stride / 2 - start) / 8;

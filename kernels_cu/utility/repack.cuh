@@ -22,8 +22,8 @@ struct RepackArguments {
   }
 };
 
-// One thread for each tiled word. table[bit][word] is row * span + the bit's position in the span;
-// padding has a row past the strip.
+// Each thread writes one word of the tiled layout. table[bit][word] is row * span + the bit's
+// position in the span; padding has a row past the strip.
 __global__ void tile(const RepackArguments a) {
   const i64 index = (i64)blockIdx.x * blockDim.x + threadIdx.x;
   const i64 strip = index / a.tile_words / a.k_tiles;
@@ -44,7 +44,8 @@ __global__ void tile(const RepackArguments a) {
   ((u32*)a.share(strip, k_tile))[word] = bits;
 }
 
-// One thread for each plain byte. table[row][position in the span] is a bit of the tile's share.
+// Each thread writes one byte of the plain layout. table[row][position in the span] is a bit of the
+// tile's share.
 __global__ void untile(const RepackArguments a) {
   const i64 index = (i64)blockIdx.x * blockDim.x + threadIdx.x;
   const i64 row = index / a.row_bytes;

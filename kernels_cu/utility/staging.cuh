@@ -5,14 +5,14 @@
 #include "common/strided.cuh"
 
 struct StagingArguments {
-  Strided array;  // Its rows.
+  Strided array;  // Indexing it gives the start of a row.
   u8* rows;
   i64 row_stride, element_stride;  // In bytes: of `rows`, and of the array's last axis.
-  i64 first, tokens, length;       // `first` counts in the array only.
+  i64 first, tokens, length;       // The array's row `first` is row 0 of `rows`.
   i64 to_array;
 };
 
-// A float32 x to operands: two rows of bfloat16 for each token.
+// Splits a float32 x into operands: two rows of bfloat16 for each token.
 template <class Number>
 __global__ void split(const __grid_constant__ StagingArguments a) {
   const i64 index = (i64)blockIdx.x * blockDim.x + threadIdx.x;
@@ -20,7 +20,7 @@ __global__ void split(const __grid_constant__ StagingArguments a) {
   if (token >= a.tokens) return;
   const u32 bits = *(const u32*)(a.array[a.first + token] + i * a.element_stride);
   u8* to = a.rows + token * Number::kTerms * a.row_stride + 2 * i;
-  // The first term is cut short, since rounding could carry it to infinity.
+  // The first term is truncated, since rounding could carry it to infinity.
   *(u16*)to = bits >> 16;
   *(u16*)(to + a.row_stride) = BF16::round(ptx::add(F32::widen(bits), -BF16::widen(bits >> 16)));
 }

@@ -1,4 +1,4 @@
-"""The twins of the structs that kernels take. Their members are explained on the C++ side."""
+"""The ctypes twins of the structs that kernels take. The C++ side explains their members."""
 
 import ctypes
 from collections.abc import Sequence

@@ -1,4 +1,5 @@
-"""The steps of one product: its parts in segments and launches, and what x needs before them."""
+"""The steps of one product. Its parts are grouped into segments and launches, and a step that norms
+or reorders x may come first."""
 
 import ctypes
 from collections.abc import Iterator, Sequence
@@ -20,16 +21,16 @@ from cuqmv._plan.work import Store, Work, XSource, terms
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel, Launch
 
-_MAX_SEGMENTS = 3  # Each adds its whole code to the kernel.
+_MAX_SEGMENTS = 3  # Each segment adds a whole copy of the product's code to the kernel.
 _MOST_WINDOW = 16384  # The columns that one block reorders.
 _NORM_WARPS = 8
 
-# It lies past every strip, and allows the GEMM's shortcut.
+# An unused part starts past every strip. Its stride lets the GEMM take product/shortcut.cuh.
 _UNUSED_PART = structs.Part(first_strip=2**31 - 1, channel_stride=2)
 
 
 class Part(NamedTuple):
-    number: int  # Among the call's weights.
+    number: int  # This is the part's index among the call's weights.
     w: WeightLayout
     bias: structs.Addend
 
@@ -52,10 +53,10 @@ class Routed(NamedTuple):
 class Product:
     facts: Facts
     steps: StepList
-    x: Rows  # Operands, unless it is to be normed.
+    x: Rows  # x holds 16-bit operands, unless it is still to be normed.
     dtype: DType
     tokens: int  # Rows of the result.
-    planned_tokens: int | None = None  # The rows get the bits that a call of so many gives.
+    planned_tokens: int | None = None  # Rows get the bits that a call of this many tokens gives.
     routed: Routed | None = None
     norm: structs.Norm = field(default_factory=structs.Norm)
     residual: structs.Addend = field(default_factory=structs.Addend)
@@ -86,7 +87,8 @@ class Product:
         if _are_alike(parts):
             self.add(parts, [y, y], Store.GATED, result, activation)
             return
-        # A block multiplies only one format and order, so these sums have to meet in memory.
+        # A block multiplies only one format and order, so gate and up go to scratch memory, and
+        # another kernel joins them.
         n = parts[0].w.shape[-2]
         sums = [Rows(self.steps.scratch(4 * self.tokens * n), 4 * n, 4) for _ in parts]
         self.add(parts, sums, Store.LINEAR, FLOAT32)
@@ -109,7 +111,7 @@ class Product:
         if not (routed := self.routed):
             return work
         work = work._replace(experts=routed.routes.experts, batch_tokens=routed.batch_tokens)
-        if not routed.batch_tokens:  # A row is at its own position, so one kernel serves all.
+        if not routed.batch_tokens:  # Unsorted rows are all routed alike, so one kernel serves.
             return work
         return work._replace(gathers=routed.gathers, scatters=routed.scatters)
 
@@ -200,7 +202,7 @@ class Product:
 
     @cached_property
     def _normed(self) -> Rows:
-        """From a step of its own, which all launches that need it share."""
+        """The normed x, from one step that all of this product's launches share."""
         tokens = self.tokens // (self.routed.rows_per_token if self.routed else 1)
         normed = padded_rows(self.steps, tokens * terms(self.dtype), self.norm.k, 2)
         arguments = structs.NormalizeArguments(

@@ -1,4 +1,4 @@
-"""A weight on a GPU, and the kernels that take it there and back."""
+"""A weight on a GPU, and its conversion between the plain and the tiled layout."""
 
 import math
 from dataclasses import dataclass, replace
@@ -19,11 +19,11 @@ from cuqmv._runtime.jit import Kernel, Launch
 TILE = Kernel("utility/repack.cuh", "tile")
 UNTILE = Kernel("utility/repack.cuh", "untile")
 
-ORDER_AT = 16  # In a weight's tables, after its gains.
+ORDER_AT = 16  # The order's tables start at this byte of `Tiled.tables`, after the gains.
 
 
 def gain_at(dtype: DType) -> int:
-    """In a weight's tables, for x of this type."""
+    """The byte offset in `Tiled.tables` of the gain for x of this type."""
     return 0 if dtype == FLOAT16 else 4
 
 
@@ -34,7 +34,7 @@ class Tiled:
     format: Format
     shape: Shape
     gpu: Gpu
-    tiles: Array  # uint8, with a row's worth for each strip; see kernels_cu/format/format.cuh.
+    tiles: Array  # uint8, of shape (strips, bytes per strip): see kernels_cu/format/format.cuh.
     tables: Array  # One row of uint8: the gains, and then the tables of an order.
     order: Order | None = None
 
@@ -101,7 +101,8 @@ class Tiled:
                 span=tile_layout.values_in_tile(plane) * plane.bits,
             )
             gpu.launch(Launch.of_threads(kernel, threads), arguments)
-        # Products fetch tiles before they wait for earlier kernels, and from any stream.
+        # The tiles must be complete now: products read them before their PDL wait, and on any
+        # stream.
         gpu.synchronize()
 
 
