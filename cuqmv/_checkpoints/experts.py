@@ -32,6 +32,7 @@ _CONCATENATED = re.compile(
 # The arrays that hold all the experts of a layer: that of gate and up, and that of down.
 _PAIRS = {
     "experts.gate_up_proj": "experts.down_proj",
+    "experts.fc1.weight": "experts.fc2.weight",
     "input_linear.weight": "output_linear.weight",
 }
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import cuqmv
+from cuqmv._cli import main
 from cuqmv._runtime.device import CPU
 from cuqmv.testing import assert_snr
 from tests.frameworks.models import (
@@ -242,6 +243,17 @@ def test_saving_after_quantize_(kind, tmp_path):
     again = from_pretrained(tmp_path, device="cpu")
     assert packed_names(again) == packed_names(model)
     check_logits(again, model)
+
+
+def test_what_the_command_writes_of_experts_in_one_tensor_runs(tmp_path):
+    (dense := make("qwen3_moe")).save_pretrained(tmp_path / "float", save_original_format=False)
+    assert main(["quantize", f"{tmp_path}/float", f"{tmp_path}/packed", "--format=q8_0"]) == 0
+    model = from_pretrained(tmp_path / "packed", device="cpu")
+    assert "model.layers.1.mlp.experts.gate_up_proj" in packed_names(model)
+    check_logits(model, reference := dequantized(model, dense))
+    for name, format in ("float", "q8_0"), ("packed", None):
+        own = cuqmv.models.load(tmp_path / name, format=format, device="cpu", context=32)
+        assert_snr(own.forward(IDS[0].tolist()), reference(IDS).logits[0], 80)
 
 
 @pytest.mark.filterwarnings("ignore:.*stay dense")
