@@ -26,8 +26,8 @@ def read(model: Checkpoint, config: Mapping[str, Any] | None) -> dict[str, bytes
     folder = _folder_of(model)
     files = {name: _read(path) for name, path in _find(folder).items()}
     # A file from `save` has its own config, and the one beside it may be another model's.
-    was_read = any(path.name.lower() == _CONFIG for path in model.files)
-    if config is None and was_read and Folder(folder).config().items() <= model.metadata.items():
+    is_own = _config_of(model) and Folder(folder).config().items() <= model.metadata.items()
+    if config is None and is_own:
         return files
     files.pop(_CONFIG, None)
     if config := model.metadata if config is None else config:
@@ -52,11 +52,16 @@ def with_end_tokens(model: Checkpoint) -> Mapping[str, Any] | None:
     """
     if "model_type" not in model.metadata:
         return None
-    ends = sorted(end_tokens(Settings(File(min(model.files)), model.metadata), _folder_of(model)))
+    settings = Settings(File(_config_of(model) or min(model.files)), model.metadata)
+    ends = sorted(end_tokens(settings, _folder_of(model)))
     value = ends[0] if len(ends) == 1 else ends
     if model.metadata.get("eos_token_id") in (ends, value if ends else None):
         return None
     return model.metadata | {"eos_token_id": value}
+
+
+def _config_of(model: Checkpoint) -> Path | None:
+    return next((path for path in model.files if path.name.lower() == _CONFIG), None)
 
 
 def _folder_of(model: Checkpoint) -> Path:

@@ -11,6 +11,7 @@ import pytest
 
 import cuqmv
 from cuqmv._arrays import FLOAT16, to_numpy
+from cuqmv._checkpoints.containers import json_text
 from cuqmv._formats.format import FORMATS
 from tests.support import (
     BFLOAT16,
@@ -178,10 +179,15 @@ def test_metadata_of_ones_own(tmp_path):
     assert cuqmv.load(tmp_path / "m", device="cpu").metadata == {"layers": [1]}
 
 
-def test_a_header_beyond_the_limits_of_other_files(tmp_path):
+def test_a_header_beyond_the_limits_of_other_files(tmp_path, monkeypatch):
+    """The usual limit is lowered, since 44,718 matrices would be needed to pass it."""
+    assert json_text.SAVED.values >= 32 * json_text.USUAL.values
+    monkeypatch.setattr(json_text, "USUAL", json_text.USUAL._replace(values=100))
+    with pytest.raises(cuqmv.CheckpointError, match="too many values"):
+        cuqmv.load(write(tmp_path / "other", {str(i): gaussian(1) for i in range(100)}))
     w = cuqmv.quantize(gaussian((1, 256)), "q4_k")
-    cuqmv.save(tmp_path / "m", {f"experts.{i}.weight": w for i in range(44_718)})
-    assert contents(cuqmv.load(tmp_path / "m", device="cpu")["experts.44717.weight"]) == contents(w)
+    cuqmv.save(tmp_path / "m", {f"experts.{i}.weight": w for i in range(100)})
+    assert contents(cuqmv.load(tmp_path / "m", device="cpu")["experts.99.weight"]) == contents(w)
 
 
 def test_a_torch_model_comes_back(tmp_path):

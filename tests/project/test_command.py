@@ -128,8 +128,8 @@ def test_quantize(library, tmp_path, capsys, monkeypatch):
 
 
 def write_model(folder):
-    """Its end tokens are named only beside its config."""
-    write(folder, {"a.weight": gaussian((8, 32))}, {"model_type": "llama", "eos_token_id": 2})
+    """generation_config.json overrides the end token of its config."""
+    write(folder, {"a.weight": gaussian((8, 32))}, {"model_type": "llama", "eos_token_id": 3})
     (folder / "generation_config.json").write_text('{"eos_token_id": [2, 7], "top_k": 3}')
     (folder / "additional_chat_templates").mkdir()
     for name in "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/a.jinja":

@@ -106,7 +106,7 @@ def read_index(index: File) -> Index:
 
 def is_saved(file: File) -> bool:
     """Whether cuqmv wrote it."""
-    return file.read(0, min(file.size, 8 + len(_SAVED_START))).tobytes()[8:] == _SAVED_START
+    return bytes(file.read(0, min(file.size, 8 + len(_SAVED_START))))[8:] == _SAVED_START
 
 
 def _read_header(file: File) -> Contents:
