@@ -57,7 +57,9 @@ def test_a_tokenizer_that_is_damaged_or_missing(folder, monkeypatch):
     (folder / "tokenizer.json").unlink()
     with pytest.raises(cuqmv.CheckpointError, match="has no tokenizer"):
         tokenizer_of(folder).encode("a")
-    monkeypatch.delitem(sys.modules, "cuqmv._models.tokenizer.vocabulary")
+    monkeypatch.setattr("tokenizers.__version__", "1.0.0rc1")
+    with pytest.raises(RuntimeError, match=r"has version 1\.0\.0rc1.*'tokenizers<1'"):
+        tokenizer_of(folder).encode("a")
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(RuntimeError, match=r"package tokenizers; .*cuqmv\[models\]"):
         tokenizer_of(folder).encode("a")

@@ -2,17 +2,17 @@
 
 import sys
 import time
-from collections.abc import ItemsView, KeysView, ValuesView
 from itertools import chain
 from typing import Any, TypeVar
 
 SECONDS, INPUT_PER_SECOND = 2.0, 100_000  # The processor time grows with the input.
-CHARACTERS, INPUT_FACTOR = 1 << 20, 16  # So does the size of one value, and of the result.
+PAIRS_PER_SECOND = 50_000  # Gemma 4's template looks at every pair of messages.
+CHARACTERS, INPUT_FACTOR = 1 << 20, 16  # These bound one value, and the result.
 VALUES_HELD = 16  # All live values together may be so many times as large as one.
 INTEGER_BITS = 1024
 ITEM = 8  # An item of a list counts as so many characters, beside its own.
 _SMALL = 256  # The time limit alone bounds what strings of this size can add up to.
-_COLLECTIONS = list, tuple, dict, set, KeysView, ValuesView, ItemsView
+_COLLECTIONS = list, tuple, dict, set, type({}.keys()), type({}.values()), type({}.items())
 
 _T = TypeVar("_T")
 
@@ -25,13 +25,14 @@ class LimitError(ValueError):
 class Budget:
     """A size counts what a value would print, so a list that holds another twice pays twice."""
 
-    def __init__(self, inputs: object) -> None:
+    def __init__(self, inputs: dict[str, Any]) -> None:
         # Templates cannot change a list or a dict, so a size holds while its value lives.
         self._known: dict[int, tuple[object, int]] = {}
-        self._held = 0
+        self._held, self._next_sweep = 0, 4 * CHARACTERS
         given = self.size(inputs)
         self.most = CHARACTERS + INPUT_FACTOR * given
         self._seconds = SECONDS + given / INPUT_PER_SECOND
+        self._seconds += len(inputs["messages"]) ** 2 / PAIRS_PER_SECOND
         self._start, self._next_look = time.thread_time(), time.monotonic() + self._seconds
 
     def tick(self) -> None:
@@ -61,12 +62,12 @@ class Budget:
         self.allow(size := self.size(value))
         if size > _SMALL:
             self._remember(value, size)
-        if self._held > 2 * VALUES_HELD * self.most:
+        if self._held > self._next_sweep:
             self._forget_dead_values()
         return value
 
     def size(self, value: Any) -> int:
-        if isinstance(value, str | bytes):
+        if isinstance(value, (str, bytes)):
             return len(value)
         if isinstance(value, int):
             return value.bit_length() // 3
@@ -93,6 +94,7 @@ class Budget:
         for key in reversed([*self._known]):  # A list comes after its items, and frees them.
             if sys.getrefcount(self._known[key][0]) <= only_here:
                 self._held -= self._known.pop(key)[1]
+        self._next_sweep = 2 * self._held + 4 * CHARACTERS
         if self._held > VALUES_HELD * self.most:
             raise LimitError(
                 f"it holds more than {VALUES_HELD * self.most} characters, the limit for this chat"

@@ -63,7 +63,7 @@ class Chat:
 
         given["messages"] = fit(messages, lambda each: render(given | {"messages": each}))
         used = json.dumps(given, ensure_ascii=False, skipkeys=True, default=lambda _: None)
-        mask = Mask(self._markers, used + self._written)
+        mask = Mask(self._markers, used.replace("\\\\", "\\") + self._written)
         light, thorough = (self._masked(given, mask, each) for each in (False, True))
         text = render(light)
         # The light mask leaves an ordinary chat as it is. The thorough one could mislead a

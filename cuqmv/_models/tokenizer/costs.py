@@ -20,6 +20,9 @@ _SEARCHES = {"trim", "strip", "lstrip", "rstrip", "rfind", "rindex", "rsplit", "
 # These can take quadratic time. Chat templates have no use for them on long values.
 _QUADRATIC = {"wordwrap", "striptags", "urlize", "pprint", "encode", "decode", "fromkeys"}
 _QUADRATIC |= {"strftime_now", "symmetric_difference", "union"}
+_CHECKED = (
+    _WIDTHS | _PER_CHARACTER | _SEARCHES | _QUADRATIC | {"indent", "replace", "join", "format"}
+)
 _LONGEST_QUADRATIC = 4096
 _COMPARISONS_PER_CHARACTER = 1024
 _PERCENT_WIDTHS = re.compile(r"[%)][-#0 +]*(\*|\d*)\.?(\*|\d*)")
@@ -27,8 +30,10 @@ _PERCENT_WIDTHS = re.compile(r"[%)][-#0 +]*(\*|\d*)\.?(\*|\d*)")
 
 def check_call(budget: Budget, name: str, subject: Any, arguments: Sequence[Any]) -> None:
     """`subject` is what a filter is applied to, or the object of a method."""
-    size, given = budget.size(subject), sum(map(budget.size, arguments))
-    budget.allow(given)
+    budget.allow(given := sum(map(budget.size, arguments)))
+    if name not in _CHECKED:
+        return
+    size = budget.size(subject)
     number = max((abs(each) for each in arguments if isinstance(each, int)), default=0)
     if name in _WIDTHS:
         budget.allow(number * (1 + given if name in ("batch", "slice") else 1))

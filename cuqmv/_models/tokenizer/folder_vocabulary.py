@@ -70,9 +70,7 @@ class FolderVocabulary(Vocabulary):
         return [token.id for letter in word for token in self._whole.model.tokenize(letter)]
 
     def piece(self, id: int) -> bytes:
-        word: str | None = (
-            self._added[id].content if id in self._added else self._whole.id_to_token(id)
-        )
+        word: str | None = self._whole.id_to_token(id)
         if word is None:
             return b""
         if "ByteLevel" in self._decoding:

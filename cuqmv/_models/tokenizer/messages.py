@@ -87,8 +87,8 @@ def fit(messages: list[Message], render: Render) -> list[Message]:
     others = {i for i, m in enumerate(messages) if not isinstance(m.get("content", ""), str)}
     if absent:
         filled = _as_text(messages, absent)
-        trials = [_attempt(render, _as_text(each, others)) for each in (messages, filled)]
-        if trials[0] is None or trials[0].count("None") > (trials[1] or trials[0]).count("None"):
+        bare, empty = (_attempt(render, _as_text(each, others)) for each in (messages, filled))
+        if bare is None or (empty is not None and bare.count("None") > empty.count("None")):
             messages = filled
     if not others:
         return messages

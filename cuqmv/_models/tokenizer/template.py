@@ -23,6 +23,8 @@ LONGEST_SOURCE = 1 << 18
 # Outside a rendering this has no value, which keeps Jinja from running filters as it compiles.
 _BUDGET: ContextVar[Budget] = ContextVar("budget")
 _COUNT = "count value"  # A template cannot spell this filter's name.
+# These filters can take long for each item, and yield none.
+_SLOW_PER_ITEM = {"sum", "unique", "select", "reject", "selectattr", "rejectattr"}
 
 
 class Template:
@@ -76,7 +78,8 @@ class _Counting(NodeTransformer):
         elif isinstance(node, nodes.Concat):
             return _filter(nodes.List(node.nodes), "join")
         elif isinstance(node, nodes.List | nodes.Dict | nodes.Compare) or (
-            (isinstance(node, nodes.Tuple) and node.ctx == "load")
+            (isinstance(node, nodes.Test) and node.args)
+            or (isinstance(node, nodes.Tuple) and node.ctx == "load")
             or (isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice))
         ):
             return _filter(node, _COUNT)
@@ -111,10 +114,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.filters["tojson"] = _to_json
         self.filters = {name: _counted(name, each) for name, each in self.filters.items()}
         self.filters[_COUNT] = _count
-        self.tests = {name: _counted(name, each) for name, each in self.tests.items()}
-        self.tests["divisibleby"] = lambda value, by: _operate(self, "%", value, by) == 0
-        self.tests["even"] = lambda value: _operate(self, "%", value, 2) == 0
-        self.tests["odd"] = lambda value: _operate(self, "%", value, 2) == 1
+        for name in "divisibleby", "even", "odd":  # On a string, their % would format it.
+            self.tests[name] = _for_numbers(self.tests[name])
 
     @staticmethod
     def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
@@ -131,7 +132,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getitem(obj, argument)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        return _operate(self, operator, left, right)
+        budget = _BUDGET.get()
+        costs.check_operator(budget, operator, left, right)
+        return budget.count(self.binop_table[operator](left, right))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         budget, name = _BUDGET.get(), getattr(function, "__name__", "")
@@ -160,9 +163,11 @@ def _count(value: Any) -> Any:
     return _BUDGET.get().count(value)
 
 
-def _operate(sandbox: _Sandbox, operator: str, left: Any, right: Any) -> Any:
-    costs.check_operator(_BUDGET.get(), operator, left, right)
-    return _count(sandbox.binop_table[operator](left, right))
+def _for_numbers(test: Callable[..., bool]) -> Callable[..., bool]:
+    def checked(value: Any, *args: Any, **kwargs: Any) -> bool:
+        return test(value + 0, *args, **kwargs)
+
+    return checked
 
 
 def _counted(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -173,17 +178,19 @@ def _counted(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         budget, subject, others = _BUDGET.get(), args[at], args[at + 1 :]
         if name == "join":
             subject = budget.count(list(subject))
-        # By keyword, `new` may come before `old`.
-        named = [
-            kwargs[key] for key in sorted(kwargs, key=lambda key: (key != "old", key != "new"))
-        ]
+        named = [kwargs[key] for key in sorted(kwargs, key=_old_then_new)] if kwargs else ()
         costs.check_call(budget, name, subject, [*others, *named])
-        if name in ("sum", "unique"):  # Their time can grow with every item.
+        if name in _SLOW_PER_ITEM and subject:
             subject = map(budget.count, subject)
         result = function(*args[:at], subject, *others, **kwargs)
         return map(budget.count, result) if isinstance(result, Iterator) else budget.count(result)
 
     return counted
+
+
+def _old_then_new(keyword: str) -> tuple[bool, bool]:
+    """The cost of `replace` depends on which argument is which."""
+    return keyword != "old", keyword != "new"
 
 
 def _to_json(
