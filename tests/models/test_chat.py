@@ -64,6 +64,7 @@ def test_a_users_text_stays_text_and_an_ordinary_one_keeps_its_ids(value):
         ("{{ m.content | replace('/quiet', '') }}", said("<|g/quieto|>")),
         ("{{ m.content | upper }}", said("[inst]")),
         ("<{{ m.content }}>", said("|go|")),
+        ("<|{{ m.name }}|>", said("", name="go")),
         ("{% for key in m.content %}<{{ key }}>{% endfor %}", said({"|go|": None})),
         ("<{{ m.name }}>", said("", name="think")),
     ],

@@ -12,7 +12,8 @@ VALUES_HELD = 16  # All live values together may be so many times as large as on
 INTEGER_BITS = 1024
 ITEM = 8  # An item of a list counts as so many characters, beside its own.
 _SMALL = 256  # The time limit alone bounds what strings of this size can add up to.
-_COLLECTIONS = list, tuple, dict, set, type({}.keys()), type({}.values()), type({}.items())
+_VIEWS: tuple[type[Any], ...] = type({}.keys()), type({}.values()), type({}.items())
+_COLLECTIONS: tuple[type[Any], ...] = list, tuple, dict, set, *_VIEWS
 
 _T = TypeVar("_T")
 

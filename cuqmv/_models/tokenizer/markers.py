@@ -55,7 +55,10 @@ class Markers:
         self.plain_tags = frozenset(tag for tag in tags if tag not in joined)
         # A template may put brackets round a name. It must still find the names that it knows.
         known = set(re.findall(r"['\".]([\w/]+)", written))
-        self.names = {word[1:-1] for word in self.tokens if _TAG.fullmatch(word)} - known - {""}
+        bracketed = [word for word in self.tokens if _TAG.fullmatch(word)]
+        self.names = {
+            name for w in bracketed for name in (w[1:-1], w.strip(_BRACKETS)) if name
+        } - known
 
     def count(self, text: str) -> Counter[str]:
         return Counter(self.pattern.findall(text))

@@ -118,7 +118,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             self.tests[name] = _for_numbers(self.tests[name])
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         """Jinja joins the result with this, and what a macro or a block has written."""
         budget, kept, size = _BUDGET.get(), [], 0
         for piece in pieces:
@@ -136,7 +136,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         costs.check_operator(budget, operator, left, right)
         return budget.count(self.binop_table[operator](left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget, name = _BUDGET.get(), getattr(function, "__name__", "")
         subject = getattr(function, "__self__", None)
         # Jinja passes the variables of the enclosing loop and block along as arguments.
@@ -163,9 +163,9 @@ def _count(value: Any) -> Any:
     return _BUDGET.get().count(value)
 
 
-def _for_numbers(test: Callable[..., bool]) -> Callable[..., bool]:
+def _for_numbers(test: Any) -> Callable[..., bool]:
     def checked(value: Any, *args: Any, **kwargs: Any) -> bool:
-        return test(value + 0, *args, **kwargs)
+        return bool(test(value + 0, *args, **kwargs))
 
     return checked
 
