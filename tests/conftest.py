@@ -1,5 +1,6 @@
 import gc
 import os
+from operator import itemgetter
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line(
         "markers",
-        "take_turns(*names, among, offset=0): on the emulator, where each case builds a kernel, "
+        "take_turns(among, offset=0): on the emulator, where each case builds a kernel, "
         "runs only the cases whose parameters' positions add up to a multiple of `among`",
     )
 
@@ -44,8 +45,11 @@ def has_its_turn(item):
     marker = item.get_closest_marker("take_turns")
     if marker is None or "emulator" not in map(str, item.callspec.params.values()):
         return True
-    values = {mark.args[0]: list(mark.args[1]) for mark in item.iter_markers("parametrize")}
-    total = sum(values[name].index(item.callspec.params[name]) for name in marker.args)
+    total = 0
+    for mark in item.iter_markers("parametrize"):
+        names, values = mark.args
+        value_in = itemgetter(names) if isinstance(names, str) else itemgetter(*names)
+        total += list(values).index(value_in(item.callspec.params))
     return (total + marker.kwargs.get("offset", 0)) % marker.kwargs["among"] == 0
 
 

@@ -40,6 +40,7 @@ def grouping(request, monkeypatch):
     return request.param
 
 
+@pytest.mark.take_turns(among=3)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("own_rows", [False, True])
 @pytest.mark.parametrize("routing", ["random", "repeated", "all equal"])

@@ -60,6 +60,9 @@ def test_any_mix_of_parts(device, parts, k, tokens, dtype):
     ):
         assert y.flags.c_contiguous
         check(y, x, dense, 0.0 if bias is None else bias)
+        # On the emulator each part alone would take another build, so only the last runs alone.
+        if device.name == "emulator" and part is not w.parts[-1]:
+            continue
         alone = to_numpy(cuqmv.linear(x, part, bias=on_device)).astype(float)
         np.testing.assert_allclose(to_numpy(y).astype(float), alone, rtol=2**-7, atol=1e-4)
 

@@ -59,7 +59,7 @@ def test_large_executorch_shapes(gpu, shape):
     compare_three_ways(gpu, *shape)
 
 
-@pytest.mark.take_turns("format", "dtype", among=3, offset=2)  # See test_linear.py.
+@pytest.mark.take_turns(among=3, offset=2)  # See test_linear.py.
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_format_keeps_the_promise(device, format, dtype):
@@ -105,6 +105,7 @@ def test_weights_outside_the_range_of_float16(kernels, scale, size, symmetric):
     check(multiply(x, w.to(kernels)), x, cuqmv.dequantize(w))
 
 
+@pytest.mark.take_turns(among=2)
 @pytest.mark.parametrize(
     ("bits", "group_size", "scheme", "tokens"),
     [(4, 32, "symmetric", 17), (5, 64, "integer zero", 40), (8, -1, "bfloat16", 64)],

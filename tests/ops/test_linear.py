@@ -1,5 +1,7 @@
 """The product's values, on every device."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -28,7 +30,7 @@ from tests.support import (
 
 
 # With the test of this name in test_gemm.py, each format meets each dtype and each kernel.
-@pytest.mark.take_turns("format", "dtype", "tokens", among=3)
+@pytest.mark.take_turns(among=3)
 @pytest.mark.parametrize("tokens", [1, 11])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("format", FORMATS)
@@ -38,6 +40,7 @@ def test_every_format_keeps_the_promise(device, format, dtype, tokens):
     check(multiply(x, w), x, dense)
 
 
+@pytest.mark.take_turns(among=2)
 @pytest.mark.parametrize("format", ["q4_k", "q5_k", "q6_k", "q8_0"])
 @pytest.mark.parametrize("tokens", [1, 2, 3, 4])
 def test_few_tokens_with_three_seeds(device, format, tokens):
@@ -80,7 +83,7 @@ def test_any_quantized_weight(device, n, blocks, leading, format, dtype, layout)
     check(cuqmv.linear(strided(x, layout, device)[0], w), x, dense)
 
 
-@pytest.mark.take_turns("bits", "dtype", "group_size", "tokens", among=3)
+@pytest.mark.take_turns(among=3)
 @pytest.mark.parametrize("tokens", [2, 8, 40])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("bits", WIDTHS)
@@ -172,12 +175,16 @@ def test_subnormal_x(device, dtype, format, tokens):
     check(multiply(x, w.to(device)), x, cuqmv.dequantize(w))
 
 
+@cache
+def equal_halves():
+    half = gaussian((128, 8192), scale=0.05) + 0.02
+    return cuqmv.quantize(np.hstack([half, half]), "q4_k")
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("tokens", [8, 24])
 def test_halves_that_nearly_cancel(device, dtype, tokens):
-    half = gaussian((128, 8192), scale=0.05) + 0.02
-    w = cuqmv.quantize(np.hstack([half, half]), "q4_k")
-    first = gaussian((tokens, 8192), dtype)
+    w, first = equal_halves(), gaussian((tokens, 8192), dtype)
     second = gaussian((tokens, 8192), seed=5, scale=0.03) - first.astype(FLOAT32)
     x = np.hstack([first, second.astype(dtype)])
     expected = x.astype(float) @ cuqmv.dequantize(w).T

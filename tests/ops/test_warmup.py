@@ -14,14 +14,21 @@ from tests.support.experts import Layer
 
 @pytest.fixture
 def compiled(kernels, monkeypatch):
-    """The kernels that have been asked for."""
+    """The kernels that have been asked for. The emulator builds one only if it is launched."""
     asked, compile = set(), kernels.compile
-    monkeypatch.setattr(kernels, "compile", lambda k: (asked.add(k), compile(k))[1])
+
+    def note(kernel):
+        asked.add(kernel)
+        if kernels.name == "emulator":
+            return lambda *arguments: compile(kernel)(*arguments)
+        return compile(kernel)
+
+    monkeypatch.setattr(kernels, "compile", note)
     return asked
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
-def test_products_of_every_kind(kernels, compiled, dtype, tmp_path):
+def test_products_of_every_kind(kernels, compiled, dtype, tmp_path, monkeypatch):
     w, dense = quantized(48, 256, "q4_k", kernels)
     pairs = cuqmv.fuse(w, w), cuqmv.fuse(w, quantized(48, 256, "q6_k", kernels)[0])
     experts = cuqmv.quantize(gaussian((40, 16, 256)), "q4_k").to(kernels)
@@ -29,9 +36,12 @@ def test_products_of_every_kind(kernels, compiled, dtype, tmp_path):
     shuffled = cuqmv.load(path, device=kernels)["a.weight"]
     cuqmv.warmup({"w": w, "norm": dense[0], "others": [pairs, experts, shuffled]}, dtype, 70)
     warmed = set(compiled)
-    for tokens in 1, 2, 3, 4, 5, 9, 17, 33, 70:
-        x = gaussian((tokens, 256), dtype)
+    inputs = [gaussian((tokens, 256), dtype) for tokens in (1, 2, 3, 4, 5, 9, 17, 33, 70)]
+    for x in inputs:
         check(multiply(x, w), x, dense)
+    if kernels.name == "emulator":  # No later result is read, so a launch only asks for its kernel.
+        monkeypatch.setattr(kernels, "run", lambda launch, _: kernels.compile(launch.kernel))
+    for x in inputs:
         multiply(x, shuffled)
         for pair, operation in itertools.product(pairs, (cuqmv.linear, cuqmv.glu)):
             operation(kernels.upload(x), pair)

@@ -9,7 +9,7 @@ from cuqmv._runtime import jit as _source
 pytest.importorskip("cuda.bindings", reason="NVRTC comes with the cuda12 and cuda13 extras")
 
 from tests.support.instantiations import for_the_suite
-from tests.support.nvrtc import compile_kernel
+from tests.support.nvrtc import registers_without_spills
 
 COVERING_SET = for_the_suite()
 assert len(COVERING_SET) <= 230, "each takes most of a second: leave more to `make spills`"
@@ -18,23 +18,23 @@ assert len(COVERING_SET) <= 230, "each takes most of a second: leave more to `ma
 @pytest.mark.parametrize(
     ("kernel", "card"), COVERING_SET, ids=[f"sm_{card} {k.name}" for k, card in COVERING_SET]
 )
-def test_no_spills(kernel, card):
-    compiled = compile_kernel(kernel, card)
-    assert compiled.local_bytes == 0
-    assert "Performance Loss" not in compiled.log
+def test_no_spills(kernel, card, cache):
+    registers = registers_without_spills(kernel, card, cache)
     if donation := re.search(
         r"product<(\d+), Gemm<(?:Wgmma|Bare)Loop<.*?, (\d+), (\d+)(?:, \d)?>, X", kernel.name
     ):
         # Consumers would wait for ever for registers that the block does not have.
         warps, taken, left = map(int, donation.groups())
-        assert warps * compiled.registers >= (warps - 4) * taken + 4 * left
+        assert warps * registers >= (warps - 4) * taken + 4 * left
 
 
-def test_local_memory_is_noticed(monkeypatch):
+def test_local_memory_is_noticed(monkeypatch, cache):
     text = """__global__ void spill(int* p) {
       int a[64] = {};
       for (int i = 0; i < p[0]; ++i) a[p[i]] += i;
       p[0] = a[p[1]];
     }"""
-    monkeypatch.setattr(_source, "read", lambda header: text)
-    assert compile_kernel(_source.Kernel("", "spill"), 90).local_bytes >= 256
+    read = _source.read
+    monkeypatch.setattr(_source, "read", lambda header: read(header) if header else text)
+    with pytest.raises(AssertionError, match="256 bytes stack frame"):
+        registers_without_spills(_source.Kernel("", "spill"), 90, cache)

@@ -10,19 +10,17 @@ from tests.support.formats import READ_ONLY
 
 pytest.importorskip("cuda.bindings", reason="NVRTC comes with the cuda12 and cuda13 extras")
 
-from tests.support.nvrtc import compile_kernel
+from tests.support.nvrtc import registers_without_spills
 
 CASES = [("q2_k", 4), ("q2_k", 16), ("q3_k", 4), ("iq2_s", 8), ("mxfp4", 8), ("nvfp4 over", 4)]
 CASES += [("q2_k", 96), ("q3_k", 128), ("iq4_xs", 128), ("nf4", 128)]
 
 
 @pytest.mark.parametrize(("format", "tokens"), CASES)
-def test_no_spills(format, tokens):
+def test_no_spills(format, tokens, cache):
     work = Work((GGML_FORMATS | READ_ONLY)[format], BFLOAT16, tokens, 0, 0, store=Store.GATED)
     if tokens <= matvec.most_tokens(BFLOAT16):
         kernel = matvec.kernel([work._replace(norms=True)], CARDS[90])
     else:
         kernel = gemm_kernels.kernel([work], gemm_kernels.Tiling(tokens), CARDS[90])
-    compiled = compile_kernel(kernel, 90)
-    assert compiled.local_bytes == 0
-    assert "Performance Loss" not in compiled.log
+    assert registers_without_spills(kernel, 90, cache) > 0

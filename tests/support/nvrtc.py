@@ -1,6 +1,9 @@
 """Compile kernels for any card, with no GPU and no driver."""
 
+import hashlib
 import re
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 from cuda.bindings import nvrtc
@@ -40,3 +43,23 @@ def compile_kernel(kernel, architecture, macros=()):
 
     local_bytes = most(r"(\d+) bytes (?:stack frame|spill)")
     return Compiled(most(r"Used (\d+) registers"), local_bytes, log, bytes(cubin), ptx.decode())
+
+
+@cache
+def _toolchain():
+    """NVRTC's full version, which only its PTX names, and our options."""
+    ptx = compile_kernel(_source.Kernel("utility/spin.cuh", "spin"), 90).ptx
+    return re.search(r"Cuda compilation tools.*", ptx)[0], Path(__file__).read_text()
+
+
+def registers_without_spills(kernel, architecture, store):
+    """Asserts that nothing spills. `store` is pytest's cache, which spares a later run the build
+    while the source and the compiler stay the same."""
+    inputs = _source.read(kernel.header), kernel, kernel.options, architecture, _toolchain()
+    key = f"nvrtc/{hashlib.sha256(repr(inputs).encode()).hexdigest()}"
+    if (registers := store.get(key, None)) is None:
+        compiled = compile_kernel(kernel, architecture)
+        assert compiled.local_bytes == 0, compiled.log
+        assert "Performance Loss" not in compiled.log, compiled.log
+        store.set(key, registers := compiled.registers)
+    return registers
