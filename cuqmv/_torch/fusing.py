@@ -27,6 +27,7 @@ def fuse(model: torch.nn.Module, run: Callable[[], Any]) -> None:
     if any(isinstance(module, Linear) and module._follows_norm for module in model.modules()):
         residuals.install()
     if groups.forget not in model._forward_hooks.values():
+        model.register_forward_pre_hook(groups.begin)
         model.register_forward_hook(groups.forget, always_call=True)
 
 

@@ -27,6 +27,8 @@ class _Waiting(NamedTuple):
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.waiting: dict[Group, _Waiting] = {}
+        # Only inside a call of the whole model is forget() sure to end every watch.
+        self.is_in_model = False
 
 
 _thread = _Thread()
@@ -65,7 +67,7 @@ class Group:
         if waiting and waiting.watch is not own:
             watch.pause(waiting.watch.x)
             waiting = None
-        if self.fused is None or is_traced():
+        if self.fused is None or not _thread.is_in_model or is_traced():
             return None
         if layer._place == self.leader and (own := watch.start(x)):
             results = linear(autocast(layer._device_type, x), self.fused, bias=self.biases())
@@ -120,9 +122,16 @@ class Group:
         return {name: vars(self)[name] for name in ("leader", "_weights", "_parameters")}
 
 
+def begin(*_: object) -> None:
+    """A hook for the start of a model's call."""
+    if not torch.compiler.is_dynamo_compiling():
+        _thread.is_in_model = True
+
+
 def forget(*_: object) -> None:
     """A hook for the end of a model's call, when results that no layer asked for are dropped."""
     if not torch.compiler.is_dynamo_compiling():
+        _thread.is_in_model = False
         while _thread.waiting:
             watch.pause(_thread.waiting.popitem()[1].watch.x)
 

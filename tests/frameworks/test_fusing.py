@@ -375,6 +375,12 @@ def test_a_result_that_no_layer_took_is_not_kept_for_the_next_call(compiles):
     assert type(x) is torch.Tensor
 
 
+def test_a_direct_call_of_one_layer_leaves_its_input_as_it_was():
+    (plain, fused), x = pair(make=Either), inputs()
+    assert_snr(fused.layers[0](x), plain.layers[0](x), 100)
+    assert (type(x), vars(x)) == (torch.Tensor, {})
+
+
 def test_threads_share_a_model_and_an_input():
     (plain, fused), xs = pair(make=Either), [inputs(seed=seed) for seed in range(2)] * 100
     with ThreadPoolExecutor(4) as pool:
