@@ -71,7 +71,7 @@ def write(path, shape):
     keys = {"block_count": shape.layers, "embedding_length": shape.width}
     keys |= {"feed_forward_length": shape.hidden, "attention.layer_norm_rms_epsilon": 1e-5}
     keys |= {"attention.head_count": HEADS, "attention.head_count_kv": shape.kv_heads}
-    keys |= {"attention.key_length": shape.head}
+    keys |= {"attention.key_length": shape.head, "context_length": 131072}
     keys |= {"expert_count": shape.experts, "expert_used_count": shape.choices}
     family = "qwen3moe" if shape.experts else "llama"
     keys = {"general.architecture": family} | {f"{family}.{key}": v for key, v in keys.items()}

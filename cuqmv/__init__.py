@@ -4,8 +4,9 @@ import importlib as _importlib
 import typing as _typing
 
 from cuqmv import testing
-from cuqmv._api import dequantize, gather_linear, glu, linear, moe, route, take
+from cuqmv._api import attention, dequantize, gather_linear, glu, linear, moe, route, take
 from cuqmv._formats.format import FORMATS
+from cuqmv._ops.kv_cache import KvCache
 from cuqmv._ops.norm import RmsNorm
 from cuqmv._ops.warmup import warmup
 from cuqmv._quantize.executorch import from_executorch
@@ -22,8 +23,10 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "FusedWeight",
+    "KvCache",
     "QuantizedWeight",
     "RmsNorm",
+    "attention",
     "dequantize",
     "from_executorch",
     "fuse",

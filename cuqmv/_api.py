@@ -3,6 +3,7 @@
 from typing import Any
 
 from cuqmv._interop.dynamo import eager
+from cuqmv._ops import attention as attending
 from cuqmv._ops import experts, routing, rows
 from cuqmv._ops import linear as products
 from cuqmv._weights.weight import OPERATORS
@@ -19,6 +20,7 @@ glu = eager(products.glu, _trace)
 gather_linear = eager(experts.gather_linear, _trace)
 moe = eager(experts.moe, _trace)
 route = eager(routing.route, _trace)
+attention = eager(attending.attention, _trace)
 take = eager(rows.take, _trace)
 dequantize = eager(rows.dequantize, _trace)
 

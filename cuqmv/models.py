@@ -1,8 +1,7 @@
-"""Whole language models: Llama, Mistral, Mixtral, Qwen2, Qwen3 and Qwen3-MoE, for one stream."""
+"""Whole language models: Llama, Mistral, Mixtral, Qwen2, Qwen3 and Qwen3-MoE."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 
 from cuqmv._arrays import FLOAT32, Array
@@ -14,8 +13,7 @@ from cuqmv._interop.memory import making_room
 from cuqmv._models import opening
 from cuqmv._models.arguments import check_ids, check_integer, check_sampling
 from cuqmv._models.config import MOST_CONTEXT
-from cuqmv._models.sampling import Sampling
-from cuqmv._models.text import Text
+from cuqmv._models.engine import Engine, Request
 from cuqmv._models.tokenizer import Tokenizer
 from cuqmv._runtime.device import Device, Gpu
 from cuqmv._runtime.lookup import DeviceLike
@@ -28,14 +26,15 @@ def load(
     *,
     format: str | None = None,
     device: DeviceLike = None,
-    context: int | None = 4096,
+    context: int | None = None,
     progress: Callable[[str, int, int], object] | None = None,
 ) -> "Model":
     """Open a model from anything that `cuqmv.load` reads, or by its Hugging Face name.
 
     Float matrices are quantized to `format`, or else kept in 16 bits. `context` is the most tokens
-    that the cache holds. `progress(what, done, total)` is called while loading, and whenever
-    kernels are compiled. Another architecture, or a setting that would be ignored, raises
+    of a text, and defaults to the length that the model was trained for. The cache takes memory as
+    the text grows. `progress(what, done, total)` is called while loading, and whenever a call has
+    to wait for kernels. Another architecture, or a setting that would be ignored, raises
     CheckpointError.
     """
     if context is not None:
@@ -45,20 +44,25 @@ def load(
     path = locate(path)
     checkpoint = loading.load(path, device=device, format=format)
     source = opening.describe(checkpoint, Path(path).absolute(), context)
-    text = opening.start(checkpoint, source, progress or (lambda *_: None))
-    tokenizer = Tokenizer(source.settings, source.folder, text.vocabulary)
+    engine = opening.start(checkpoint, source, progress or (lambda *_: None))
+    tokenizer = Tokenizer(source.settings, source.folder, engine.vocabulary)
     ends = end_tokens(source.settings, source.folder)
-    return Model(text, contents(checkpoint).device, tokenizer, ends)
+    return Model(engine, contents(checkpoint).device, tokenizer, ends)
 
 
 class Model:
-    """A decoder with its cache, for one thread at a time. It comes from `load`."""
+    """A decoder with its cache, from `load`. Threads and generators are served in turn."""
 
     def __init__(
-        self, text: Text, device: Device, tokenizer: Tokenizer, ends: frozenset[int]
+        self, engine: Engine, device: Device, tokenizer: Tokenizer, ends: frozenset[int]
     ) -> None:
-        self._text, self._device, self._tokenizer, self._end_tokens = text, device, tokenizer, ends
-        self._writer: object = None  # The generator whose text the cache holds.
+        self._engine, self._device = engine, device
+        self._tokenizer, self._end_tokens = tokenizer, ends
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        """The tokens that end a text, unless `generate` is given others."""
+        return self._end_tokens
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -66,7 +70,7 @@ class Model:
 
     @property
     def context(self) -> int:
-        return self._text.context
+        return self._engine.context
 
     @property
     def device(self) -> str:
@@ -78,18 +82,18 @@ class Model:
 
         The tokens join the cache. After `generate`, that holds all of its text but the last token.
         """
-        ids = check_ids(ids, "ids", self._text.vocabulary)
-        self._check_room(self._text.length, len(ids))
-        logits = self._device.empty((len(ids), self._text.vocabulary), FLOAT32)
-        if isinstance(self._device, Gpu):
-            self._device.synchronize()  # The caller's stream may still be using that memory.
-        self._writer = None
-        self._text.forward(ids, logits)
+        ids = check_ids(ids, "ids", self._engine.vocabulary)
+        with self._engine.lock:
+            self._check_room(self._engine.length, len(ids))
+            logits = self._device.empty((len(ids), self._engine.vocabulary), FLOAT32)
+            if isinstance(self._device, Gpu):
+                self._device.synchronize()  # The caller's stream may still be using that memory.
+            self._engine.forward(ids, logits)
         return logits
 
     def reset(self) -> None:
-        """Empty the cache."""
-        self._writer, self._text.length = None, 0
+        """Let the next `forward` start a new text."""
+        self._engine.reset()
 
     def generate(
         self,
@@ -113,41 +117,33 @@ class Model:
         `speculate` guesses up to so many tokens, and at most three, from the text so far, and
         checks them in one step. That changes only the speed.
         """
-        size = self._text.vocabulary
+        size = self._engine.vocabulary
         prompt = check_ids(ids, "ids", size)
         if not prompt:
             raise ValueError("ids is empty; a model needs at least one token to go on from")
         self._check_room(0, len(prompt))
-        return self._generate(
+        wanted = check_integer(max_tokens, "max_tokens", 0)
+        request = Request(
             prompt,
-            check_integer(max_tokens, "max_tokens", 0),
+            min(wanted, self.context + 1 - len(prompt)),
             check_sampling(temperature, top_k, top_p, seed, size),
             self._end_tokens if stop is None else frozenset(check_ids(stop, "stop", size)),
             check_integer(speculate, "speculate", 0),
         )
+        return self._generate(request, wanted)
 
-    def _generate(
-        self, prompt: list[int], wanted: int, sampling: Sampling, stop: frozenset[int], guesses: int
-    ) -> Iterator[int]:
-        count, done = min(wanted, self.context + 1 - len(prompt)), 0
-        while done < count:
-            # If the model is used between two tokens, the text is written again from its start.
-            self._writer = turn = object()
-            for token in islice(self._text.write(prompt, count, sampling, guesses), done, None):
-                if token in stop:
-                    return
-                done += 1
-                yield token
-                if self._writer is not turn:
-                    break
-        if count < wanted:
+    def _generate(self, request: Request, wanted: int) -> Iterator[int]:
+        done = 0
+        for done, token in enumerate(self._engine.generate(request), 1):  # noqa: B007
+            yield token
+        if done == request.max_tokens < wanted:
             self._check_room(self.context, 1)
 
     def _check_room(self, used: int, more: int) -> None:
         if used + more > self.context:
             raise ValueError(
-                f"the context is full: the text needs {used + more} tokens, but the model was "
-                f"loaded with context={self.context}; shorten the text, or give a longer context"
+                f"the context is full: the text needs {used + more} tokens, but the model has "
+                f"context={self.context}; shorten the text, or give a longer context"
             )
 
     def __repr__(self) -> str:

@@ -24,12 +24,7 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
     options = parser.parse_args()
 
-    context = (
-        len(options.prompt.encode()) + max(options.tokens, 0) + 8
-    )  # A token is a byte or more.
-    model = cuqmv.models.load(
-        options.model, format=options.format, device=options.device, context=context
-    )
+    model = cuqmv.models.load(options.model, format=options.format, device=options.device)
     prompt, times = model.tokenizer.encode(options.prompt), []
     if not prompt or options.tokens < 1:
         parser.error("the prompt must not be empty, and --tokens must be 1 or more")

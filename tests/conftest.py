@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from cuqmv._models.runner import GpuRunner, Runner
 from cuqmv._runtime.device import CPU, NoGpuError
 from cuqmv._runtime.imitation import as_asked
 from cuqmv._runtime.lookup import find_gpu
@@ -99,6 +100,14 @@ def gpu(request, monkeypatch):
 def library(request, monkeypatch):
     """A device for each array library."""
     return open_device(request.param, monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def prepare_later(monkeypatch):
+    """The real method. Tests do without it, or every tiny model would compile for all prompts."""
+    method = GpuRunner.prepare_later
+    monkeypatch.setattr(GpuRunner, "prepare_later", Runner.prepare_later)
+    return method
 
 
 @pytest.fixture

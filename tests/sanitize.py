@@ -9,11 +9,10 @@ import numpy as np
 
 import cuqmv
 from cuqmv._arrays import FLOAT32
-from cuqmv._models.attention import Heads
 from cuqmv._runtime.facts import Override
 from cuqmv._runtime.lookup import find_gpu
 from cuqmv.testing import assert_snr
-from tests.models.test_sampling import pick
+from tests.models.test_sampling import sample
 from tests.ops.test_options import gains, normed
 from tests.support import (
     BFLOAT16,
@@ -25,7 +24,7 @@ from tests.support import (
     quantized,
     strided,
 )
-from tests.support.attention import check_attention
+from tests.support.attention import Texts
 from tests.support.checkpoint_files import gptq, write
 from tests.support.experts import Layer
 
@@ -122,15 +121,19 @@ def launch_experts(gpu):
         )
 
 
-def launch_a_models_own(gpu):
+def launch_attention_and_sampling(gpu):
     """With two SMs, each warp fills its stages again."""
     facts = gpu.facts
-    for capability, size in (80, 64), (facts.capability, 128):
+    for capability, size in (80, 64), (facts.capability, 128), (80, 256), (facts.capability, 512):
         gpu.facts = facts._replace(capability=capability, processors=2)
-        check_attention(gpu, Heads(1, 1, size, False), [830, 3], normed=True)
+        texts = Texts(gpu, 900, size=size, normed=True, sinks=True)
+        texts.check_in_chunks([830 * 128 // max(size, 128), 3, 16])
+    texts = Texts(gpu, 900, sequences=2, window=30)
+    for starts, tokens in ([0, -1], 520), ([515, 0], 2), ([-1, 2], 1):
+        texts.check(starts, tokens)
     gpu.facts = facts
-    logits = gaussian((2, 2500))
-    assert pick(gpu, logits, temperature=1, top_k=1, top_p=0.5)[0] == logits.argmax(1).tolist()
+    logits = gaussian((2, 5000))
+    assert sample(gpu, logits, temperature=1, top_k=1, top_p=0.5) == logits.argmax(1).tolist()
 
 
 def main():
@@ -141,7 +144,7 @@ def main():
     launch_each_plan(find_gpu())
     launch_each_option(find_gpu())
     launch_experts(find_gpu())
-    launch_a_models_own(find_gpu())
+    launch_attention_and_sampling(find_gpu())
 
 
 if __name__ == "__main__":

@@ -123,6 +123,6 @@ def _add_model_arguments(command: argparse.ArgumentParser, max_tokens: int) -> N
     add("--top-p", type=float, default=1.0, help="draw from those that hold this probability")
     add("--seed", type=int, default=0, help="default: 0")
     add("--speculate", type=int, default=0, help="guess up to 3 tokens from the text so far")
-    add("--context", type=int, default=4096, help="the most tokens in all (default: 4096)")
+    add("--context", type=int, help="the most tokens in all (default: the trained length)")
     add("--format", type=str.lower, choices=_FORMATS, help="for float matrices (default: 16 bits)")
     add("--device", help="default: a GPU if there is one")

@@ -58,9 +58,12 @@ def list_cases() -> list[Case]:
 
 def _whole_tasks() -> Iterator[Case]:
     yield Case("quantize", "int4", products.quantizing, 18)
-    for head in 64, 128:
-        yield Case("attention", f"heads of {head}", partial(files.logits, head=head), 30)
-    yield Case("sampling", "top_k = 1", files.sampling, 30)
+    yield Case("model", "heads of 128", partial(files.logits, head=128), 30)
+    for size in 64, 128, 256, 512:
+        yield Case("attention", f"heads of {size}", partial(products.attention, size=size), 46)
+    for top_k, top_p in (20, 0.8), (None, 1):
+        compute = partial(files.sampling, top_k=top_k, top_p=top_p)
+        yield Case("sampling", f"top_k = {top_k}, top_p = {top_p}", compute, math.inf)
 
 
 def _operations() -> Iterator[Case]:

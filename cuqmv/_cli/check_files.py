@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -38,16 +39,21 @@ def logits(on: Target, head: int) -> Pair:
     return found, on_host(reference.forward(_PROMPT))
 
 
-def sampling(on: Target) -> Pair:
-    """The logits of the tokens that are picked, against the largest."""
-    (model, reference), prompt = _models(on, 64), _PROMPT[:3]
-    picks = list(model.generate(prompt, max_tokens=8, temperature=1, top_k=1, stop=()))
-    scores = on_host(reference.forward(prompt + picks[:-1]))[-8:]
-    return scores[np.arange(8), picks], scores.max(axis=1)
+def sampling(on: Target, top_k: int | None, top_p: float) -> Pair:
+    """The tokens of a model whose logits are the same on every device, against NumPy's."""
+    options: dict[str, Any] = {"temperature": 1.5, "top_k": top_k, "top_p": top_p, "stop": ()}
+    found, wanted = (
+        np.array(list(model.generate(_PROMPT[:3], max_tokens=60, **options)))
+        for model in _models(on, 64, is_exact=True)
+    )
+    return found, wanted
 
 
-def _models(on: Target, head: int) -> "list[cuqmv.models.Model]":
-    """A Llama of one layer, on the target and on the CPU."""
+def _models(on: Target, head: int, is_exact: bool = False) -> "list[cuqmv.models.Model]":
+    """A Llama of one layer, on the target and on the CPU.
+
+    If it `is_exact`, the layer adds nothing to embeddings of 1 and -1, so no activation is rounded.
+    """
     config = {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": _VOCABULARY}
     config |= {"hidden_size": _WIDTH, "intermediate_size": _WIDTH, "head_dim": head}
     config |= {"num_attention_heads": _WIDTH // head, "num_key_value_heads": 1}
@@ -61,6 +67,11 @@ def _models(on: Target, head: int) -> "list[cuqmv.models.Model]":
     }
     for name in "norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm":
         tensors[f"model.{name}.weight"] = np.ones(_WIDTH, np.float16)
+    if is_exact:
+        tensors["model.embed_tokens.weight"] = np.sign(tensors["model.embed_tokens.weight"])
+        tensors["lm_head.weight"] = gaussian(_VOCABULARY, _WIDTH, scale=_WIDTH**-0.5)
+        for name in "self_attn.o", "mlp.down":
+            tensors[f"model.layers.0.{name}_proj.weight"][...] = 0
     with TemporaryDirectory() as folder:
         config |= {"tie_word_embeddings": False}
         cuqmv.save(Path(folder, "model.safetensors"), tensors, metadata=config)

@@ -161,3 +161,19 @@ def routing(on: Target, tokens: int) -> Pair:
 def quantizing(on: Target) -> Pair:
     dense = gaussian(32, 1024, dtype=np.float32)
     return cuqmv.dequantize(cuqmv.quantize(on.put(dense), "int4").to("cpu")), on_host(dense)
+
+
+def attention(on: Target, size: int) -> Pair:
+    """A prompt and then steps, with a window. The result has a row for each token."""
+    tokens, window = 600, 300
+    q, k, v = (gaussian(1, tokens, n, size, seed=seed) for seed, n in enumerate((4, 1, 1)))
+    cache, found = cuqmv.KvCache(1, tokens, 1, size, window=window, device=on.device), []
+    for start, end in (0, 595), (595, 599), (599, 600):
+        arrays = [on.put(a) for a in (q[:, start:end], k[:, start:end], v[:, start:end])]
+        y = cuqmv.attention(arrays[0], arrays[1], arrays[2], cache, on.put([start]))
+        found.append(on_host(y)[0])
+    back = np.subtract.outer(np.arange(tokens), np.arange(tokens))[:, None]
+    scores = on_host(q)[0] @ on_host(k)[0, :, 0].T / math.sqrt(size)
+    shares = np.exp(scores) * ((back >= 0) & (back < window))
+    wanted = shares @ on_host(v)[0, :, 0] / shares.sum(-1, keepdims=True)
+    return np.vstack(found).reshape(tokens, -1), wanted.reshape(tokens, -1)

@@ -14,7 +14,12 @@ from cuqmv._cli.terminal import console, prose
 
 
 def run(
-    path: str, prompt: str, format: str | None, device: str | None, context: int, **options: Any
+    path: str,
+    prompt: str,
+    format: str | None,
+    device: str | None,
+    context: int | None,
+    **options: Any,
 ) -> None:
     with closing(_Bars()) as bars:
         model = cuqmv.models.load(
@@ -30,7 +35,7 @@ def chat(
     system: str | None,
     format: str | None,
     device: str | None,
-    context: int,
+    context: int | None,
     **options: Any,
 ) -> None:
     with closing(_Bars()) as bars:

@@ -82,6 +82,10 @@ class Caller(ExitStack):
         framework = self.framework if self.framework.direct else CUPY
         return partial(_scratch_allocator, framework, self.device)
 
+    def owner_of(self, result: Array) -> Any:
+        """The array whose library owns the memory of a view from result()."""
+        return self._originals.get(id(result), result)
+
     def give(self, result: Array) -> Any:
         """What the caller gets for a view from result()."""
         if id(result) in self._originals:

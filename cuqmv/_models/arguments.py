@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
+from cuqmv._backends.operations.sample import Sampling
 from cuqmv._interop.caller import on_host
-from cuqmv._models.sampling import Sampling
 
 
 def check_ids(ids: Any, name: str, vocabulary: int) -> list[int]:

@@ -1,6 +1,5 @@
-"""From a checkpoint to a decoder's text."""
+"""From a checkpoint to an engine."""
 
-import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,10 +10,9 @@ from cuqmv._interop.memory import making_room
 from cuqmv._models.architectures import read_architecture
 from cuqmv._models.architectures.base import Architecture, Progress
 from cuqmv._models.decoder import Decoder
+from cuqmv._models.engine import Engine
 from cuqmv._models.layers.network import Network
-from cuqmv._models.passes import cache_layout
-from cuqmv._models.runner import CpuRunner, GpuRunner
-from cuqmv._models.text import Text
+from cuqmv._models.runner import GpuRunner, Runner
 from cuqmv._runtime.device import Device, Gpu
 
 
@@ -32,39 +30,35 @@ def describe(checkpoint: Checkpoint, path: Path, context: int | None) -> Source:
     settings = Settings(File(min(beside or checkpoint.files)), checkpoint.metadata)
     if not (beside or "model_type" in settings or "general.architecture" in settings):
         raise settings.file.error("no config.json beside it says what kind of model it is")
+    if settings.get(key := "tokenizer.ggml.suppress_tokens", list, []):
+        raise settings.unsupported(f"{key} lists tokens that must never be written")
     architecture = read_architecture(checkpoint, settings)
     context = architecture.config.choose_context(context, architecture.trained_length)
     return Source(folder, settings, architecture, context)
 
 
-def start(checkpoint: Checkpoint, source: Source, progress: Progress) -> Text:
-    device, context, states = contents(checkpoint).device, source.context, []
+def start(checkpoint: Checkpoint, source: Source, progress: Progress) -> Engine:
+    device = contents(checkpoint).device
     try:
         network = source.architecture.read(checkpoint, progress)
-        states = network.states
         if isinstance(device, Gpu):
             device.synchronize()
             device.free_idle_memory()  # Loading has left pieces of every size in CuPy's pool.
-        return _start(network, context, device, progress)
+        return _start(network, source.context, device, progress)
     except MemoryError:
         network = None  # The traceback must not keep its weights.
     size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
-    problem = (
-        f"{device.name} has too little free memory for a model whose files hold {size / 1e9:.1f} GB"
-    )
-    if not states:
-        raise MemoryError(f"{problem}; try a smaller format")
-    layouts = (cache_layout(state, context, device) for state in states)
-    cache = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts)
     raise MemoryError(
-        f"{problem}, and its cache of {cache / 1e9:.1f} GB for a context of {context}; try a "
-        "shorter context, or a smaller format"
+        f"{device.name} has too little free memory for a model whose files hold {size / 1e9:.1f} "
+        "GB; try a smaller format"
     )
 
 
 @making_room
-def _start(network: Network, context: int, device: Device, progress: Progress) -> Text:
+def _start(network: Network, context: int, device: Device, progress: Progress) -> Engine:
     queue = device.queue()
     with queue.active():
-        runner = GpuRunner(device, queue, progress) if isinstance(device, Gpu) else CpuRunner()
-        return Text(Decoder(network, context, device, queue), runner, queue)
+        decoder = Decoder(network, context, device, queue)
+        if isinstance(device, Gpu):
+            return Engine(decoder, GpuRunner(decoder, device, queue, progress), queue)
+        return Engine(decoder, Runner(decoder), queue)

@@ -1,17 +1,21 @@
 """A pass over some tokens: all that a layer talks to. It lends buffers, and lists operations."""
 
-from collections.abc import Callable, Hashable, Iterable
+import math
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
-from cuqmv._arrays import FLOAT32, Array, DType, Shape, named_dtype
-from cuqmv._backends.call import Call
-from cuqmv._models import attention
-from cuqmv._models.attention import STEP_TOKENS, Attend
-from cuqmv._models.attention_launches import cache_shape
-from cuqmv._models.layers.records import Heads, KvState, Norm, Projection
-from cuqmv._models.layers.rope import Rope, cos_sin
+from cuqmv._arrays import FLOAT32, Array, DType, named_dtype
+from cuqmv._backends.operations.attend import Attend
+from cuqmv._backends.operations.base import Operation
+from cuqmv._backends.operations.product import Mixture, Product
+from cuqmv._backends.operations.route import Route
+from cuqmv._backends.operations.rows import Rows
+from cuqmv._models.layers.records import Heads, Norm, Projection
+from cuqmv._models.layers.rope import Rope
+from cuqmv._models.state import KvState
+from cuqmv._plan.attention import INVARIANT_TOKENS
 from cuqmv._runtime.device import Device, Gpu
 from cuqmv._weights.handle import handle
 from cuqmv._weights.weight import QuantizedWeight
@@ -20,10 +24,11 @@ from cuqmv._weights.weight import QuantizedWeight
 class Memory:
     """The arrays that all passes of a model share. A pass has at most `rows` tokens."""
 
-    def __init__(self, states: Iterable[KvState], context: int, rows: int, device: Device) -> None:
-        self.context, self.rows, self.device = context, rows, device
-        self.caches = {s: device.empty(*cache_layout(s, context, device)) for s in states}
-        self.input = device.empty((1 + rows,), np.int32)  # The first position, and then the ids.
+    def __init__(self, stores: dict[Hashable, Any], rows: int, device: Device) -> None:
+        self.stores, self.rows, self.device = stores, rows, device
+        # One copy fills all three. See Attend for what the first two mean.
+        self.input = device.empty((3 + rows,), np.int32)
+        self.starts, self.seats, self.ids = self.input[:1], self.input[None, 1:3], self.input[3:]
         self._made: dict[Hashable, Array] = {}
 
     def once(self, key: Hashable, make: Callable[[], Array]) -> Array:
@@ -35,7 +40,7 @@ class Memory:
 class Pass:
     def __init__(self, memory: Memory, tokens: int) -> None:
         self._memory, self._device, self._tokens = memory, memory.device, tokens
-        self.operations: list[Call | Attend] = []
+        self.operations: list[Operation] = []
 
     def buffer(self, name: str, width: int, dtype: DType | None = None) -> Array:
         """(rows, width). A dtype of None is the residual stream's, which would overflow float16."""
@@ -46,28 +51,26 @@ class Pass:
         return whole[: self._tokens]
 
     def embed(self, weight: QuantizedWeight, out: Array) -> None:
-        ids = self._memory.input[1 : 1 + self._tokens]
-        self.operations.append(Call((handle(weight).stored,), None, (out,), ids=ids))
+        ids = self._memory.ids[: self._tokens]
+        self.operations.append(Rows(weights=(handle(weight).stored,), ids=ids, results=(out,)))
 
     def linear(
         self,
         x: Array,
-        projection: Projection,
+        w: Projection,
         *outs: Array,
         norm: Norm | None = None,
         residual: Array | None = None,
     ) -> None:
-        self._product(x, projection, outs, norm, residual=residual)
+        self.operations.append(Product(**_operands(x, w, norm), results=outs, residual=residual))
 
     def glu(
-        self,
-        x: Array,
-        projection: Projection,
-        out: Array,
-        activation: str,
-        norm: Norm | None = None,
+        self, x: Array, w: Projection, out: Array, activation: str, norm: Norm | None = None
     ) -> None:
-        self._product(x, projection, (out,), norm, activation=activation, is_gated=True)
+        gated = Product(
+            **_operands(x, w, norm), results=(out,), activation=activation, is_gated=True
+        )
+        self.operations.append(gated)
 
     def route(
         self,
@@ -78,9 +81,10 @@ class Pass:
         normalize: bool,
         norm: Norm | None = None,
     ) -> None:
-        gain, eps = norm or (None, 0)
-        call = Call((), x, (ids, expert_weights), (None,), activation="softmax", gain=gain, eps=eps)
-        self.operations.append(call._replace(router=router, normalizes=normalize))
+        (gain, eps), results = norm or (None, 0), (ids, expert_weights)
+        self.operations.append(
+            Route(x=x, router=router, gain=gain, eps=eps, normalizes=normalize, results=results)
+        )
 
     def moe(
         self,
@@ -95,8 +99,15 @@ class Pass:
         residual: Array | None = None,
     ) -> None:
         experts = Projection(gate_up.parts + down.parts, gate_up.biases + down.biases)
-        routes = {"ids": ids, "mix": expert_weights, "activation": activation, "is_gated": True}
-        self._product(x, experts, (out,), norm, residual=residual, **routes)
+        mixture = Mixture(
+            **_operands(x, experts, norm),
+            ids=ids,
+            expert_weights=expert_weights,
+            activation=activation,
+            residual=residual,
+            results=(out,),
+        )
+        self.operations.append(mixture)
 
     def attend(
         self,
@@ -107,42 +118,44 @@ class Pass:
         rope: Rope,
         norms: tuple[Norm, Norm] | None = None,
     ) -> None:
-        """`qkv` is float32: the heads of Q, then K, then V. `norms` are those of Q's and of K's."""
-        memory, upload = self._memory, self._device.upload
-        group = heads.q_heads // heads.kv_heads
-        operation = Attend(
-            attention.Heads(heads.kv_heads, group, heads.size, rope.interleaved),
-            qkv,
-            out,
-            memory.input[:1],
-            memory.caches[state],
-            memory.once(rope, lambda: upload(cos_sin(rope, memory.context))),
-            min(state.window or memory.context, memory.context),
-            (norms[0].gain, norms[1].gain) if norms else None,
-            norms[0].eps if norms else 0,
-            memory.once(heads, lambda: upload(np.zeros(heads.q_heads, np.int32))),
+        """`qkv` has the heads of Q, then K, then V. `norms` are those of Q's heads and of K's."""
+        memory, by_head = self._memory, qkv.reshape(1, self._tokens, -1, heads.size)
+        layout, arrays = memory.stores[state.kind].caches[state]
+        (q_gain, q_eps), (k_gain, k_eps) = norms or [(None, 0)] * 2
+        attention = Attend(
+            cache=layout,
+            state=arrays,
+            q=by_head[:, :, : heads.q_heads],
+            k=by_head[:, :, heads.q_heads : -heads.kv_heads],
+            v=by_head[:, :, -heads.kv_heads :],
+            results=(out.reshape(1, self._tokens, -1, heads.size),),
+            starts=memory.starts,
+            seats=memory.seats,
+            scale=heads.size**-0.5,
+            q_gain=q_gain,
+            q_eps=q_eps,
+            k_gain=k_gain,
+            k_eps=k_eps,
+            frequencies=memory.once(rope, lambda: self._device.upload(_in_fixed_point(rope))),
+            magnitude=rope.magnitude,
+            interleaved=rope.interleaved,
+            is_settled=True,  # Only earlier passes have written this layer's cache.
         )
-        self.operations.append(operation)
-
-    def _product(
-        self, x: Array, w: Projection, outs: tuple[Array, ...], norm: Norm | None, **options: Any
-    ) -> None:
-        gain, eps = norm or (None, 0)
-        call = Call(
-            tuple(handle(part).stored for part in w.parts),
-            x,
-            outs,
-            w.biases,
-            gain=gain,
-            eps=eps,
-            invariant_up_to=STEP_TOKENS if len(x) <= STEP_TOKENS else None,
-            **options,
-        )
-        self.operations.append(call)
+        self.operations.append(attention)
 
 
-def cache_layout(state: KvState, context: int, device: Device) -> tuple[Shape, DType]:
-    if isinstance(device, Gpu):
-        heads = attention.Heads(state.kv_heads, 1, state.head_size, False)
-        return cache_shape(heads, context), np.dtype(np.uint8)
-    return (2, state.kv_heads, context, state.head_size), FLOAT32
+def _operands(x: Array, w: Projection, norm: Norm | None) -> dict[str, Any]:
+    gain, eps = norm or (None, 0)
+    return {
+        "x": x,
+        "weights": tuple(handle(part).stored for part in w.parts),
+        "biases": w.biases,
+        "gain": gain,
+        "eps": eps,
+        # A token must get the same bits whether or not guessed ones come with it.
+        "invariant_up_to": INVARIANT_TOKENS if len(x) <= INVARIANT_TOKENS else None,
+    }
+
+
+def _in_fixed_point(rope: Rope) -> Array:
+    return np.array([int(f / math.tau % 1 * 2**64) for f in rope.frequencies], np.uint64)

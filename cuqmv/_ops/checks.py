@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from cuqmv._arrays import Array, DType, Shape, check_number
-from cuqmv._backends.activations import ACTIVATIONS, GATES
-from cuqmv._backends.call import Call
+from cuqmv._backends.operations.activations import ACTIVATIONS, GATES
+from cuqmv._backends.operations.product import Multiplying
 from cuqmv._interop.frameworks import number_type
 from cuqmv._runtime.device import CPU, Device
 from cuqmv._weights.weight import QuantizedWeight
@@ -56,26 +56,28 @@ def check_activation(activation: object, is_gated: bool = False) -> None:
         raise ValueError(f"activation is {activation!r}; it must be one of {', '.join(known)}")
 
 
-def check_shared_options(call: Call, shape: Shape) -> None:
+def check_gain(gain: Array | None, x: Array) -> None:
+    if gain is not None:
+        check_floats(gain, "the norm's gain", x.shape[-1:])
+
+
+def check_shared_options(op: Multiplying, shape: Shape) -> None:
     """The norm, the bound on the tokens, and the residual, which has `shape`."""
-    if call.gain is not None:
-        check_floats(call.gain, "the norm's gain", call.x.shape[-1:])
-    tokens = math.prod(call.x.shape[:-1])
-    if call.invariant_up_to and tokens > call.invariant_up_to:
+    check_gain(op.gain, op.x)
+    tokens = math.prod(op.x.shape[:-1])
+    if op.invariant_up_to and tokens > op.invariant_up_to:
         raise ValueError(
-            f"x has {tokens} rows, but invariant_up_to is {call.invariant_up_to}; "
+            f"x has {tokens} rows, but invariant_up_to is {op.invariant_up_to}; "
             "it must be at least the number of rows"
         )
-    if call.residual is not None:
-        check_floats(call.residual, "residual", shape)
+    if op.residual is not None:
+        check_floats(op.residual, "residual", shape)
 
 
-def result_type(call: Call, out_dtype: Any) -> DType:
+def result_type(outs: Sequence[Array | None], usual: DType, out_dtype: Any = None) -> DType:
     if out_dtype is not None:
         return number_type(out_dtype, "out_dtype")
-    brought = (check_number(out.dtype, "out") for out in call.results if out is not None)
-    dtype: DType = next(brought, call.x.dtype)
-    return dtype
+    return next((check_number(out.dtype, "out") for out in outs if out is not None), usual)
 
 
 def check_count(count: object, name: str) -> int:

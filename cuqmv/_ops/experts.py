@@ -2,16 +2,17 @@
 
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from cuqmv._arrays import AnyArray, Array
-from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.replay import replay
+from cuqmv._backends.operations.product import Mixture, Product
 from cuqmv._interop.frameworks import framework_of
 from cuqmv._ops import checks
 from cuqmv._ops.norm import RmsNorm
 from cuqmv._ops.options import check_options
-from cuqmv._ops.running import Results, run
+from cuqmv._ops.running import Home, Results, run
 from cuqmv._weights.fused import FusedWeight
 from cuqmv._weights.handle import fused_replays, handle
 from cuqmv._weights.weight import QuantizedWeight, check_weight
@@ -34,14 +35,15 @@ def gather_linear(
         if len(w.shape) != 3:
             raise ValueError(f"experts has shape {w.shape}; it must be (E, N, K)")
         framework_of(ids, "ids")  # Raises unless it is an array.
-        call = Call((w,), x, (out,), ids=ids)
-        results = run(call, "x", _check_gathering, handle(w).replays, "gather_linear")
+        op = Product(weights=(handle(w).stored,), x=x, ids=ids, results=(out,))
+        home = Home(handle(w).device, handle(w).replays, "gather_linear")
+        results = run(op, partial(_check_gathering, w), home)
     y: AnyArray = results[0]
     return y
 
 
-def _check_gathering(call: Call) -> Results:
-    (w,), x, ids = call.weights, call.x, call.ids
+def _check_gathering(w: QuantizedWeight, op: Product) -> Results:
+    x, ids = op.x, op.ids
     checks.check_x(x, w)
     checks.check_ids(handle(w).device, ids, w.shape[0], "experts")
     if ids.ndim != 2 or x.shape[:-1] not in (ids.shape[:1], ids.shape):
@@ -82,16 +84,28 @@ def moe(
         raise TypeError(f"gate_up is a {type(gate_up).__name__}; it must be fuse(gate, up)")
     gain, options = check_options(norm, activation, True, None, invariant_up_to)
     each = _NO_BIASES if biases is None else checks.check_each(biases, "biases", 3, _OF_BIASES)
-    # A program holds down's addresses, and so its key names down.
-    operation = options, weakref.ref(check_weight(down, "down"))
-    results = replay(
-        fused_replays(gate_up), operation, (x, ids, residual, gain, *each, weights, out)
-    )
+    # A launcher holds down's addresses, and so its key names down.
+    key = options, weakref.ref(check_weight(down, "down"))
+    results = replay(fused_replays(gate_up), key, (x, ids, residual, gain, *each, weights, out))
     if not results:
         _check_experts(gate_up.parts, down)
         framework_of(ids, "ids"), framework_of(weights, "weights")  # Raises unless an array.
-        call = Call((*gate_up.parts, down), x, (out,), each, residual, ids, gain=gain, mix=weights)
-        results = run(options.describe(call), "x", _check_mixing, fused_replays(gate_up), operation)
+        parts = *gate_up.parts, down
+        op = Mixture(
+            weights=tuple(handle(w).stored for w in parts),
+            x=x,
+            ids=ids,
+            expert_weights=weights,
+            results=(out,),
+            biases=each,
+            residual=residual,
+            gain=gain,
+            eps=options.eps,
+            activation=activation,
+            invariant_up_to=options.invariant_up_to,
+        )
+        home = Home(handle(down).device, fused_replays(gate_up), key)
+        results = run(op, partial(_check_mixing, parts), home)
     y: AnyArray = results[0]
     return y
 
@@ -113,8 +127,8 @@ def _check_experts(gate_up: Sequence[QuantizedWeight], down: QuantizedWeight) ->
         )
 
 
-def _check_mixing(call: Call) -> Results:
-    (gate, _, down), x, ids = call.weights, call.x, call.ids
+def _check_mixing(parts: Sequence[QuantizedWeight], op: Mixture) -> Results:
+    (gate, _, down), x, ids = parts, op.x, op.ids
     checks.check_x(x, gate)
     checks.check_ids(handle(gate).device, ids, gate.shape[0], "experts", least=-1)
     if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1] or not ids.shape[-1]:
@@ -122,8 +136,8 @@ def _check_mixing(call: Call) -> Results:
             f"x has shape {x.shape} and ids {ids.shape}; for x of (..., K), ids must be (..., k), "
             "with k at least 1"
         )
-    checks.check_floats(call.mix, "weights", ids.shape)
-    checks.check_biases(call.biases, call.weights)
+    checks.check_floats(op.expert_weights, "weights", ids.shape)
+    checks.check_biases(op.biases, parts)
     shape: Any = (*x.shape[:-1], down.shape[1])
-    checks.check_shared_options(call, shape)
-    return Results([shape], [checks.result_type(call, None)])
+    checks.check_shared_options(op, shape)
+    return Results([shape], [checks.result_type(op.results, x.dtype)])

@@ -5,15 +5,15 @@ from functools import partial
 from typing import Any, overload
 
 from cuqmv._arrays import AnyArray, Array
-from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.replay import replay
+from cuqmv._backends.operations.product import Product
 from cuqmv._interop.caller import Caller
 from cuqmv._interop.frameworks import FloatType
 from cuqmv._interop.memory import making_room
 from cuqmv._ops import checks
 from cuqmv._ops.norm import RmsNorm
 from cuqmv._ops.options import Options, check_options
-from cuqmv._ops.running import Results, run
+from cuqmv._ops.running import Home, Results, run
 from cuqmv._weights.fused import FusedWeight
 from cuqmv._weights.handle import fused_replays, handle
 from cuqmv._weights.weight import QuantizedWeight, check_matrix, check_weight
@@ -83,7 +83,7 @@ def linear(
     if isinstance(w, QuantizedWeight):
         if results := replay(handle(w).replays, options, (x, None, residual, gain, bias, out)):
             return results[0]
-        return _run(w, Call((w,), x, (out,), (bias,), residual, gain=gain), options)[0]
+        return _run(x, w, (bias,), (out,), gain, options, residual)[0]
     if not isinstance(w, FusedWeight):
         check_weight(w)
     if residual is not None:
@@ -91,7 +91,7 @@ def linear(
     biases = checks.check_each(bias, "bias", len(w.parts))
     outs = checks.check_each(out, "out", len(w.parts))
     results = replay(fused_replays(w), options, (x, None, None, gain, *biases, *outs))
-    return tuple(results or _run(w, Call(w.parts, x, outs, biases, gain=gain), options))
+    return tuple(results or _run(x, w, biases, outs, gain, options))
 
 
 def glu(
@@ -115,25 +115,47 @@ def glu(
     gain, options = check_options(norm, activation, True, out_dtype, invariant_up_to)
     biases = checks.check_each(bias, "bias", 2)
     results = replay(fused_replays(w), options, (x, None, None, gain, *biases, out))
-    y: AnyArray = (results or _run(w, Call(w.parts, x, (out,), biases, gain=gain), options))[0]
+    y: AnyArray = (results or _run(x, w, biases, (out,), gain, options))[0]
     return y
 
 
-def _run(w: QuantizedWeight | FusedWeight, arrays: Call, options: Options) -> list[Any]:
-    call = options.describe(arrays)
-    replays = fused_replays(w) if isinstance(w, FusedWeight) else handle(w).replays
-    return run(call, "x", partial(_check, options.out_dtype), replays, options)
+def _run(
+    x: Array,
+    w: QuantizedWeight | FusedWeight,
+    biases: tuple[Any, ...],
+    outs: tuple[Any, ...],
+    gain: Array | None,
+    options: Options,
+    residual: Array | None = None,
+) -> list[Any]:
+    parts, replays = (
+        (w.parts, fused_replays(w)) if isinstance(w, FusedWeight) else ((w,), handle(w).replays)
+    )
+    op = Product(
+        weights=tuple(handle(part).stored for part in parts),
+        x=x,
+        results=outs,
+        biases=biases,
+        residual=residual,
+        gain=gain,
+        eps=options.eps,
+        activation=options.activation,
+        is_gated=options.is_gated,
+        invariant_up_to=options.invariant_up_to,
+    )
+    home = Home(handle(parts[0]).device, replays, options)
+    return run(op, partial(_check, parts, options.out_dtype), home)
 
 
-def _check(out_dtype: Any, call: Call) -> Results:
-    shapes, x = [check_matrix(w).shape for w in call.weights], call.x
-    if call.is_gated and (len(shapes) != 2 or shapes[0] != shapes[1]):
+def _check(parts: Sequence[QuantizedWeight], out_dtype: Any, op: Product) -> Results:
+    shapes, x = [check_matrix(w).shape for w in parts], op.x
+    if op.is_gated and (len(shapes) != 2 or shapes[0] != shapes[1]):
         raise ValueError(f"the parts have shapes {shapes}; glu needs two, of the same shape")
-    checks.check_x(x, call.weights[0])
-    checks.check_biases(call.biases, call.weights)
-    shapes = [(*x.shape[:-1], n) for n, _ in shapes[: len(call.results)]]
-    checks.check_shared_options(call, shapes[0])
-    return Results(shapes, [checks.result_type(call, out_dtype)] * len(shapes))
+    checks.check_x(x, parts[0])
+    checks.check_biases(op.biases, parts)
+    shapes = [(*x.shape[:-1], n) for n, _ in shapes[: len(op.results)]]
+    checks.check_shared_options(op, shapes[0])
+    return Results(shapes, [checks.result_type(op.results, x.dtype, out_dtype)] * len(shapes))
 
 
 @making_room

@@ -35,6 +35,21 @@ class RmsNorm:
         return f"RmsNorm(gain of shape {tuple(self._gain.shape)}, eps={self._eps})"
 
 
+def gain_and_eps(norm: object, name: str = "norm") -> tuple[Array | None, float]:
+    if norm is None:
+        return None, 0.0
+    if not isinstance(norm, RmsNorm):
+        raise TypeError(f"{name} is a {type(norm).__name__}; it must be a cuqmv.RmsNorm")
+    return norm._gain, norm._eps
+
+
+class UncheckedNorm(RmsNorm):
+    """For torch's operators. RmsNorm's checks take longer than a product, which checks its gain."""
+
+    def __init__(self, gain: Array, eps: float) -> None:
+        self._gain, self._eps = gain, eps
+
+
 def _checked(gain: Array) -> Array:
     """Whether torch wants its gradient is a matter for each call."""
     plain = gain.detach() if getattr(gain, "requires_grad", False) else gain

@@ -6,19 +6,18 @@ from typing import Any
 import numpy as np
 
 from cuqmv._arrays import FLOAT32, AnyArray, Array
-from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.replay import Replays, replay
+from cuqmv._backends.operations.route import Route
 from cuqmv._interop.frameworks import framework_of
 from cuqmv._ops import checks
-from cuqmv._ops.norm import RmsNorm
-from cuqmv._ops.options import check_options
-from cuqmv._ops.running import Results, run
+from cuqmv._ops.norm import RmsNorm, gain_and_eps
+from cuqmv._ops.running import Home, Results, run
 from cuqmv._weights.weight import QuantizedWeight
 
 MOST_EXPERTS = 1024  # The kernel keeps a token's logits in shared memory.
 _SCORINGS = "softmax", "sigmoid"
 
-_replays: Replays = {}  # No weight takes part, to keep them.
+_replays: Replays = {}  # No weight takes part that could keep them.
 
 
 def route(
@@ -43,21 +42,21 @@ def route(
         raise ValueError(f"scoring is {scoring!r}; it must be 'softmax' or 'sigmoid'")
     if not isinstance(normalize, bool | np.bool_):
         raise TypeError(f"normalize is {normalize!r}; it must be True or False")
-    gain, options = check_options(norm, None, False, None, None)
-    operation = top_k, scoring, normalize, options.eps
-    results: Any = replay(_replays, operation, (x, None, None, gain, bias, router, None, None))
+    gain, eps = gain_and_eps(norm)
+    options = top_k, scoring, normalize, eps
+    results: Any = replay(_replays, options, (x, router, gain, bias, None, None))
     if not results:
         if isinstance(router, QuantizedWeight):
             raise TypeError("router is a QuantizedWeight; it must be dense, as from dequantize")
         framework_of(router, "router")  # Raises unless it is an array.
-        call = Call((), x, (None, None), (bias,), activation=scoring, gain=gain, eps=options.eps)
-        call = call._replace(router=router, normalizes=bool(normalize))
-        results = run(call, "x", partial(_check, top_k), _replays, operation)
+        arrays = {"x": x, "router": router, "gain": gain, "bias": bias, "results": (None, None)}
+        op = Route(**arrays, eps=eps, scoring=scoring, normalizes=bool(normalize))
+        results = run(op, partial(_check, top_k), Home(None, _replays, options))
     return results[0], results[1]
 
 
-def _check(top_k: int, call: Call) -> Results:
-    x, router, (bias,) = call.x, call.router, call.biases
+def _check(top_k: int, op: Route) -> Results:
+    x, router, bias = op.x, op.router, op.bias
     checks.check_floats(x, "x")
     checks.check_floats(router, "router")
     if router.ndim != 2 or not router.size or x.shape[-1:] != router.shape[1:]:
@@ -74,5 +73,5 @@ def _check(top_k: int, call: Call) -> Results:
     if bias is not None:
         checks.check_floats(bias, "bias", (experts,))
     shape = *x.shape[:-1], top_k
-    checks.check_shared_options(call, shape)
+    checks.check_gain(op.gain, x)
     return Results([shape, shape], [np.dtype(np.int32), FLOAT32])

@@ -5,13 +5,13 @@ from typing import Any, overload
 import numpy as np
 
 from cuqmv._arrays import AnyArray, Array
-from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.replay import replay
+from cuqmv._backends.operations.rows import Rows
 from cuqmv._interop.caller import Caller
 from cuqmv._interop.frameworks import FloatType, number_type
 from cuqmv._interop.memory import making_room
 from cuqmv._ops import checks
-from cuqmv._ops.running import Results, run, run_views
+from cuqmv._ops.running import Home, Results, run, run_views
 from cuqmv._weights.handle import handle
 from cuqmv._weights.weight import QuantizedWeight, check_matrix, check_weight
 
@@ -31,16 +31,18 @@ def take(w: QuantizedWeight, ids: Array, *, dtype: FloatType = np.float32) -> Ar
 
     An id out of range, a negative one too, raises on the CPU. On a GPU it gives a row of NaN.
     """
-    operation: Any = "take", dtype
-    if results := replay(handle(check_weight(w)).replays, operation, (None, ids, None, None, None)):
+    own = handle(check_weight(w))
+    options: Any = "take", dtype
+    if results := replay(own.replays, options, (ids, None)):
         return results[0]
     n, k = check_matrix(w).shape
 
-    def check(call: Call) -> Results:
-        checks.check_ids(handle(w).device, call.ids, n, "rows")
-        return Results([(*call.ids.shape, k)], [number_type(dtype)])
+    def check(op: Rows) -> Results:
+        checks.check_ids(own.device, op.ids, n, "rows")
+        return Results([(*op.ids.shape, k)], [number_type(dtype)])
 
-    return run(Call((w,), None, (None,), ids=ids), "ids", check, handle(w).replays, operation)[0]
+    op = Rows(weights=(own.stored,), ids=ids, results=(None,))
+    return run(op, check, Home(own.device, own.replays, options))[0]
 
 
 @making_room
@@ -48,5 +50,5 @@ def dequantize(w: QuantizedWeight, *, dtype: FloatType = np.float32) -> Array:
     """The dense weight, as a NumPy or CuPy array: exact in float32, and else rounded from that."""
     dense = handle(check_weight(w)).device.empty(w.shape, number_type(dtype))
     with Caller(dense, "the result", handle(w).device) as caller:
-        run_views(Call((handle(w).stored,), None, (dense,)), caller)
+        run_views(Rows(weights=(handle(w).stored,), results=(dense,)), caller)
     return dense

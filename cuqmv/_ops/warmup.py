@@ -4,17 +4,23 @@ import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cuqmv._arrays import DType
-from cuqmv._backends.call import Call
-from cuqmv._backends.gpu.layouts import Layout, Placement, WeightLayout, describe
+from cuqmv._backends.gpu.layouts import Layout, Placement, WeightLayout, describe_weights
 from cuqmv._backends.gpu.prepare import prepare
+from cuqmv._backends.gpu.staging import copying_kernel
+from cuqmv._backends.operations.base import Operation
+from cuqmv._backends.operations.product import Mixture, Product
+from cuqmv._backends.operations.rows import Rows
 from cuqmv._interop.frameworks import FloatType, number_type
 from cuqmv._ops import checks
+from cuqmv._ops.kv_cache import CacheMemory, KvCache, memory_of
 from cuqmv._plan import matvec
+from cuqmv._plan.attention import AttentionWork, attention_kernels
 from cuqmv._plan.batching import MOST_SIZES
 from cuqmv._plan.choice import kernels
 from cuqmv._plan.gemm import GemmPlan
@@ -53,8 +59,10 @@ def warmup(
 ) -> None:
     """Compile every product that these weights need for x of `dtype` and up to `max_tokens` rows.
 
-    `weights` is a weight, a torch module, or a collection or mapping of them. Arrays among them are
-    passed over. Kernels compile in parallel. Each set of the other options, which are those of
+    `weights` is a weight, a KvCache, a torch module, or a collection or mapping of them. Arrays
+    among them are passed over. A cache is prepared for `attention`, with q of `dtype`.
+
+    Kernels compile in parallel. Each set of the other options, which are those of
     `linear`, needs kernels of its own; `norm` only says whether there is one. Experts are
     prepared for `gather_linear`, and for `moe` along with any fused pair of experts that fits them.
     """
@@ -68,10 +76,11 @@ def warmup(
     use = _Use(number_type(dtype), result, most, bool(norm), activation, invariant_up_to)
     if hasattr(weights, "dtype") and not _is_module(weights):
         check_weight(weights)
+    found = list(_find_weights(weights))
     kinds = {
-        (gpu, describe(Call(tuple(handle(part).stored for part in parts), None, ())).weights)
-        for parts in _find_weights(weights)
-        if isinstance(gpu := handle(parts[0]).device, Gpu)
+        (gpu, describe_weights([handle(part).stored for part in parts]))
+        for parts in found
+        if isinstance(parts, tuple) and isinstance(gpu := handle(parts[0]).device, Gpu)
     }
     kinds |= {
         (gpu, (*pair, down))
@@ -80,6 +89,11 @@ def warmup(
         if other is gpu and not rest and _make_a_layer(pair, down)
     }
     jobs = {(gpu, kernel) for gpu, layouts in kinds for kernel in _kernels(layouts, use, gpu.facts)}
+    for cache in found:
+        if isinstance(cache, CacheMemory) and isinstance(gpu := cache.device, Gpu):
+            work = AttentionWork(cache.layout, 1, 1, 1, use.dtype, use.result)
+            jobs |= {(gpu, kernel) for kernel in attention_kernels(work, gpu.facts)}
+            jobs.add((gpu, copying_kernel(use.result)))
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda job: job[0].compile(job[1]), jobs))
 
@@ -106,55 +120,56 @@ def _kernels(weights: tuple[WeightLayout, ...], use: _Use, facts: Facts) -> Iter
                     yield adding_kernel(work)
 
 
-def _calls(weights: tuple[WeightLayout, ...], use: _Use) -> Iterator[Call]:
+def _calls(weights: tuple[WeightLayout, ...], use: _Use) -> Iterator[Operation]:
     """One weight may be a table for `take`, and two a gate and an up."""
     make, dtype = Layout.contiguous, use.dtype
     first, sizes = weights[0], [w.shape[-2] for w in weights]
     most = min(use.max_tokens, 1 << 30)
     for tokens in {*range(1, min(most, matvec.most_tokens(dtype)) + 1), most}:
-        call = Call(
-            weights,
-            make((tokens, first.k), dtype),
-            tuple(make((tokens, n), use.result) for n in sizes),
+        call = Product(
+            weights=weights,
+            x=make((tokens, first.k), dtype),
+            results=tuple(make((tokens, n), use.result) for n in sizes),
             activation=use.activation,
             gain=make((first.k,), dtype) if use.norms else None,
             invariant_up_to=use.invariant_up_to,
         )
         yield call
         if len(sizes) == 2 and sizes[0] == sizes[1]:
-            yield call._replace(results=call.results[:1], activation="silu", is_gated=True)
+            yield replace(call, results=call.results[:1], activation="silu", is_gated=True)
     if len(weights) == 1:
-        yield Call(weights, None, (make((1, first.k), dtype),), ids=make((1,), _IDS))
+        yield Rows(weights=weights, results=(make((1, first.k), dtype),), ids=make((1,), _IDS))
 
 
-def _calls_of_experts(weights: tuple[WeightLayout, ...], use: _Use) -> Iterator[Call]:
+def _calls_of_experts(weights: tuple[WeightLayout, ...], use: _Use) -> Iterator[Operation]:
     """One row, and the most: each token may have an id for every expert."""
     make, dtype, first, n = Layout.contiguous, use.dtype, weights[0], weights[-1].shape[1]
     for tokens, choices in (1, 1), (min(use.max_tokens, _PLENTY_TOKENS), first.shape[0]):
         x, ids = make((tokens, first.k), dtype), make((tokens, choices), _IDS)
         if len(weights) == 1:
-            yield Call(weights, x, (make((*ids.shape, n), dtype),), ids=ids)
+            yield Product(weights=weights, x=x, results=(make((*ids.shape, n), dtype),), ids=ids)
         elif len(weights) == 3 and _make_a_layer(weights[:2], weights[2]):
-            yield Call(
-                weights,
-                x,
-                (make((tokens, n), use.result),),
+            yield Mixture(
+                weights=weights,
+                x=x,
+                results=(make((tokens, n), use.result),),
                 ids=ids,
                 activation="silu",
-                is_gated=True,
                 gain=make((first.k,), dtype) if use.norms else None,
-                mix=make(ids.shape, dtype),
+                expert_weights=make(ids.shape, dtype),
             )
 
 
-def _find_weights(value: Any) -> Iterator[tuple[QuantizedWeight, ...]]:
-    """The parts of each weight in a nest of collections."""
-    if isinstance(value, FusedWeight):
+def _find_weights(value: Any) -> Iterator[tuple[QuantizedWeight, ...] | CacheMemory]:
+    """The parts of each weight in a nest of collections, and the memory of each cache."""
+    if isinstance(value, KvCache):
+        yield memory_of(value)
+    elif isinstance(value, FusedWeight):
         yield value.parts
     elif _is_module(value):
         for module in value.modules():
             held = [*vars(module).values(), *getattr(module, "launched_weights", list)()]
-            kinds = QuantizedWeight, FusedWeight
+            kinds = QuantizedWeight, FusedWeight, KvCache
             yield from _find_weights([w for w in held if isinstance(w, kinds)])
     elif isinstance(value, QuantizedWeight):  # That of a module has a dtype, as arrays do.
         yield (value,)

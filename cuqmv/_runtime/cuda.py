@@ -30,7 +30,7 @@ from cuqmv._runtime.driver import (
     encode_tensor_map,
 )
 from cuqmv._runtime.facts import Facts
-from cuqmv._runtime.graph_scratch import GraphScratch
+from cuqmv._runtime.graph_memory import GraphMemory
 from cuqmv._runtime.holding import Holder
 from cuqmv._runtime.jit import Kernel, Launch
 from cuqmv._runtime.stream_queue import StreamQueue
@@ -39,6 +39,7 @@ from cuqmv._runtime.structs import Struct
 _OLDEST_CAPABILITY = 80
 _PIECE_BYTES = 512 << 10  # Files are read fastest into buffers that stay in the CPU's cache.
 _USUAL_PEAK_BYTES_PER_NS = 1000  # For a device that does not say.
+_BORROWING_SECONDS = 0.001  # Between two looks at the arrays that queued work has borrowed.
 _PROBE_CYCLES = 5_000_000  # Far longer than a cuMemFree takes that does not wait.
 
 _current_index = cupy.cuda.runtime.getDevice
@@ -126,11 +127,12 @@ class CudaGpu(Gpu):
         )
         # Graphs do not keep modules alive, so none is ever dropped.
         self._kernels: dict[tuple[Kernel, tuple[str, ...]], Any] = {}
+        self._compiling: dict[tuple[Kernel, tuple[str, ...]], threading.Lock] = {}
         self._pinned: deque[tuple[Array, Any]] = deque()
-        self._receiving, self._holder = threading.Lock(), Holder(self.current)
+        self._receiving, self._holder = threading.Lock(), Holder(self.current, _BORROWING_SECONDS)
         with self.current():
             self._weights = WeightMemory(index, self._free_waits())
-            self._graph_scratch = GraphScratch()
+            self._graph_memory = GraphMemory(self.current)
             self._turnstiles = self.allocate_weight(TURNSTILES_SHAPE)
             self._turnstiles.data.memset_async(0, self._turnstiles.nbytes)
             self.synchronize()
@@ -200,6 +202,12 @@ class CudaGpu(Gpu):
         with self.current():
             _current_stream(self.index).synchronize()
 
+    def is_capturing(self, stream: int) -> bool:
+        return _captures(stream)
+
+    def keep_for_graph(self, arrays: Sequence[Any], stream: int) -> None:
+        self._graph_memory.keep(arrays, stream)
+
     def queue(self) -> StreamQueue:
         return StreamQueue(self)
 
@@ -209,6 +217,8 @@ class CudaGpu(Gpu):
         return isinstance(array, cupy.ndarray) and array.data.device_id == self.index
 
     def address(self, array: Array) -> int:
+        if isinstance(array, np.ndarray):  # It is pinned, so a kernel can use the same address.
+            return array.ctypes.data
         return array.data.ptr  # type: ignore[no-any-return]
 
     def receive(self, size: int, fill: Callable[[Array], None]) -> Array:
@@ -250,38 +260,45 @@ class CudaGpu(Gpu):
 
     def take_scratch(self, size: int, stream: int, allocate: Callable[[], Scratch]) -> Scratch:
         if _captures(stream):
-            return None, self._graph_scratch.take(size, stream)
+            return None, self._graph_memory.take_scratch(size, stream)
         with despite_capture():  # The library may have to ask the driver for more.
             return allocate()
 
     def free_idle_memory(self) -> None:
         with self.current(), despite_capture():
+            self._graph_memory.collect()
             self._weights.collect()
-            self._graph_scratch.collect()
             cupy.get_default_memory_pool().free_all_blocks()
 
     # ---- Kernels
 
     def compile(self, kernel: Kernel) -> Any:
-        macros = self.facts.macros
-        if (kernel, macros) not in self._kernels:
-            with self.current(), despite_capture():
-                module = cupy.RawModule(
-                    code=jit.read(kernel.header),
-                    options=kernel.options + macros,
-                    name_expressions=[kernel.name],
-                )
-                function = module.get_function(kernel.name)
-                # Set once and to the limit, so that launches on other threads cannot disagree.
-                function.max_dynamic_shared_size_bytes = self._shared_limit
-                # An SM has to be idle to change this, so kernels that overlap must agree on it.
-                function.preferred_shared_memory_carveout = 100
-            # Threads that race here all go on with the first one's.
-            self._kernels.setdefault((kernel, macros), function)
-        return driver.CUfunction(self._kernels[kernel, macros].kernel.ptr)
+        key = kernel, self.facts.macros
+        if key not in self._kernels:
+            with self._compiling.setdefault(key, threading.Lock()):  # One thread does the work.
+                if key not in self._kernels:
+                    self._kernels[key] = self._load(*key)
+        return driver.CUfunction(self._kernels[key].kernel.ptr)
+
+    def _load(self, kernel: Kernel, macros: tuple[str, ...]) -> Any:
+        with self.current(), despite_capture():
+            module = cupy.RawModule(
+                code=jit.read(kernel.header),
+                options=kernel.options + macros,
+                name_expressions=[kernel.name],
+            )
+            function = module.get_function(kernel.name)
+            # Set once and to the limit, so that launches on other threads cannot disagree.
+            function.max_dynamic_shared_size_bytes = self._shared_limit
+            # An SM has to be idle to change this, so kernels that overlap must agree on it.
+            function.preferred_shared_memory_carveout = 100
+        return function
 
     def bind(self, launch: Launch, arguments: Struct) -> Callable[[int], None]:
         return _BoundLaunch(self.compile(launch.kernel), launch, arguments).run
+
+    def chain(self, launches: Sequence[tuple[Launch, Struct]]) -> Callable[[int], None]:
+        return graphs.Graph((self.compile(each.kernel), each, a) for each, a in launches).launch
 
     def tensor_map(self, address: int, stride: int, shape: Shape, box_rows: int) -> bytes:
         return encode_tensor_map(address, stride, shape, box_rows)

@@ -103,6 +103,12 @@ class Gpu(Device, ABC):
     def synchronize(self) -> None:
         """Waits for CuPy's current stream."""
 
+    def is_capturing(self, stream: int) -> bool:
+        return False
+
+    def keep_for_graph(self, arrays: Sequence[Any], stream: int) -> None:
+        """Keeps the arrays alive as long as the graph that the stream is capturing."""
+
     @abstractmethod
     def wrap(self, address: int, shape: Shape, dtype: DType, strides: Shape, owner: Any) -> Array:
         """An array of memory that `owner` keeps."""
@@ -132,6 +138,17 @@ class Gpu(Device, ABC):
         Every kernel takes a single struct. The driver reads it with the GIL released, so only one
         thread may use the function.
         """
+
+    def chain(self, launches: Sequence[tuple[Launch, Struct]]) -> Callable[[int], None]:
+        """A function that makes all these launches on a stream. A real GPU makes a graph of them,
+        with the arguments as they are now."""
+        bound = [self.bind(*each) for each in launches]
+
+        def run(stream: int) -> None:
+            for launch in bound:
+                launch(stream)
+
+        return run
 
     @abstractmethod
     def tensor_map(self, address: int, stride: int, shape: Shape, box_rows: int) -> bytes:

@@ -8,22 +8,22 @@ from typing import Any
 
 from cuqmv._runtime.driver import despite_capture
 
-_POLLING_SECONDS = 0.001
-
 
 class Holder:
     """A thread of its own lets go of the arrays, since the caller may never call again."""
 
-    def __init__(self, current: Callable[[], AbstractContextManager[Any]]) -> None:
+    def __init__(
+        self, current: Callable[[], AbstractContextManager[Any]], polling_seconds: float
+    ) -> None:
         """`current` gives the GPU's context. Without it the thread would create the first GPU's."""
-        self._current = current
+        self._current, self._polling_seconds = current, polling_seconds
         self._held: list[tuple[Any, Sequence[Any]]] = []
         self._lock = threading.Lock()
         self._has_work, self._is_ending = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
 
     def hold(self, arrays: Sequence[Any], event: Any) -> None:
-        """Until this CuPy event is done."""
+        """Keeps the arrays and the event until `event.done`."""
         with self._lock:
             self._held.append((event, arrays))
             self._has_work.set()
@@ -34,10 +34,10 @@ class Holder:
 
     def _watch(self) -> None:
         with self._current(), despite_capture():
-            while self._has_work.wait() and not self._is_ending.wait(_POLLING_SECONDS):
-                self._let_go()
+            while self._has_work.wait() and not self._is_ending.wait(self._polling_seconds):
+                self.let_go()
 
-    def _let_go(self) -> None:
+    def let_go(self) -> None:
         with self._lock:
             held, self._held = self._held, []
             self._has_work.clear()
@@ -53,4 +53,4 @@ class Holder:
         self._is_ending.set()
         while thread.is_alive():
             self._has_work.set()
-            thread.join(_POLLING_SECONDS)
+            thread.join(self._polling_seconds)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cuqmv._arrays import Array
+from cuqmv._arrays import Array, Shape
 
 Work: TypeAlias = Callable[[], object]
 
@@ -21,16 +21,12 @@ class Queue:
         return nullcontext()
 
     def write(self, array: Array, values: Array) -> None:
-        """Puts a NumPy array's bytes at the start of one of the device's."""
-        array.view(np.uint8)[: values.nbytes] = values.view(np.uint8)
+        """Puts a NumPy array's bytes at the start of a contiguous array of the device."""
+        array.reshape(-1).view(np.uint8)[: values.nbytes] = values.reshape(-1).view(np.uint8)
 
-    def mailbox(self, size: int) -> Array:
+    def mailbox(self, shape: Shape) -> Array:
         """A NumPy array of int32 that the device can write to."""
-        return np.zeros(size, np.int32)
-
-    def capture(self, work: Work) -> Work:
-        """A function that does `work` again, as cheaply as can be."""
-        return work
+        return np.zeros(shape, np.int32)
 
     def mark(self) -> Work:
         """A function that waits for all work so far."""

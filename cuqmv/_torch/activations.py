@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from cuqmv._backends.activations import ACTIVATIONS
+from cuqmv._backends.operations.activations import ACTIVATIONS
 
 IN_TORCH: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cuqmv._backends.activations import GATES
+from cuqmv._backends.operations.activations import GATES
 from cuqmv._checkpoints.experts import gate_and_up_rows
 from cuqmv._torch import activations, operator
 from cuqmv._torch.classes import mix_in

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from cuqmv._ops import experts, linear, rows
-from cuqmv._ops.norm import RmsNorm
+from cuqmv._ops import attention, experts, linear, rows
+from cuqmv._ops.norm import RmsNorm, UncheckedNorm, gain_and_eps
+from cuqmv._torch.caches import put_cache_together
 from cuqmv._torch.operands import put_together, shapes
 
 _library = torch.library.Library("cuqmv", "DEF")
@@ -46,12 +47,7 @@ def options(
 
 
 def _norm(gain: torch.Tensor, eps: float) -> RmsNorm:
-    """The constructor's checks take longer than a product, which checks the gain again."""
-    if gain.dtype == torch.float64:
-        return RmsNorm(gain, eps=eps)
-    norm = object.__new__(RmsNorm)
-    norm._gain, norm._eps = gain, eps
-    return norm
+    return RmsNorm(gain, eps=eps) if gain.dtype == torch.float64 else UncheckedNorm(gain, eps)
 
 
 def _keywords(count: int, *options: Any) -> tuple[tuple[Any, ...], Any, dict[str, Any]]:
@@ -94,6 +90,14 @@ def _moe_result(x: Any, memory: Any, text: str, ids: Any, weights: Any, *options
     return x.new_empty((*x.shape[:-1], shapes(text)[-1][-2]), dtype=options[-2])
 
 
+def _attention(q: Any, k: Any, v: Any, memory: Any, sizes: Any, starts: Any, *options: Any) -> Any:
+    scale, sinks, cos_sin, q_gain, q_eps, k_gain, k_eps, dtype = options
+    pairs = (q_gain, q_eps), (k_gain, k_eps)
+    norms = [gain_and_eps(None if gain is None else _norm(gain, eps)) for gain, eps in pairs]
+    cache, out = put_cache_together(memory, sizes), q.new_empty(q.shape, dtype=dtype)
+    return attention.attend(q, k, v, cache, starts, scale, sinks, cos_sin, norms, out)
+
+
 def _define(schema: str, run: Callable[..., Any], describe_results: Callable[..., Any]) -> None:
     name = _library.define(schema)
     _library.impl(name, torch.no_grad()(run), "CompositeExplicitAutograd")
@@ -119,4 +123,11 @@ _define(
     f"_gather_linear(Tensor x, {_WEIGHTS}, Tensor ids) -> Tensor",
     lambda x, memory, text, ids: experts.gather_linear(x, put_together(memory, text)[0], ids),
     lambda x, memory, text, ids: x.new_empty((*ids.shape, shapes(text)[0][-2])),
+)
+_define(
+    "_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) memory, int[] sizes, Tensor starts, "
+    "float? scale, Tensor? sinks, Tensor? cos_sin, Tensor? q_gain, float q_eps, Tensor? k_gain, "
+    "float k_eps, ScalarType dtype) -> Tensor",
+    _attention,
+    lambda q, *others: q.new_empty(q.shape, dtype=others[-1]),
 )

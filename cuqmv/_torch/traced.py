@@ -11,6 +11,7 @@ import torch
 
 from cuqmv._interop.dynamo import constant
 from cuqmv._interop.frameworks import number_type
+from cuqmv._ops.kv_cache import KvCache
 from cuqmv._ops.norm import RmsNorm
 from cuqmv._torch import operator, tracing
 from cuqmv._weights.fused import FusedWeight
@@ -104,8 +105,38 @@ def _gather_linear(x: Any, experts: Any, ids: Any, *, out: Any = None) -> Any:
     return _only(_deliver([y], [out]))
 
 
+def _attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    cache: Any,
+    starts: Any,
+    *,
+    scale: Any = None,
+    sinks: Any = None,
+    cos_sin: Any = None,
+    norms: Any = None,
+    out: Any = None,
+) -> Any:
+    norms = _each(norms, 2)
+    if (
+        not isinstance(cache, KvCache)
+        or norms is None
+        or isinstance(scale, bool)
+        or not all(_can_take([q, k, v, starts], [sinks, cos_sin, out], norm) for norm in norms)
+        or (
+            out is not None and out.shape != q.shape
+        )  # It must be refused before the cache changes.
+    ):
+        return None
+    gains = [each for norm in norms for each in _pair(norm) or (None, 0.0)]
+    options = scale, sinks, cos_sin, *gains, q.dtype if out is None else out.dtype
+    y = torch.ops.cuqmv._attention(q, k, v, *tracing.take_cache_apart(cache), starts, *options)
+    return _only(_deliver([y], [out]))
+
+
 _OPERATIONS: dict[str, Any] = {"linear": _linear, "glu": _glu, "moe": _moe, "take": _take}
-_OPERATIONS["gather_linear"] = _gather_linear
+_OPERATIONS |= {"gather_linear": _gather_linear, "attention": _attention}
 
 
 def _can_take(arrays: list[Any], optional: list[Any], norm: Any = None) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from cuqmv._interop.dynamo import constant
+from cuqmv._ops.kv_cache import KvCache, memory_of
 from cuqmv._torch import operands
 from cuqmv._weights.weight import torch_state
 
@@ -32,6 +33,16 @@ def take_apart(weights: Any) -> tuple[list[torch.Tensor], str]:
 def _make_operand(context: Any) -> None:
     """Makes the weight's operand for real, since Dynamo would otherwise trace its constructor."""
     torch_state(_real(context, "w")).operand  # noqa: B018
+
+
+def take_cache_apart(cache: KvCache) -> tuple[torch.Tensor, list[int]]:
+    memory = memory_of(cache)
+    torch._dynamo.comptime.comptime(_make_tensor)
+    return memory.tensor, [memory.sequences, *memory.layout]
+
+
+def _make_tensor(context: Any) -> None:
+    _real(context, "memory").tensor  # noqa: B018
 
 
 def watch(x: torch.Tensor, watcher: object) -> None:

@@ -26,6 +26,9 @@ def make_config(settings: dict[str, Any], file: File) -> Any:
             f"model_type is {quoted(model_type)}, which transformers {transformers.__version__} "
             "does not have; code that comes with a model is never run"
         )
+    if model_type == "mistral" and "layer_types" in settings:  # AutoConfig does the same.
+        model_type = "ministral"
+        settings = settings | {"model_type": model_type, "architectures": None}
     kind = CONFIG_MAPPING[model_type]
     try:
         return kind.from_dict(kind._decode_special_floats(_cleaned(settings)))

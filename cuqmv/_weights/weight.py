@@ -20,8 +20,8 @@ from cuqmv._weights.shard import cut, find_piece
 
 # The operations that stand behind `@` lie above the weights, so cuqmv/_api.py enters them here.
 OPERATORS: dict[str, Callable[..., Any]] = {}
-# Likewise, cuqmv/_torch/operands.py enters what turns a weight into torch's tensors.
-OPERAND_MAKERS: dict[str, Callable[[Handle], Any]] = {}
+# Likewise, cuqmv/_torch/ enters what turns a weight, or a cache, into torch's tensors.
+OPERAND_MAKERS: dict[str, Callable[[Any], Any]] = {}
 
 
 class TorchState:

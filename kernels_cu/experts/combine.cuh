@@ -79,6 +79,7 @@ __global__ void combine(const __grid_constant__ CombineArguments a) {
   float sums[kCombinedChannels] = {}, added[kCombinedChannels] = {};
 
   // The products before this kernel have settled all but the rows: see ByExpert::begin.
+  Card::acquire_settled();
   if (a.residual.type != kAbsent) a.add(added, a.residual, token, first, 1);
   for (int done = 0; done < a.routes.choices; done += blockDim.x) {
     const int count = math::min<int>(blockDim.x, a.routes.choices - done);

@@ -16,6 +16,7 @@ struct Ampere {
   static DEVICE void publish_barriers() {}
   static DEVICE void pdl_launch_dependents() {}
   static DEVICE void pdl_wait() {}
+  static DEVICE void acquire_settled() {}
 
   template <class Format>
   static DEVICE void fetch_tiles(const Pipeline& pipeline, int lane, int count, TileSource tile,
@@ -51,6 +52,12 @@ struct Hopper {
   static DEVICE void publish_barriers() { ptx::fence_async(); }
   static DEVICE void pdl_launch_dependents() { ptx::pdl_launch_dependents(); }
   static DEVICE void pdl_wait() { ptx::pdl_wait(); }
+
+  // A kernel that waits before it lets the next one start settles all earlier kernels' writes: they
+  // are performed by the time that the next one runs. But CUDA promises to make them visible only
+  // to a grid that has waited. So a kernel that reads them before its own wait first drops what its
+  // SM may have cached, with this fence.
+  static DEVICE void acquire_settled() { __threadfence(); }
 
   template <class Format>
   static DEVICE void fetch_tiles(const Pipeline& pipeline, int lane, int count, TileSource tile,

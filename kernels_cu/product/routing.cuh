@@ -42,7 +42,9 @@ struct ByExpert {
   // then, so a next kernel with the same routes can fetch its experts while this one runs.
   template <class Card>
   static DEVICE void begin(const Problem& problem) {
-    if (!problem.routes.are_settled) {
+    if (problem.routes.are_settled) {
+      Card::acquire_settled();
+    } else {
       ptx::prefetch(problem.routes.ids);  // A prefetch may precede the PDL wait.
       Card::pdl_wait();
     }

@@ -1,10 +1,12 @@
 """Damaged files get a CheckpointError, soon, and without a large allocation."""
 
+import itertools
 import json
 import os
 import pickle
 import random
 import re
+import sys
 import time
 import tracemalloc
 from contextlib import contextmanager, suppress
@@ -31,14 +33,17 @@ GOOD = safetensors(TENSORS)
 
 @contextmanager
 def within_limits():
+    """Bounds the memory and the work. Work is counted in Python's calls, which no load changes."""
+    calls = itertools.count()
     tracemalloc.start()
-    start = time.process_time()
+    sys.setprofile(lambda *_: next(calls))
     try:
         yield
+        assert next(calls) < 200_000
         assert tracemalloc.get_traced_memory()[1] < 20e6
     finally:
+        sys.setprofile(None)
         tracemalloc.stop()
-    assert time.process_time() - start < 1
 
 
 def edited(**changes):

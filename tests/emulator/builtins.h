@@ -23,6 +23,8 @@
 #define rsqrtf(value) (1 / __builtin_sqrtf(value))
 #define erfcf __builtin_erfcf
 #define __expf __builtin_expf
+#define __sinf __builtin_sinf
+#define __cosf __builtin_cosf
 #define exp2f __builtin_exp2f
 #define expf __builtin_expf
 #define fabsf __builtin_fabsf

@@ -7,7 +7,8 @@ import cuqmv
 from cuqmv._arrays import FLOAT16
 from cuqmv.testing import assert_snr
 from tests.conftest import EMULATOR
-from tests.support import gaussian, quantized
+from tests.support import BFLOAT16, gaussian, quantized
+from tests.support.attention import Texts, check_heads
 from tests.support.checkpoint_files import gptq, write
 from tests.support.frameworks import compile_options, counting_calls, to_torch
 
@@ -52,6 +53,28 @@ def test_every_operation(library, dynamic):
         for y, expected in zip(found, (*layer(*inputs, outs[1]), outs[1]), strict=True):
             assert y.dtype == expected.dtype
             assert y.equal(expected)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@torch.no_grad()
+def test_attention_updates_its_cache(library, dynamic):
+    """One graph serves two caches, and eager calls see what it wrote."""
+    options = {"sequences": 2, "group": 2, "dtype": BFLOAT16, "normed": True, "sinks": True}
+    pair = [Texts(library, 600, window=20, scale=0.1, **options) for _ in range(2)]
+    keywords = pair[0].options(lambda array: to_torch(array, library))
+
+    def layer(q, k, v, cache, starts):
+        return cuqmv.attention(q, k, v, cache, starts, **keywords).float()
+
+    compiled = torch.compile(layer, **compile_options(library, dynamic=dynamic))
+    for step in range(4):
+        for texts in pair:
+            inputs, starts = texts.inputs(2, 3), np.array([3 * step, 2 * step])
+            q, k, v, on_device = (to_torch(a, library) for a in (*inputs, starts))
+            y = compiled(q, k, v, texts.cache, on_device).cpu().numpy().astype(BFLOAT16)
+            check_heads(y, texts.expected(*inputs, starts), library)
+        pair[1].calls += 7  # The two get different texts.
+    pair[0].check([12, 9], 1)
 
 
 @torch.no_grad()

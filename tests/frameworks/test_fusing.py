@@ -284,7 +284,7 @@ def test_the_made_up_input_of_a_loaded_model_shows_an_outside_write():
     example.fuse(fused := copy.deepcopy(plain))
     with counting_calls() as calls:
         fused(IDS[:, 2:4])
-    assert sum(call.is_gated for call in calls) == 1
+    assert sum(getattr(call, "is_gated", False) for call in calls) == 1
     check_logits(fused, plain, IDS[:, 2:4])
 
 

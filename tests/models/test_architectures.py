@@ -12,8 +12,8 @@ from tests.support.models import (
     IDS,
     check_logits,
     joined,
-    median_db,
     reference_logits,
+    worst_db,
     write_as_gguf,
     write_model,
 )
@@ -78,9 +78,25 @@ def test_experts_joined_or_quantized(tmp_path, format):
         for name in [name for name in tensors if re.search(r"0\.mlp\.experts\.\d", name)]:
             del tensors[name]
 
-    right = reference_logits(write_model(tmp_path, **QWEN_MOE))
-    logits = load(write_model(tmp_path, join, **QWEN_MOE), format=format).forward(IDS)
-    assert median_db(logits, right) > (25 if format else 80)
+    settings = MODELS["qwen3-moe"]  # It chooses all experts, so rounding cannot turn a near tie.
+    right = reference_logits(write_model(tmp_path, **settings))
+    logits = load(write_model(tmp_path, join, **settings), format=format).forward(IDS)
+    assert worst_db(logits, right) > (25 if format else 80)
+
+
+@pytest.mark.parametrize("spoilt", [1, 4, 39], ids=["steps", "a step of four", "the prompt"])
+def test_one_wrong_row_is_noticed(tmp_path, monkeypatch, spoilt):
+    right, forward = reference_logits(write_model(tmp_path)), cuqmv.models.Model.forward
+
+    def with_a_random_row(model, ids):
+        logits = forward(model, ids)
+        if len(ids) == spoilt:
+            logits[-1] = np.random.default_rng(0).standard_normal(logits.shape[1])
+        return logits
+
+    monkeypatch.setattr(cuqmv.models.Model, "forward", with_a_random_row)
+    with pytest.raises(AssertionError):
+        check_logits(load(tmp_path), right)
 
 
 def test_a_wrong_window_is_noticed(tmp_path):
@@ -154,7 +170,7 @@ def test_gguf_keys(tmp_path, keys, settings):
         (SETTINGS["dynamic"] | {"max_position_embeddings": 32}, "'dynamic'.*at most that, not 45"),
         ({"sliding_window": 7}, "sliding_window is 7"),
         ({"layer_types": ["linear_attention"] * 2}, "layer_types is"),
-        ({"head_dim": 256}, "head_dim, the size of a head, is 256"),
+        ({"head_dim": 514}, "head_dim, the size of a head, is 514"),
         ({"num_key_value_heads": 3}, "num_key_value_heads is 3; it must divide"),
         ({"num_attention_heads": 0}, "num_attention_heads is 0"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps is 'small'; it must be a number"),

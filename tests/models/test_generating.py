@@ -2,6 +2,8 @@
 
 import gc
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
@@ -9,19 +11,22 @@ import pytest
 
 import cuqmv
 from cuqmv._arrays import to_numpy
-from cuqmv._models.decoder import PIECE_TOKENS
-from cuqmv._models.lookup import Lookup
-from cuqmv._models.text import Text
+from cuqmv._models import sequences
+from cuqmv._models.decoder import CHUNK_TOKENS
+from cuqmv._models.drafting import Lookup
+from cuqmv._models.engine import Engine
+from cuqmv._models.runner import GpuRunner
+from cuqmv._models.state import KvPages
 from cuqmv._runtime.queue import Queue
-from tests.support.models import IDS, VOCABULARY, logits_in_pieces, median_db, write_model
+from tests.support.models import IDS, VOCABULARY, check_rows, logits_in_chunks, write_model
 
 SAMPLING = {"temperature": 1.5, "top_k": 30, "top_p": 0.9, "seed": 3}
-LONG = np.random.default_rng(0).integers(0, VOCABULARY, 2 * PIECE_TOKENS + 2).tolist()
+LONG = np.random.default_rng(0).integers(0, VOCABULARY, 2 * CHUNK_TOKENS + 2).tolist()
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("model"))
+    return write_model(tmp_path_factory.mktemp("model"), max_position_embeddings=4096)
 
 
 @pytest.fixture
@@ -32,14 +37,14 @@ def model(library, folder):
 @pytest.fixture
 def passes(monkeypatch):
     """The lengths of those that the host has given ids."""
-    found, run = [], Text._run
-    monkeypatch.setattr(Text, "_run", lambda *a: (found.append(len(a[3])), run(*a)))
+    found, run = [], Engine._run
+    monkeypatch.setattr(Engine, "_run", lambda *a: (found.append(len(a[4])), run(*a)))
     return found
 
 
 def test_steps_give_the_same_bits_whatever_their_length(device, folder):
     model = cuqmv.models.load(folder, device=device, context=32)
-    singly, together = (logits_in_pieces(model, IDS[:10], c) for c in (range(1, 10), [4, 7, 9]))
+    singly, together = (logits_in_chunks(model, IDS[:10], c) for c in (range(1, 10), [4, 7, 9]))
     assert singly.tobytes() == together.tobytes()
 
 
@@ -49,7 +54,7 @@ def test_greedy_tokens_are_those_of_forward(model, monkeypatch, depth):
     tokens = list(model.generate(IDS[:3], max_tokens=20))
     assert {type(token) for token in tokens} == {int}
     assert list(model.generate(IDS[:3], max_tokens=21))[-1] == model_after(model, IDS[:3], tokens)
-    logits = logits_in_pieces(model, IDS[:3] + tokens, range(3, 23))
+    logits = logits_in_chunks(model, IDS[:3] + tokens, range(3, 23))
     assert tokens == logits[2:-1].argmax(1).tolist()
 
 
@@ -61,9 +66,10 @@ def model_after(model, prompt, tokens):
 
 @pytest.mark.parametrize("options", [{}, SAMPLING])
 @pytest.mark.parametrize("speculate", [1, 2, 3, 50])
-def test_guessing_changes_no_token(model, monkeypatch, passes, options, speculate):
-    right = list(model.generate(IDS, max_tokens=60, **options))
-    assert list(model.generate(IDS, max_tokens=60, speculate=speculate, **options)) == right
+def test_guessing_changes_no_token(device, folder, monkeypatch, passes, options, speculate):
+    model, count = cuqmv.models.load(folder, device=device), 15 if device.name == "emulator" else 60
+    right = list(model.generate(IDS, max_tokens=count, **options))
+    assert list(model.generate(IDS, max_tokens=count, speculate=speculate, **options)) == right
 
     def mostly_right(text, count):
         return [
@@ -72,8 +78,8 @@ def test_guessing_changes_no_token(model, monkeypatch, passes, options, speculat
 
     monkeypatch.setattr(Lookup, "guess", mostly_right)
     passes.clear()
-    assert list(model.generate(IDS, max_tokens=60, speculate=speculate, **options)) == right
-    assert len(passes) < 40
+    assert list(model.generate(IDS, max_tokens=count, speculate=speculate, **options)) == right
+    assert len(passes) < 0.7 * count
 
 
 def test_guesses_come_from_the_longest_ending():
@@ -88,31 +94,138 @@ def test_seeds(model):
     assert list(model.generate(IDS, temperature=9, top_k=1)) == list(model.generate(IDS))
 
 
-def test_long_prompts_go_in_pieces_which_are_used_again(model, passes):
+def test_long_prompts_go_in_chunks_which_are_used_again(model, passes):
     right = list(model.generate(LONG, max_tokens=8, **SAMPLING))
     assert list(model.generate(LONG, max_tokens=8, **SAMPLING)) == right
-    assert passes == [PIECE_TOKENS, PIECE_TOKENS, 2, 2]
+    assert passes == [CHUNK_TOKENS, CHUNK_TOKENS, 2, 2]
     spoilers = [
         lambda: (model.reset(), model.forward(IDS)),
-        lambda: next(model.generate(LONG[:PIECE_TOKENS] + IDS)),
+        lambda: next(model.generate(LONG[:CHUNK_TOKENS] + IDS)),
         lambda: next(model.generate([7, *LONG[1:]])),
     ]
     for spoil in spoilers:
         spoil()
         assert list(model.generate(LONG, max_tokens=8, **SAMPLING)) == right
-    whole, cut = (logits_in_pieces(model, LONG, cuts)[-50:] for cuts in ([], [700, 1500]))
-    assert median_db(whole, cut) > 35
+    whole, cut = (logits_in_chunks(model, LONG, cuts)[-50:] for cuts in ([], [700, 1500]))
+    check_rows(whole, cut, model.device)
 
 
-def test_generators_may_take_turns(model):
-    prompts = IDS[:9], IDS[9:20]
-    right = [list(model.generate(prompt, max_tokens=6)) for prompt in prompts]
-    turns = zip(*(model.generate(prompt, max_tokens=6) for prompt in prompts), strict=True)
+@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize("speculate", [0, 2])
+def test_generators_take_turns_without_starting_again(
+    device, folder, monkeypatch, passes, speculate, depth
+):
+    monkeypatch.setattr(Queue, "depth", depth)
+    model, prompts = cuqmv.models.load(folder, device=device), (IDS[:9], IDS[9:20])
+    options = {"max_tokens": 6, "speculate": speculate}
+    calls = list(zip(prompts, (options, options | SAMPLING), strict=True))
+    right = [list(model.generate(prompt, **own)) for prompt, own in calls]
+    passes.clear()
+    turns = zip(*(model.generate(prompt, **own) for prompt, own in calls), strict=True)
     assert list(turns) == list(zip(*right, strict=True))
+    assert [length for length in passes if length > 4] == [9, 11]
+
+
+def test_a_generator_that_has_lost_its_sequence_gives_the_same_text(model, monkeypatch):
+    monkeypatch.setattr(sequences, "SLOTS", 2)
+    prompts = IDS[:9], IDS[9:20], IDS[20:23]
+    right = [list(model.generate(prompt, max_tokens=5)) for prompt in prompts]
+    turns = zip(*(model.generate(prompt, max_tokens=5) for prompt in prompts), strict=True)
+    assert list(turns) == list(zip(*right, strict=True))
+    tokens = model.generate(prompts[0], max_tokens=5)
+    assert [(token, model.forward([1, 2]))[0] for token in tokens] == right[0]
+
+
+def test_threads_get_their_own_tokens(model):
+    prompts = [IDS[i : 2 * i + 3] for i in range(4)]
+
+    def write(prompt):
+        return list(model.generate(prompt, max_tokens=25, **SAMPLING))
+
+    right = list(map(write, prompts))
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(write, prompts * 2)) == right * 2
+
+
+def test_another_thread_may_synchronize_the_device(gpu, folder):
+    right = list(cuqmv.models.load(folder, device=gpu).generate(IDS, speculate=3))
+    is_done = threading.Event()
+
+    def synchronize():
+        while not is_done.wait(1e-4):
+            gpu.xp.cuda.Device(gpu.index).synchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(synchronize)
+        try:
+            assert list(cuqmv.models.load(folder, device=gpu).generate(IDS, speculate=3)) == right
+        finally:
+            is_done.set()
+        other.result()
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_forward_goes_on_from_before_a_stop_token(model, count):
+    whole = list(model.generate(IDS, max_tokens=8, **SAMPLING))
+    text = IDS + list(model.generate(IDS, max_tokens=8, stop=[whole[count]], **SAMPLING))
+    assert text == IDS + whole[:count]
+    continued = to_numpy(model.forward(text[-1:]))
+    check_rows(continued, logits_in_chunks(model, text, [])[-1:], model.device)
+
+
+def test_a_window_is_reused_only_while_its_ring_holds_it(library, tmp_path, passes):
+    write_model(tmp_path, model_type="mistral", sliding_window=9, max_position_embeddings=4096)
+    model, prompt = cuqmv.models.load(tmp_path, device=library), LONG[: CHUNK_TOKENS + 5]
+    right = list(model.generate(prompt, max_tokens=4, **SAMPLING))
+    assert list(model.generate(prompt, max_tokens=4, **SAMPLING)) == right
+    next(model.generate(LONG[: CHUNK_TOKENS + 600]))
+    assert list(model.generate(prompt, max_tokens=4, **SAMPLING)) == right
+    assert passes == [CHUNK_TOKENS, 5, 5, 600, CHUNK_TOKENS, 5]
+
+
+def test_the_cache_takes_memory_as_the_text_grows(model, monkeypatch):
+    pages, new_page = [], KvPages._new_page
+
+    def at_most_two(store):
+        if len(pages) == 2:
+            raise MemoryError
+        pages.append(new_page(store))
+        return pages[-1]
+
+    monkeypatch.setattr(KvPages, "_new_page", at_most_two)
+    assert (model.context, len(list(model.generate(IDS, max_tokens=5))), pages) == (4096, 5, [])
+    right = list(model.generate(LONG[:510], max_tokens=6))
+    waiting = model.generate(LONG[:510], max_tokens=6)
+    assert next(waiting) == right[0]
+    assert len(list(model.generate(LONG[:700], max_tokens=2))) == 2  # It takes the other's pages.
+    assert list(waiting) == right[1:]
+    with pytest.raises(MemoryError, match="the cache to grow to 800 tokens"):
+        next(model.generate(LONG[:800]))
+    assert list(model.generate(LONG[:510], max_tokens=6)) == right
+
+
+def test_prompts_are_prepared_in_the_background(kernels, folder, monkeypatch, prepare_later):
+    monkeypatch.setattr(GpuRunner, "prepare_later", prepare_later)
+    stages, before = [], set(threading.enumerate())
+    model = cuqmv.models.load(
+        folder, device=kernels, context=24, progress=lambda *a: stages.append(a[0])
+    )
+    for thread in set(threading.enumerate()) - before:
+        thread.join()
+    plans, plan = [], GpuRunner._plan
+    monkeypatch.setattr(GpuRunner, "_plan", lambda r, ops: plans.append(plan(r, ops)) or plans[-1])
+    for length in 5, 17, 23:
+        assert len(list(model.generate(IDS[:length], max_tokens=2))) == 2
+    assert "Compiling" not in stages
+    assert [len(each) for each in plans] == [2, 2]  # Only the head and the sampling of two sizes.
 
 
 def test_stopping(tmp_path):
-    tokens = list(cuqmv.models.load(write_model(tmp_path), device="cpu").generate(IDS))
+    tokens = list(
+        cuqmv.models.load(
+            write_model(tmp_path, max_position_embeddings=128), device="cpu"
+        ).generate(IDS)
+    )
     end = next(at for at in range(3, 64) if tokens[at] not in tokens[:at])
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [tokens[end]]}))
     model = cuqmv.models.load(tmp_path, device="cpu")
@@ -137,10 +250,13 @@ def test_a_full_context(library, folder, speculate):
     assert model.forward(library.upload(np.array(IDS[:17]))).shape == (17, VOCABULARY)
 
 
-def test_a_full_gpu(gpu, folder):
-    with pytest.raises(MemoryError, match=r"too little free memory.*context of 1073741824"):
-        cuqmv.models.load(folder, device=gpu, context=1 << 30)
-    assert len(list(cuqmv.models.load(folder, device=gpu).generate(IDS, max_tokens=3))) == 3
+def test_a_full_gpu(library, folder, monkeypatch):
+    def refuse(store):
+        raise MemoryError
+
+    monkeypatch.setattr(KvPages, "_new_page", refuse)
+    with pytest.raises(MemoryError, match=r"too little free memory for a model whose files hold"):
+        cuqmv.models.load(folder, device=library)
 
 
 def test_a_model_may_be_dropped_while_steps_run_ahead(gpu, folder):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cuqmv
-from tests.support.models import logits_in_pieces, median_db
+from tests.support.models import check_rows, logits_in_chunks, worst_db
 
 
 @pytest.fixture(params=["llama", "mistral", "qwen2", "qwen3", "qwen3moe"])
@@ -18,7 +18,7 @@ def test_logits_and_greedy_tokens(device, path):
     model, right = cuqmv.models.load(path, device=device), np.load(path.with_suffix(".npz"))
     singly = range(74 if device.name == "emulator" else 1, 80)
     for cuts in [], singly, [1, 4, 21, 23, 32, 76]:
-        assert median_db(logits_in_pieces(model, right["ids"], cuts), right["logits"]) >= 35
+        check_rows(logits_in_chunks(model, right["ids"], cuts), right["logits"], model.device)
     for speculate in 0, 3:
         tokens = model.generate(right["ids"][:8], max_tokens=16, speculate=speculate)
         assert list(tokens) == right["greedy"].tolist()
@@ -46,5 +46,5 @@ def test_a_gguf_that_was_saved_again(path, tmp_path, fuse):
     )
     cuqmv.save(tmp_path / "saved.safetensors", tensors, metadata=tensors.metadata)
     model = cuqmv.models.load(tmp_path, device="cpu")
-    assert median_db(model.forward(right["ids"]), right["logits"]) > 80
+    assert worst_db(model.forward(right["ids"]), right["logits"]) > 80
     assert model.tokenizer.decode(model.tokenizer.encode("a river", bos=False)) == "a river"

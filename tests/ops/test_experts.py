@@ -5,7 +5,7 @@ import pytest
 
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
-from cuqmv._backends.call import Call
+from cuqmv._backends.operations.product import Product
 from cuqmv._formats.format import FORMATS
 from cuqmv._interop.caller import Caller
 from cuqmv._ops.running import run_views
@@ -74,13 +74,20 @@ def test_routing_and_store_are_independent(device, grouping, store):
         np.einsum("tk,tjnk->tjn", x.astype(float), d[ids])
         for d in (gate_dense, cuqmv.dequantize(up))
     )
-    call = Call((handle(gate).stored,), x, (y,), (bias,), residual, ids)
+    call = Product(
+        weights=(handle(gate).stored,),
+        x=x,
+        results=(y,),
+        biases=(bias,),
+        residual=residual,
+        ids=ids,
+    )
     expected = sums + bias + residual
     if "gated" in store:
-        call = Call(
-            (handle(gate).stored, handle(up.to(device)).stored),
-            x,
-            (y,),
+        call = Product(
+            weights=(handle(gate).stored, handle(up.to(device)).stored),
+            x=x,
+            results=(y,),
             ids=ids,
             activation="relu",
             is_gated=True,

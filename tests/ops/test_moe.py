@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
-from cuqmv._backends.call import Call
 from cuqmv._backends.gpu import mixture
 from cuqmv._backends.gpu.layouts import Layout, Placement, WeightLayout
 from cuqmv._backends.gpu.prepare import prepare
+from cuqmv._backends.operations.product import Mixture
 from cuqmv._formats.format import GGML_FORMATS
 from tests.ops.test_options import gains, normed
 from tests.support import BFLOAT16, CARDS, DTYPES, gaussian, strided
@@ -181,7 +181,7 @@ def test_invariant_up_to(device, bound):
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
 def test_many_tokens_go_in_pieces(kernels, monkeypatch, dtype):
-    monkeypatch.setattr(mixture, "_PIECE_BYTES", 25_000)
+    monkeypatch.setattr(mixture, "_CHUNK_BYTES", 25_000)
     layer = Layer(kernels, 3, n=149)  # A shape of its own, since steps are cached.
     x, ids, weights = layer.inputs(23, dtype=dtype)
     residual = gaussian((23, 149))
@@ -202,8 +202,15 @@ def test_scratch_memory_stays_under_a_gigabyte(dtype, sizes):
     weights = [WeightLayout(GGML_FORMATS[f], (experts, *s), s[1], None) for f, s in shapes.items()]
     for tokens in 3000, 7000, 100_000:
         x, ids = make((tokens, k), dtype), make((tokens, choices), np.dtype(np.int32))
-        call = Call(tuple(weights), x, (x,), ids=ids, activation="silu", is_gated=True)
-        call = call._replace(mix=make(ids.shape, dtype), gain=make((k,), dtype))
+        call = Mixture(
+            weights=tuple(weights),
+            x=x,
+            results=(x,),
+            ids=ids,
+            activation="silu",
+            expert_weights=make(ids.shape, dtype),
+            gain=make((k,), dtype),
+        )
         assert prepare(call, Placement(frozenset("x")), CARDS[90]).scratch_bytes < 1e9
 
 

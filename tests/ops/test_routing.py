@@ -16,7 +16,7 @@ from tests.support import BFLOAT16, gaussian, strided
 def device(device, monkeypatch):
     """No weight says where `route` runs, and the emulator's arrays look like the CPU's."""
     if device is EMULATOR:
-        monkeypatch.setattr(running, "Caller", lambda x, name, _: Caller(x, name, device))
+        monkeypatch.setattr(running, "Caller", lambda x, name, *_: Caller(x, name, device))
     return device
 
 

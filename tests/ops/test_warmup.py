@@ -8,6 +8,7 @@ import pytest
 import cuqmv
 from cuqmv._arrays import FLOAT32
 from tests.support import BFLOAT16, check, gaussian, multiply, quantized, steps_of, strided
+from tests.support.attention import Texts
 from tests.support.checkpoint_files import gptq, write
 from tests.support.experts import Layer
 
@@ -92,4 +93,13 @@ def test_a_torch_module(kernels, compiled):
     cuqmv.warmup(model, torch.bfloat16, 2)
     warmed, x = set(compiled), gaussian((2, 256), BFLOAT16)
     check(multiply(x, w), x, dense)
+    assert compiled == warmed
+
+
+def test_attention(kernels, compiled):
+    texts = Texts(kernels, 64, sequences=2, group=3, dtype=BFLOAT16, normed=True)
+    cuqmv.warmup({"cache": texts.cache}, BFLOAT16, 64)
+    warmed = set(compiled)
+    for start, tokens in (0, 30), (30, 1), (31, 9):
+        texts.check([start, -1], tokens)
     assert compiled == warmed

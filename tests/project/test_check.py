@@ -1,5 +1,6 @@
 """`cuqmv check`."""
 
+import math
 import os
 import re
 import subprocess
@@ -14,7 +15,7 @@ from cuqmv._cli.check import check_accuracy
 from cuqmv._cli.check_cases import Case, judge, list_cases
 from cuqmv._cli.check_products import Target, product
 from cuqmv._cli.workers import Failure, run_jobs
-from tests.conftest import GPUS, ROOT
+from tests.conftest import EMULATOR, GPUS, ROOT
 from tests.emulator import Emulator
 from tests.ops.test_teeth import FAULTS
 from tests.support import BFLOAT16, gaussian
@@ -41,6 +42,18 @@ def test_a_fault_in_a_kernel_fails():
     faulty = Emulator(lambda text: text.replace(*FAULTS["5% too large"]))
     with pytest.raises(AssertionError, match=r"the SNR is 2\d\.\d+ dB"):
         case.run(Target(faulty, "numpy"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("position << 32 | id", "position << 31 | id"), ("u32(p * 0x1p31f)", "u32(p * 0x1.2p31f)")],
+    ids=["noise", "top-p"],
+)
+def test_a_fault_in_sampling_fails(old, new):
+    case = next(case for case in CASES if case.kind == "sampling")
+    assert case.run(Target(EMULATOR, "numpy")) == math.inf
+    with pytest.raises(AssertionError, match="the SNR is"):
+        case.run(Target(Emulator(lambda text: text.replace(old, new)), "numpy"))
 
 
 def test_one_wrong_element_fails():

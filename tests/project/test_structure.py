@@ -5,6 +5,7 @@ import graphlib
 import re
 import subprocess
 import sys
+from collections import defaultdict
 
 import pytest
 
@@ -18,7 +19,7 @@ from tests.emulator import Emulator, twins
 PYTHON = "__main__ > _cli > __init__ > models transformers torch jax testing > _api"
 PYTHON += " > _transformers > _models _torch > _checkpoints"
 PYTHON += " > _ops _quantize > _weights > _backends > _plan _interop > _runtime _formats > _arrays"
-CUDA = "matvec gemm experts utility model > product > pipeline > format > common"
+CUDA = "matvec gemm experts utility attention sampling > product > pipeline > format > common"
 
 
 def python_edges():
@@ -77,8 +78,41 @@ def test_the_planner_and_the_command_keep_their_distance():
     runtime = {used for user, used in edges if user.startswith("_plan") and "_runtime" in used}
     assert runtime == {"_runtime.facts", "_runtime.jit", "_runtime.structs"}
     assert {used.split(".")[0] for user, used in edges if "_cli" in user} == {"_cli", "__init__"}
-    for path in (ROOT / "cuqmv" / "_cli").glob("*.py"):
-        assert not re.findall(r"(?<!self)\._(?!_|cli)\w+", path.read_text()), path.name
+
+
+def foreign_private_names(sources):
+    """`sources` maps paths to code. Gives each use of a private name that only other folders
+    define. A name that none defines is another library's."""
+    defined, used = defaultdict(set), set()
+    for path, source in sources.items():
+        folder = path.split("/")[0]
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                defined[node.name].add(folder)
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                defined[node.id].add(folder)
+            elif isinstance(node, ast.Attribute):
+                if getattr(node.value, "id", None) != "self":
+                    used.add((path, folder, node.attr))
+                elif isinstance(node.ctx, ast.Store):
+                    defined[node.attr].add(folder)
+            elif isinstance(node, ast.ImportFrom):
+                used.update((path, folder, alias.name) for alias in node.names)
+    for name in "_parameters", "_arrays":  # The first is torch's too, and the second a module.
+        defined[name].clear()
+    return sorted(
+        f"{path} uses {name}"
+        for path, folder, name in used
+        if re.match("_[^_]", name) and defined[name] and folder not in defined[name]
+    )
+
+
+def test_no_private_name_crosses_a_folder():
+    package = ROOT / "cuqmv"
+    sources = {p.relative_to(package).as_posix(): p.read_text() for p in package.rglob("*.py")}
+    assert foreign_private_names(sources) == []
+    planted = sources | {"_cli/planted.py": "w._handle.stored"}
+    assert foreign_private_names(planted) == ["_cli/planted.py uses _handle"]
 
 
 def test_every_twin_is_checked_by_some_build():

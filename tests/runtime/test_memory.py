@@ -12,9 +12,11 @@ import pytest
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32
 from cuqmv._interop.caller import on_host
+from cuqmv._weights.handle import handle
 from tests.conftest import GPUS
-from tests.support import check, gaussian, keep_busy, quantized
+from tests.support import BFLOAT16, check, gaussian, keep_busy, quantized
 from tests.support.frameworks import Bare, to_torch, torch_on
+from tests.support.models import check_logits, reference_logits, write_model
 from tests.support.streams import EACH_ALLOCATOR, new_stream, strictly_captured
 
 pytest.importorskip("cupy")
@@ -148,9 +150,16 @@ def test_a_device_with_no_memory_pools(gpu, monkeypatch):
             cuqmv.linear(x, w, out=y)
 
 
+def wait_until_freed(reference):
+    deadline = time.monotonic() + 30
+    while reference() is not None and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert reference() is None
+
+
 @ONCE
 def test_a_graphs_scratch_lives_as_long_as_the_graph(gpu):
-    (w, dense), blocks = quantized(64, 256, "q4_k", gpu), gpu._graph_scratch._blocks
+    (w, dense), kept = quantized(64, 256, "q4_k", gpu), gpu._graph_memory._graphs
     xs = [gpu.upload(gaussian((3, 256), seed=seed)) for seed in range(2)]
     ys = [cuqmv.linear(x, w) for x in xs]
     gpu.synchronize()
@@ -158,18 +167,57 @@ def test_a_graphs_scratch_lives_as_long_as_the_graph(gpu):
         stream.begin_capture()
         for x, y in zip(xs, ys, strict=True):
             cuqmv.linear(x, w, out=y)
-        graph, own = stream.end_capture(), blocks[-1]
-        assert [block.owner for block in blocks].count(own.owner) == 1
+        graph, own = stream.end_capture(), weakref.ref(kept[max(kept)])
         gpu.free_idle_memory()
-        assert own in blocks
+        assert len(own().scratch) == 1
         ys[1].fill(0)
         graph.launch(stream)
         check(ys[1], xs[1], dense)
     del graph
-    deadline = time.monotonic() + 10
-    while own in blocks and time.monotonic() < deadline:
-        gpu.free_idle_memory()
-    assert own not in blocks
+    wait_until_freed(own)
+
+
+@ONCE
+@pytest.mark.parametrize("replays", [False, True])
+def test_a_graph_keeps_its_results_and_weights(gpu, replays):
+    a, b = (quantized(256, 256, "q4_k", gpu, seed)[0] for seed in (0, 1))
+    x, tiles = gpu.upload(gaussian((3, 256), BFLOAT16)), weakref.ref(handle(a).stored.tiles)
+    right = cuqmv.linear(cuqmv.linear(x, a), b).get()
+    if not replays:
+        handle(a).replays.clear()
+    with new_stream(gpu) as stream:
+        stream.begin_capture()
+        y = cuqmv.linear(cuqmv.linear(x, a), b)
+        graph = stream.end_capture()
+        del a, b
+        others = [gpu.xp.zeros(y.nbytes, np.uint8) for _ in range(8)]
+        graph.launch(stream)
+        assert y.get().tobytes() == right.tobytes()
+        assert not any(other.get().any() for other in others)
+    assert tiles() is not None
+    del graph
+    wait_until_freed(tiles)
+
+
+@ONCE
+def test_a_driver_of_cuda_12_0(gpu, monkeypatch, tmp_path):
+    """Its graphs have no programmatic edges, and it lacks the functions that know of them."""
+
+    def missing(*_):
+        raise RuntimeError("the driver has no such function")
+
+    for name in (
+        "cuStreamGetCaptureInfo_v3",
+        "cuStreamUpdateCaptureDependencies_v2",
+        "cuGraphAddDependencies_v2",
+    ):
+        monkeypatch.setattr(driver, name, missing, raising=False)
+    monkeypatch.setattr("cuqmv._runtime.graphs._has_edges", lambda: False)
+    (w, dense), x = quantized(64, 256, "q4_k", gpu), gpu.upload(gaussian((3, 256)))
+    with strictly_captured(gpu):
+        y = cuqmv.linear(x, w)
+    check(y, x, dense)
+    check_logits(cuqmv.models.load(write_model(tmp_path), device=gpu), reference_logits(tmp_path))
 
 
 @ONCE

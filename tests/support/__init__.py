@@ -12,9 +12,9 @@ import numpy as np
 
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
-from cuqmv._backends.call import Call
 from cuqmv._backends.gpu.layouts import Placement, describe
 from cuqmv._backends.gpu.prepare import prepare
+from cuqmv._backends.operations.product import Product
 from cuqmv._formats.fields import E4M3, E8M0, Floats, Integers, Stepped
 from cuqmv._formats.format import BITSANDBYTES_FORMATS, GGUF_FORMATS, GROUP_SIZES, Format, nvfp4
 from cuqmv._formats.plain import Plain
@@ -167,7 +167,7 @@ def steps_of(w, x, ids=None, **options):
         for p in parts[: 1 if options.get("is_gated") else None]
     ]
     stored = tuple(handle(part).stored for part in parts)
-    call = describe(Call(stored, x, tuple(results), ids=ids, **options))
+    call = describe(Product(weights=stored, x=x, results=tuple(results), ids=ids, **options))
     return prepare(call, Placement(), stored[0].gpu.facts)
 
 

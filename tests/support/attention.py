@@ -1,78 +1,127 @@
-"""Attention by itself, and its float64 reference."""
+"""Attention through the public call, beside a float64 reference that keeps whole texts."""
 
 import numpy as np
 
+import cuqmv
 from cuqmv._arrays import FLOAT32, to_numpy
-from cuqmv._models.attention import Attend
-from cuqmv._models.attention_launches import cache_shape
-from cuqmv._models.layers import rope
-from cuqmv._models.runner import CpuRunner, GpuRunner
+from cuqmv._interop.caller import Caller
+from cuqmv._ops.running import run_views
 from cuqmv._runtime.device import CPU
-from tests.support import BFLOAT16, gaussian
+from tests.support import gaussian
 
-EPS = 0.01
+EPS = 0.01, 0.3
 
 
 def run(device, operation):
-    queue = device.queue()
-    runner = CpuRunner() if device is CPU else GpuRunner(device, queue, lambda *_: None)
-    runner.run([operation])  # On the caller's stream.
+    """For records that no public function makes."""
+    lead = next(iter(operation.inputs.values()))
+    with Caller(lead, "the first input", device) as caller:
+        run_views(operation, caller)
 
 
-def inputs(heads, length, normed):
-    """Values are far beyond float16's range."""
-    qkv = gaussian((length, sum(heads.widths)), scale=1.5)
-    qkv[:, -heads.widths[2] :] *= 1e6
-    gains = [1 + gaussian(heads.size, seed=seed, scale=0.3) for seed in (1, 2)] if normed else None
-    return qkv, gains, rope.cos_sin(rope.Rope(tuple(rope.plain(heads.size, 100))), length)
+def rope_table(context, pairs):
+    angles = np.outer(np.arange(context), 100.0 ** (-np.arange(pairs) / pairs))
+    return np.stack([np.cos(angles), np.sin(angles)], -1).astype(FLOAT32)
 
 
-def attend(device, heads, pieces, window=1 << 20, normed=False):
-    """The result for a text that comes in pieces of these lengths. The cache starts as NaNs."""
-    length = sum(pieces)
-    qkv, gains, turns = inputs(heads, length, normed)
-    cache = np.full((2, heads.kv_heads, length, heads.size), np.nan, FLOAT32)
-    if device is not CPU:
-        cache = np.full(cache_shape(heads, length), 0xFF, np.uint8)
-    y = np.full((length, heads.widths[0]), np.nan, FLOAT32 if device is CPU else BFLOAT16)
-    counters = np.zeros(heads.kv_heads * heads.group, np.int32)
-    qkv, y, cache, turns, counters = map(device.upload, (qkv, y, cache, turns, counters))
-    gains = gains and tuple(map(device.upload, gains))
-    for end, size in zip(np.cumsum(pieces), pieces, strict=True):
-        rows, start = slice(end - size, end), device.upload(np.int32([end - size]))
-        run(
-            device,
-            Attend(heads, qkv[rows], y[rows], start, cache, turns, window, gains, EPS, counters),
+class Texts:
+    """A cache, and all that its sequences were given. Values lie far beyond float16's range."""
+
+    def __init__(
+        self,
+        device,
+        context,
+        *,
+        sequences=1,
+        kv_heads=1,
+        group=1,
+        size=64,
+        window=None,
+        dtype=FLOAT32,
+        rotated=None,
+        normed=False,
+        sinks=False,
+        scale=None,
+    ):
+        self.device, self.dtype, self.window, self.scale = device, dtype, window, scale
+        self.cache = cuqmv.KvCache(sequences, context, kv_heads, size, window=window, device=device)
+        self.shapes = [(heads, size) for heads in (kv_heads * group, kv_heads, kv_heads)]
+        self.kept, self.calls = np.zeros((2, sequences, context, kv_heads, size)), 0
+        pairs = size // 2 if rotated is None else rotated // 2
+        self.cos_sin = rope_table(context, pairs) if pairs else None
+        self.sinks = gaussian(kv_heads * group, dtype, seed=3, scale=3) if sinks else None
+        self.gains = [(1 + gaussian(size, seed=i, scale=0.3)).astype(dtype) for i in (1, 2)]
+        self.gains = self.gains if normed else None
+
+    def options(self, upload):
+        arrays = {"cos_sin": self.cos_sin, "sinks": self.sinks}
+        options = {name: upload(array) for name, array in arrays.items() if array is not None}
+        if self.gains:
+            pairs = zip(self.gains, EPS, strict=True)
+            options["norms"] = tuple(cuqmv.RmsNorm(upload(gain), eps=eps) for gain, eps in pairs)
+        return options | {"scale": self.scale}
+
+    def inputs(self, sequences, tokens):
+        self.calls += 1
+        scales = 1.5, 1.5, 1 if self.dtype == np.float16 else 1e6
+        return [
+            gaussian((sequences, tokens, *shape), self.dtype, seed=3 * self.calls + i, scale=scale)
+            for i, (shape, scale) in enumerate(zip(self.shapes, scales, strict=True))
+        ]
+
+    def attend(self, q, k, v, starts):
+        """Into a poisoned result."""
+        upload = self.device.upload
+        out = upload(np.full(q.shape, np.nan, q.dtype))
+        arrays = *map(upload, (q, k, v)), self.cache, upload(np.array(starts))
+        assert cuqmv.attention(*arrays, **self.options(upload), out=out) is out
+        return to_numpy(out)
+
+    def expected(self, q, k, v, starts):
+        y, (q, k, v) = np.zeros(q.shape), map(np.float64, (q, k, v))
+        for b, start in ((b, start) for b, start in enumerate(starts) if start != -1):
+            end = start + q.shape[1]
+            self.kept[:, b, start:end] = self._turned(k[b], 1, start), v[b]
+            keys, values = np.repeat(self.kept[:, b, :end], q.shape[2] // k.shape[2], 2)
+            scores = self._turned(q[b], 0, start).swapaxes(0, 1) @ keys.transpose(1, 2, 0)
+            scores *= self.scale or q.shape[3] ** -0.5
+            back = np.subtract.outer(np.arange(start, end), np.arange(end))
+            weights = np.exp(scores) * ((back >= 0) & (back < (self.window or end)))
+            sinks = 0 if self.sinks is None else np.exp(np.float64(self.sinks))[:, None, None]
+            weights /= weights.sum(-1, keepdims=True) + sinks
+            y[b] = (weights @ values.swapaxes(0, 1)).swapaxes(0, 1)
+        return y
+
+    def _turned(self, heads, role, start):
+        if self.gains:
+            heads = heads / np.sqrt((heads**2).mean(-1, keepdims=True) + EPS[role])
+            heads = heads * np.float64(self.gains[role])
+        if self.cos_sin is None:
+            return heads
+        turns, pairs = (
+            self.cos_sin[start : start + len(heads), None] @ [1, 1j],
+            len(self.cos_sin[0]),
         )
-        assert not to_numpy(counters).any()
-    return to_numpy(y)
+        turned = (heads[..., :pairs] + 1j * heads[..., pairs : 2 * pairs]) * turns
+        return np.concatenate([turned.real, turned.imag, heads[..., 2 * pairs :]], -1)
+
+    def check(self, starts, tokens):
+        inputs = self.inputs(len(starts), tokens)
+        y = self.attend(*inputs, starts)
+        check_heads(y, self.expected(*inputs, starts), self.device)
+        return y
+
+    def check_in_chunks(self, lengths):
+        """One sequence, which comes in chunks of these lengths."""
+        for end, length in zip(np.cumsum(lengths).tolist(), lengths, strict=True):
+            self.check([end - length], length)
 
 
-def expected(heads, length, window=1 << 20, normed=False):
-    qkv, gains, turns = inputs(heads, length, normed)
-    edges = np.cumsum(heads.widths)[:2]
-    q, k, v = (a.reshape(length, -1, heads.size) for a in np.split(np.float64(qkv), edges, 1))
-
-    def turned(a, gain):
-        if normed:
-            a = a / np.sqrt((a**2).mean(-1, keepdims=True) + EPS) * gain
-        pairs = a.reshape(length, -1, heads.size // 2, 2)
-        if not heads.interleaved:
-            pairs = a.reshape(length, -1, 2, heads.size // 2).swapaxes(2, 3)
-        return pairs @ [1, 1j] * (turns @ [1, 1j])[:, None]
-
-    q, k = map(turned, (q, k), gains or (None, None))
-    k, v = (np.repeat(a, heads.group, 1).swapaxes(0, 1) for a in (k, v))
-    scores = (q.swapaxes(0, 1) @ k.conj().mT).real / heads.size**0.5
-    back = np.subtract.outer(np.arange(length), np.arange(length))
-    weights = np.exp(scores) * ((back >= 0) & (back < window))
-    return (weights @ v / weights.sum(-1, keepdims=True)).swapaxes(0, 1).reshape(length, -1)
-
-
-def check_attention(device, heads, pieces, **options):
-    """Each head of each token, so that one wrong edge cannot hide among the others."""
-    y = attend(device, heads, pieces, **options).astype(np.float64).reshape(-1, heads.size)
-    right = expected(heads, sum(pieces), **options).reshape(y.shape)
-    errors = np.linalg.norm(y - right, axis=1) / np.linalg.norm(right, axis=1)
-    bound = 1e-4 if device is CPU else 0.012
-    assert errors.max() < bound, f"a head is off by {errors.max()}, where {bound} is allowed"
+def check_heads(y, right, device):
+    """Each head of each token is bounded, so that one wrong edge cannot hide among the others."""
+    errors, sizes = (np.linalg.norm(a, axis=-1) for a in (np.float64(y) - right, right))
+    if right.shape[-1] < 16:  # A few values can cancel by chance, so the largest head is the scale.
+        sizes = np.where(sizes > 0, sizes.max(), 0)
+    bound = 1e-4 if device is CPU and y.dtype == FLOAT32 else 0.012
+    worst = np.max(errors / np.maximum(sizes, 1e-30))
+    assert worst < bound, f"a head is off by {worst}, where {bound} is allowed"

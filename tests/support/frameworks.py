@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from cuqmv._backends import cpu
-from cuqmv._backends.gpu.program import Program
+from cuqmv._backends.gpu.launcher import Launcher
+from cuqmv._backends.operations.base import Operation
 from cuqmv._interop import dlpack as _dlpack
 from cuqmv._runtime.device import CPU
 from tests.support import BFLOAT16
@@ -40,11 +40,11 @@ def to_jax(array, device):
 
 @contextmanager
 def counting_calls():
-    """Gives a list that gets the description of each call that reaches a device."""
-    calls, on_cpu, on_gpu = [], cpu.run, Program.run
+    """Gives a list that gets the record of each call that reaches a device."""
+    calls, on_cpu, on_gpu = [], Operation.run_on_cpu, Launcher.run
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu, "run", lambda call: calls.append(call) or on_cpu(call))
-        patch.setattr(Program, "run", lambda p, *a: calls.append(p._call) or on_gpu(p, *a))
+        patch.setattr(Operation, "run_on_cpu", lambda call: calls.append(call) or on_cpu(call))
+        patch.setattr(Launcher, "run", lambda p, *a: calls.append(p._operation) or on_gpu(p, *a))
         yield calls
 
 

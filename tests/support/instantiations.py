@@ -7,11 +7,11 @@ from concurrent.futures import ProcessPoolExecutor
 from rich.progress import track
 
 from cuqmv._arrays import FLOAT16, FLOAT32, number
-from cuqmv._backends.gpu import grouping, mixture, tiled
+from cuqmv._backends.gpu import grouping, mixture, sampling, tiled
 from cuqmv._formats.fields import Fixed, Floats
 from cuqmv._formats.format import FLOAT_FORMATS, GGML_FORMATS, Format
-from cuqmv._models import attention_launches, sampling
 from cuqmv._plan import batching, choice, gemm_kernels, matvec
+from cuqmv._plan.attention import PADDED_HEADS, AttentionWork, CacheLayout, attention_kernels
 from cuqmv._plan.gemm_kernels import Tiling
 from cuqmv._plan.work import Store, Work, XSource
 from cuqmv._quantize.search import MOMENTS
@@ -103,9 +103,17 @@ def of_models():
         q = q._replace(folds=2 if tokens <= 4 else 0)  # Steps are invariant, and prompts are not.
         yield matvec.kernel([q, q._replace(format=GGML_FORMATS["q6_k"])], CARDS[90]), 90
         yield matvec.kernel([q._replace(store=Store.GATED, result=BFLOAT16)], CARDS[90]), 90
+    types = [(FLOAT32, BFLOAT16, False), (BFLOAT16, BFLOAT16, False), (FLOAT16, FLOAT32, True)]
+    types = itertools.cycle(types)
     for card, facts in CARDS.items():
-        kernels = [k for head in (64, 128) for k in attention_launches.kernels(head, facts)]
-        yield from ((kernel, card) for kernel in [*kernels, *sampling.kernels(facts)])
+        yield from ((kernel, card) for kernel in sampling.kernels(facts))
+        for head in PADDED_HEADS:
+            yield from of_attention(head, *next(types), card)
+
+
+def of_attention(head, dtype, result, is_gated, card):
+    work = AttentionWork(CacheLayout(1, 1, head, 1), 1, 1, 1, dtype, result, is_gated)
+    return [(kernel, card) for kernel in attention_kernels(work, CARDS[card])]
 
 
 def covering_set():

@@ -172,18 +172,26 @@ def reference_logits(folder, ids=IDS):
         return model(torch.tensor([ids])).logits[0].numpy()
 
 
-def logits_in_pieces(model, ids, cuts):
+def logits_in_chunks(model, ids, cuts):
     model.reset()
-    return np.vstack([to_numpy(model.forward(piece)) for piece in np.split(np.array(ids), cuts)])
+    return np.vstack([to_numpy(model.forward(chunk)) for chunk in np.split(np.array(ids), cuts)])
 
 
-def median_db(logits, expected):
+def worst_db(logits, expected):
+    """That of the worst row. A median would hide a path that is wholly wrong."""
     assert (logits.shape, logits.dtype) == (expected.shape, np.float32)
-    return np.median(list(map(snr_db, logits, expected)))
+    assert np.isfinite(logits).all()
+    return min(map(snr_db, logits, expected))
+
+
+def check_rows(logits, expected, device):
+    """NumPy keeps float32 throughout. In bfloat16, single rows scatter round the typical one."""
+    assert worst_db(logits, expected) >= (80 if device == "cpu" else 27)
+    assert np.median(list(map(snr_db, logits, expected))) >= 35
 
 
 def check_logits(model, expected, ids=IDS):
-    """A prompt, and then steps. NumPy keeps float32 throughout."""
-    logits, least = logits_in_pieces(model, ids, [-6, -2, -1]), 80 if model.device == "cpu" else 35
-    assert median_db(logits[:-6], expected[:-6]) >= least
-    assert median_db(logits[-6:], expected[-6:]) >= least
+    """A prompt, and then steps."""
+    logits = logits_in_chunks(model, ids, [-6, -2, -1])
+    check_rows(logits[:-6], expected[:-6], model.device)
+    check_rows(logits[-6:], expected[-6:], model.device)

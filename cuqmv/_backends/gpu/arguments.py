@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Annotated, Any
 
-from cuqmv._backends.activations import GATES
+from cuqmv._backends.operations.activations import GATES
 from cuqmv._plan.gemm import GemmSchedule
 from cuqmv._plan.grouped import GroupedSchedule
 from cuqmv._plan.matvec import MatvecSchedule

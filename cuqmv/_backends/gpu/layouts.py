@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from cuqmv._arrays import Array, DType, Shape
-from cuqmv._backends.call import Call
+from cuqmv._backends.operations.base import Operation
 from cuqmv._formats.format import Format
+
+_Operation = TypeVar("_Operation", bound=Operation)
 
 
 class Layout(NamedTuple):
@@ -57,19 +59,26 @@ class WeightLayout(NamedTuple):
 class Placement(NamedTuple):
     """The little that a call's addresses decide."""
 
-    misaligned: frozenset[str] = frozenset()  # Of those that are read 16 bytes at a time.
+    misaligned: frozenset[str] = frozenset()  # Among the slots of Operation.ALIGNED.
     overlaps: frozenset[tuple[str, str]] = frozenset()  # An output, and an input that it may spoil.
 
 
-def describe(call: Call) -> Call:
-    """From a call of views and tiled weights."""
-    orders = [w.order for w in call.weights]
-    weights = tuple(
-        WeightLayout(w.format, w.shape, w.k, orders.index(w.order) if w.order else None)
-        for w in call.weights
+def describe(op: _Operation) -> _Operation:
+    """The same record with layouts in place of its views and its tiled weights."""
+    return op.with_inputs(
+        lambda array, _: Layout.of(array),
+        weights=describe_weights(op.weights),
+        results=tuple(map(Layout.of, op.results)),
+        state=tuple(array is not None for array in op.state),
     )
-    described = call.with_inputs(lambda array, _: Layout.of(array))
-    return described._replace(weights=weights, results=tuple(map(Layout.of, call.results)))
+
+
+def describe_weights(weights: Sequence[Any]) -> tuple[WeightLayout, ...]:
+    orders = [w.order for w in weights]
+    return tuple(
+        WeightLayout(w.format, w.shape, w.k, orders.index(w.order) if w.order else None)
+        for w in weights
+    )
 
 
 def merged_axes(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:

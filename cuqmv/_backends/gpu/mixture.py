@@ -1,47 +1,47 @@
 """The steps of a layer of experts: one sort, two products, and the weighted sum."""
 
 from cuqmv._arrays import FLOAT32, DType, ceil_div, number
-from cuqmv._backends.call import Call
 from cuqmv._backends.gpu import arguments as structs
 from cuqmv._backends.gpu import grouping
 from cuqmv._backends.gpu.layouts import Placement
-from cuqmv._backends.gpu.product import Part, Product, Routed, gated_works, plain_work
+from cuqmv._backends.gpu.product import Part, ProductSteps, Routed, gated_works, plain_work
 from cuqmv._backends.gpu.staging import Rows, Staging, padded_rows
 from cuqmv._backends.gpu.steps import StepList
+from cuqmv._backends.operations.product import Mixture
 from cuqmv._plan import grouped
 from cuqmv._plan.batching import batch_tokens
 from cuqmv._plan.work import Store, Work, terms
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel, Launch
 
-_PIECE_BYTES = 900 << 20  # The most scratch memory. More tokens go in pieces, which share it.
+_CHUNK_BYTES = 900 << 20  # The most scratch memory. More tokens go in chunks, which share it.
 _COMBINING_THREADS = 128
 
 
-def add_mixture(call: Call, placement: Placement, facts: Facts, steps: StepList) -> None:
-    _Mixture(call, placement, facts, steps).add()
+def add_mixture(op: Mixture, placement: Placement, facts: Facts, steps: StepList) -> None:
+    _MixtureSteps(op, placement, facts, steps).add()
 
 
 def combining_kernel(rows: DType, result: DType, facts: Facts) -> Kernel:
     return Kernel("experts/combine.cuh", f"combine<{number(rows)}, {number(result)}, {facts.card}>")
 
 
-class _Mixture:
-    def __init__(self, call: Call, placement: Placement, facts: Facts, steps: StepList) -> None:
-        self.call, self.placement, self.facts, self.steps = call, placement, facts, steps
-        self.dtype, self.choices = call.x.dtype, call.ids.shape[-1]
-        self.experts, self.channels, self.hidden = call.weights[2].shape
-        self.whole = Staging(call, placement, steps)
-        self.norm = self.whole.norm()
+class _MixtureSteps:
+    def __init__(self, op: Mixture, placement: Placement, facts: Facts, steps: StepList) -> None:
+        self.op, self.placement, self.facts, self.steps = op, placement, facts, steps
+        self.dtype, self.choices = op.x.dtype, op.ids.shape[-1]
+        self.experts, self.channels, self.hidden = op.weights[2].shape
+        self.whole = Staging(op, placement, steps)
+        self.norm = self.whole.norm(op.eps)
         self.parts = [
-            Part(i, w, self.whole.addend(f"bias {i}")) for i, w in enumerate(call.weights)
+            Part(i, w, self.whole.addend(f"biases {i}")) for i, w in enumerate(op.weights)
         ]
 
     def add(self) -> None:
-        tokens, y = self.call.x.rows, self.whole.result("out 0")
-        most = max(_PIECE_BYTES // self._token_bytes(), 1)
+        tokens, y = self.op.x.rows, self.whole.result("out 0")
+        most = max(_CHUNK_BYTES // self._token_bytes(), 1)
         size = ceil_div(tokens, ceil_div(tokens, most))
-        bound = self.call.invariant_up_to
+        bound = self.op.invariant_up_to
         works = self._works(min(bound, most) if bound else size)
         batch = batch_tokens(works, bound is not None, self.facts)
         # An ungrouped row's plan depends on the number of rows, so one token's serves all.
@@ -49,7 +49,7 @@ class _Mixture:
         planned = None if not bound else work.tokens if batch else self.choices
         for first in range(0, tokens, size):
             with self.steps.lending_scratch():
-                self._add_piece(range(first, min(first + size, tokens)), work, planned, y)
+                self._add_chunk(range(first, min(first + size, tokens)), work, planned, y)
         self.whole.finish()
 
     def _token_bytes(self) -> int:
@@ -57,7 +57,7 @@ class _Mixture:
         size, operands = self.dtype.itemsize, terms(self.dtype)
         apart = len(self._works(1)) > 2
         row = self.hidden * (size * operands + 8 * apart) + 4 * self.channels + 128
-        return int(self.choices * row + 2 * size * self.call.x.shape[-1] + 4 * self.channels)
+        return int(self.choices * row + 2 * size * self.op.x.shape[-1] + 4 * self.channels)
 
     def _works(self, tokens: int) -> tuple[Work, ...]:
         rows = tokens * self.choices
@@ -65,12 +65,15 @@ class _Mixture:
         down = plain_work(self.parts[2:], self.dtype, rows, self.experts)._replace(store=Store.BARE)
         return *(work._replace(scatters=False) for work in first), down._replace(gathers=False)
 
-    def _add_piece(self, tokens: range, work: Work, planned: int | None, y: Rows) -> None:
-        call, steps, dtype, rows = self.call, self.steps, self.dtype, len(tokens) * self.choices
-        staging = Staging(call, self.placement, steps, tokens)
-        x = staging.aligned("x") if call.gain else staging.operands(padded=False)
-        ids, weights, residual = staging.rows("ids"), *map(staging.addend, ("weights", "residual"))
-        routes = grouping.ungrouped(ids, self.choices, call.ids.dtype.itemsize, self.experts)
+    def _add_chunk(self, tokens: range, work: Work, planned: int | None, y: Rows) -> None:
+        op, steps, dtype, rows = self.op, self.steps, self.dtype, len(tokens) * self.choices
+        staging = Staging(op, self.placement, steps, tokens)
+        x = staging.aligned("x") if op.gain else staging.operands(padded=False)
+        ids, weights, residual = (
+            staging.rows("ids"),
+            *map(staging.addend, ("expert_weights", "residual")),
+        )
+        routes = grouping.ungrouped(ids, self.choices, op.ids.dtype.itemsize, self.experts)
         routes.drops, batch = True, work.batch_tokens
         positions = steps.scratch(4 * rows) if batch else 0
         if batch:
@@ -78,8 +81,8 @@ class _Mixture:
 
         hidden = padded_rows(steps, rows, self.hidden, dtype.itemsize)
         routed = Routed(routes, self.choices, batch, scatters=False)
-        gate_up = Product(self.facts, steps, x, dtype, rows, planned, routed, self.norm)
-        gate_up.add_gated(self.parts[:2], hidden, dtype, str(call.activation))
+        gate_up = ProductSteps(self.facts, steps, x, dtype, rows, planned, routed, self.norm)
+        gate_up.add_gated(self.parts[:2], hidden, dtype, str(op.activation))
 
         # The GEMM has so many rows that their size counts. It rounds them as `linear` would.
         row_type = dtype if batch * terms(dtype) > grouped.ROWS else FLOAT32
@@ -88,7 +91,7 @@ class _Mixture:
             hidden = staging.split(hidden, rows, self.hidden)
         routed = Routed(routes, 1, batch, gathers=False, scatters=False, is_settled=True)
         down = self.parts[2]._replace(bias=structs.Addend())
-        Product(self.facts, steps, hidden, dtype, rows, planned, routed).add(
+        ProductSteps(self.facts, steps, hidden, dtype, rows, planned, routed).add(
             [down], [results], Store.BARE, row_type
         )
 
@@ -108,7 +111,7 @@ class _Mixture:
             token_blocks=blocks,
         )
         launch = Launch(
-            combining_kernel(row_type, call.results[0].dtype, self.facts),
+            combining_kernel(row_type, op.results[0].dtype, self.facts),
             blocks * len(tokens),
             _COMBINING_THREADS,
             _COMBINING_THREADS * structs.TERM_BYTES,

@@ -1,18 +1,27 @@
-"""From the description of a call to its steps. Running, replaying and `warmup` all start here."""
+"""From an operation's record to its steps, for the public functions, `warmup` and the models."""
 
+from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 from cuqmv._arrays import ceil_div, number
-from cuqmv._backends.call import Call
 from cuqmv._backends.gpu import arguments as structs
 from cuqmv._backends.gpu import grouping
+from cuqmv._backends.gpu.attention import add_attention
 from cuqmv._backends.gpu.layouts import Placement, merged_axes
 from cuqmv._backends.gpu.mixture import add_mixture
-from cuqmv._backends.gpu.product import Part, Product, Routed, plain_work
+from cuqmv._backends.gpu.product import Part, ProductSteps, Routed, plain_work
 from cuqmv._backends.gpu.router import add_routing
+from cuqmv._backends.gpu.sampling import add_sampling
 from cuqmv._backends.gpu.staging import Staging, strided
 from cuqmv._backends.gpu.steps import StepList, Steps
 from cuqmv._backends.gpu.tiled import ORDER_AT
+from cuqmv._backends.operations.attend import Attend
+from cuqmv._backends.operations.base import Operation
+from cuqmv._backends.operations.product import Mixture, Product
+from cuqmv._backends.operations.route import Route
+from cuqmv._backends.operations.rows import Rows
+from cuqmv._backends.operations.sample import Sample
 from cuqmv._formats.act_order import sources_at
 from cuqmv._formats.fields import TILE_K
 from cuqmv._plan.batching import batch_tokens
@@ -24,54 +33,53 @@ _MOST_TOKENS = 1 << 30  # Kernels count rows in an int, and a float32 token has 
 
 
 @lru_cache(maxsize=1024)
-def prepare(call: Call, placement: Placement, facts: Facts) -> Steps:
-    """A pure function of a call of layouts. Its slots are the call's arrays, `tiles i` and
-    `tables i` for each weight, and those of steps.py."""
-    steps = StepList()
-    if call.x is None:
-        _add_dequantizing(call, steps)
-        return steps.done()
-    if (tokens := call.results[0].rows) > _MOST_TOKENS:
+def prepare(op: Operation, placement: Placement, facts: Facts) -> Steps:
+    """Plans launches from shapes, strides and dtypes alone: `op` comes from describe().
+
+    The steps' slots are the operation's arrays, its resident arrays, and those of steps.py.
+    """
+    if not isinstance(op, Rows) and (tokens := op.results[0].rows) > _MOST_TOKENS:
         raise ValueError(f"the result has {tokens} rows; on a GPU the limit is 2**30")
-    add = add_routing if call.router else add_mixture if call.mix else _add_product
-    add(call, placement, facts, steps)
+    _ADDING[type(op)](op, placement, facts, steps := StepList())
     return steps.done()
 
 
-def _add_product(call: Call, placement: Placement, facts: Facts, steps: StepList) -> None:
-    staging, result = Staging(call, placement, steps), call.results[0]
-    reorders = any(w.order is not None for w in call.weights)
-    x = staging.aligned("x") if call.gain else staging.operands(padded=reorders)
-    parts = [Part(i, w, staging.addend(f"bias {i}")) for i, w in enumerate(call.weights)]
-    norm, residual = staging.norm(), staging.addend("residual")
-    routed = _add_routes(call, parts, staging, facts, steps) if call.ids else None
-    planned = call.invariant_up_to and min(call.invariant_up_to, _MOST_TOKENS)
-    product = Product(facts, steps, x, call.x.dtype, result.rows, planned, routed, norm, residual)
-    ys = [staging.result(slot) for slot in call.outputs]
-    if call.is_gated:
-        product.add_gated(parts, ys[0], result.dtype, str(call.activation))
-    elif call.activation:
-        product.add(parts, ys, Store.ACTIVATED, result.dtype, call.activation)
+def _add_product(op: Product, placement: Placement, facts: Facts, steps: StepList) -> None:
+    staging, result = Staging(op, placement, steps), op.results[0]
+    reorders = any(w.order is not None for w in op.weights)
+    x = staging.aligned("x") if op.gain else staging.operands(padded=reorders)
+    parts = [Part(i, w, staging.addend(f"biases {i}")) for i, w in enumerate(op.weights)]
+    norm, residual = staging.norm(op.eps), staging.addend("residual")
+    routed = _add_routes(op, parts, staging, facts, steps) if op.ids else None
+    planned = op.invariant_up_to and min(op.invariant_up_to, _MOST_TOKENS)
+    product = ProductSteps(
+        facts, steps, x, op.x.dtype, result.rows, planned, routed, norm, residual
+    )
+    ys = [staging.result(slot) for slot in op.outputs]
+    if op.is_gated:
+        product.add_gated(parts, ys[0], result.dtype, str(op.activation))
+    elif op.activation:
+        product.add(parts, ys, Store.ACTIVATED, result.dtype, op.activation)
     else:  # Routed kernels have no registers for what they do not need.
-        is_bare = routed and len(ys) == 1 and not (any(call.biases) or call.residual)
+        is_bare = routed and len(ys) == 1 and not (any(op.biases) or op.residual)
         product.add(parts, ys, Store.BARE if is_bare else Store.LINEAR, result.dtype)
     staging.finish()
 
 
 def _add_routes(
-    call: Call, parts: list[Part], staging: Staging, facts: Facts, steps: StepList
+    op: Product, parts: list[Part], staging: Staging, facts: Facts, steps: StepList
 ) -> Routed:
-    ids, experts = call.ids, call.weights[0].shape[0]
+    ids, experts = op.ids, op.weights[0].shape[0]
     routes = grouping.ungrouped(staging.rows("ids"), ids.shape[1], ids.dtype.itemsize, experts)
-    works = tuple(plain_work([part], call.x.dtype, ids.size, experts) for part in parts)
+    works = tuple(plain_work([part], op.x.dtype, ids.size, experts) for part in parts)
     if batch := batch_tokens(works, False, facts):
         grouping.add_grouping(routes, works[0]._replace(batch_tokens=batch), 0, facts, steps)
-    return Routed(routes, ids.size // call.x.rows, batch)
+    return Routed(routes, ids.size // op.x.rows, batch)
 
 
-def _add_dequantizing(call: Call, steps: StepList) -> None:
+def _add_rows(op: Rows, placement: Placement, facts: Facts, steps: StepList) -> None:
     """The result is new, and so contiguous."""
-    (w,), (dense,), ids = call.weights, call.results, call.ids
+    (w,), (dense,), ids = op.weights, op.results, op.ids
     arguments = structs.DequantizeArguments(
         tiles=steps.address("tiles 0"),
         dense=steps.address("out 0"),
@@ -87,3 +95,13 @@ def _add_dequantizing(call: Call, steps: StepList) -> None:
         arguments.sources = steps.address("tables 0") + ORDER_AT + sources_at(w.k)
     kernel = Kernel("utility/dequantize.cuh", f"dequantize<{w.format.cuda}, {number(dense.dtype)}>")
     steps.add(Launch.of_threads(kernel, 4 * dense.rows * ceil_div(w.shape[-1], TILE_K)), arguments)
+
+
+_ADDING: dict[type[Operation], Callable[[Any, Placement, Facts, StepList], None]] = {
+    Product: _add_product,
+    Mixture: add_mixture,
+    Route: add_routing,
+    Rows: _add_rows,
+    Attend: add_attention,
+    Sample: add_sampling,
+}

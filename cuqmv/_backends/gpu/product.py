@@ -50,7 +50,7 @@ class Routed(NamedTuple):
 
 
 @dataclass
-class Product:
+class ProductSteps:
     facts: Facts
     steps: StepList
     x: Rows  # x holds 16-bit operands, unless it is still to be normed.

@@ -1,12 +1,12 @@
 """Calls that repeat. Checking and preparing take longer than a small kernel runs, so a weight keeps
-its programs, and a later call whose arrays differ only in address goes straight to one.
+its launchers, and a later call whose arrays differ only in address goes straight to one.
 """
 
 from collections.abc import Callable, Hashable, Sequence
 from threading import get_ident
 from typing import Any, TypeAlias
 
-from cuqmv._backends.gpu.program import Program
+from cuqmv._backends.gpu.launcher import Launcher
 from cuqmv._interop.frameworks import DESCRIBERS, Framework
 from cuqmv._interop.memory import is_out_of_memory
 
@@ -16,21 +16,21 @@ _MOST_KEPT = 64  # By one weight. Prompts come in every length.
 class Replay:
     def __init__(
         self,
-        program: Program,
+        launcher: Launcher,
         framework: Framework,
         guests: Sequence[Framework],
         allocators: Sequence[Callable[[], Any] | None],
     ) -> None:
         """`guests` are the other libraries with arrays in the call. There is an allocator for each
         result, or None if the caller brings it."""
-        self._program, self._gpu, self._guests = program, program.gpu, guests
+        self._launcher, self._gpu, self._guests = launcher, launcher.gpu, guests
         self._stream, self._address = framework.stream, framework.address
         self._check_not_traced = framework.check_not_traced
         self._allocators = list(enumerate(allocators, start=-len(allocators)))
 
     def run(self, arrays: Sequence[Any], addresses: list[int]) -> list[Any] | None:
-        gpu, program = self._gpu, self._program
-        if gpu.facts is not program.facts:
+        gpu, launcher = self._gpu, self._launcher
+        if gpu.facts is not launcher.facts:
             return None
         if not gpu.is_current():
             with gpu.current():
@@ -43,24 +43,26 @@ class Replay:
                 addresses[slot] = self._address(y)
             else:
                 results.append(arrays[slot])
+        if stream and gpu.is_capturing(stream):
+            launcher.keep_for_graph([*arrays, *results], stream)
         if self._guests and (homes := {guest.stream(gpu) for guest in self._guests} - {stream}):
             with gpu.borrowing(stream, homes, arrays):
-                program.run(addresses, stream)
+                launcher.run(addresses, stream)
         else:
-            program.run(addresses, stream)
+            launcher.run(addresses, stream)
         return results
 
 
 Replays: TypeAlias = dict[Hashable, Replay]
 
 
-def replay(replays: Replays, operation: Hashable, arrays: Sequence[Any]) -> list[Any] | None:
+def replay(replays: Replays, options: Hashable, arrays: Sequence[Any]) -> list[Any] | None:
     """The results, or None if this call has to go the long way.
 
-    `arrays` are in the order of Call.arrays, and `operation` stands for the other arguments.
+    `arrays` are in the order of Operation.arrays, and `options` stands for the other arguments.
     """
     try:
-        key, addresses = _describe(operation, arrays)
+        key, addresses = _describe(options, arrays)
         found = replays[key]
     except (KeyError, TypeError, RuntimeError):  # Whatever is wrong, the long way says so.
         return None
@@ -72,9 +74,9 @@ def replay(replays: Replays, operation: Hashable, arrays: Sequence[Any]) -> list
         raise
 
 
-def keep(replays: Replays, operation: Hashable, arrays: Sequence[Any], made: Replay) -> None:
+def keep(replays: Replays, options: Hashable, arrays: Sequence[Any], made: Replay) -> None:
     try:
-        key, _ = _describe(operation, arrays)
+        key, _ = _describe(options, arrays)
     except (KeyError, TypeError):  # An array of this call cannot be used by its address alone.
         return
     if len(replays) >= _MOST_KEPT:
@@ -82,8 +84,8 @@ def keep(replays: Replays, operation: Hashable, arrays: Sequence[Any], made: Rep
     replays[key] = made
 
 
-def _describe(operation: Hashable, arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
-    key: Any = operation, get_ident()
+def _describe(options: Hashable, arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
+    key: Any = options, get_ident()
     addresses = [0] * len(arrays)
     for slot, array in enumerate(arrays):
         if array is not None:

@@ -1,32 +1,32 @@
 """The step that chooses each token's experts: see kernels_cu/experts/route.cuh."""
 
 from cuqmv._arrays import ceil_div, number
-from cuqmv._backends.call import Call
 from cuqmv._backends.gpu import arguments as structs
 from cuqmv._backends.gpu.layouts import Placement
 from cuqmv._backends.gpu.staging import Staging
 from cuqmv._backends.gpu.steps import StepList
+from cuqmv._backends.operations.route import Route
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel, Launch
 
 _FEW_TOKENS = 32  # Up to here a warp has one logit, which is the soonest done.
 
 
-def add_routing(call: Call, placement: Placement, facts: Facts, steps: StepList) -> None:
+def add_routing(op: Route, placement: Placement, facts: Facts, steps: StepList) -> None:
     """The results are new, and so contiguous."""
-    staging, tokens, (experts, k) = Staging(call, placement, steps), call.x.rows, call.router.shape
-    x, router, norm = staging.aligned("x"), staging.aligned("router"), staging.norm()
-    norm.k, choices = k, call.results[0].shape[-1]
+    staging, tokens, (experts, k) = Staging(op, placement, steps), op.x.rows, op.router.shape
+    x, router, norm = staging.aligned("x"), staging.aligned("router"), staging.norm(op.eps)
+    norm.k, choices = k, op.results[0].shape[-1]
     tile_tokens, warp_experts = (1, 1) if tokens <= _FEW_TOKENS else (8, 4)
     tiles = ceil_div(tokens, tile_tokens)
-    tile_blocks = ceil_div(experts, structs.ROUTER_WARPS * warp_experts) + bool(call.gain)
+    tile_blocks = ceil_div(experts, structs.ROUTER_WARPS * warp_experts) + bool(op.gain)
     arguments = structs.RouteArguments(
         x=x.address,
         router=router.address,
         x_stride=x.token_stride,
         router_stride=router.token_stride,
         norm=norm,
-        bias=staging.addend("bias 0"),
+        bias=staging.addend("bias"),
         counters=steps.scratch(8 * tiles),
         logits=steps.scratch(4 * tokens * (experts + 1)),
         ids=steps.address("out 0"),
@@ -35,11 +35,11 @@ def add_routing(call: Call, placement: Placement, facts: Facts, steps: StepList)
         experts=experts,
         choices=choices,
         tile_blocks=tile_blocks,
-        is_sigmoid=call.activation == "sigmoid",
-        normalizes=call.normalizes,
+        is_sigmoid=op.scoring == "sigmoid",
+        normalizes=op.normalizes,
     )
-    gain = number(call.gain.dtype) if call.gain else "void"
-    types = f"{number(call.x.dtype)}, {number(call.router.dtype)}, {gain}"
+    gain = number(op.gain.dtype) if op.gain else "void"
+    types = f"{number(op.x.dtype)}, {number(op.router.dtype)}, {gain}"
     name = f"route<{types}, {tile_tokens}, {warp_experts}, {facts.card}>"
     shared = 16 + 12 * structs.ROUTER_WARPS * experts
     threads, kernel = 32 * structs.ROUTER_WARPS, Kernel("experts/route.cuh", name)

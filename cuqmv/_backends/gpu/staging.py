@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cuqmv._arrays import FLOAT32, ceil_div, number
-from cuqmv._backends.call import Call
+from cuqmv._arrays import FLOAT32, DType, ceil_div, number
 from cuqmv._backends.gpu.arguments import (
     NUMBER_TYPES,
     Addend,
@@ -13,8 +12,9 @@ from cuqmv._backends.gpu.arguments import (
     StagingArguments,
     Strided,
 )
-from cuqmv._backends.gpu.layouts import Layout, Placement
+from cuqmv._backends.gpu.layouts import Layout, Placement, merged_axes
 from cuqmv._backends.gpu.steps import StepList
+from cuqmv._backends.operations.base import Operation
 from cuqmv._plan.work import terms
 from cuqmv._runtime.jit import Kernel, Launch
 
@@ -27,6 +27,10 @@ class Rows(NamedTuple):
     address: int
     token_stride: int
     element_stride: int
+
+
+def copying_kernel(dtype: DType) -> Kernel:
+    return Kernel("utility/staging.cuh", f"copy<u{8 * dtype.itemsize}>")
 
 
 def padded_rows(steps: StepList, count: int, length: int, itemsize: int) -> Rows:
@@ -51,10 +55,10 @@ class Staging:
     """
 
     def __init__(
-        self, call: Call, placement: Placement, steps: StepList, tokens: range | None = None
+        self, op: Operation, placement: Placement, steps: StepList, tokens: range | None = None
     ) -> None:
-        self._layouts: dict[str, Layout] = call.arrays
-        self._eps, self._placement, self._steps, self._tokens = call.eps, placement, steps, tokens
+        self._layouts: dict[str, Layout] = op.arrays
+        self._placement, self._steps, self._tokens = placement, steps, tokens
         self._copied: set[str] = set()
         self._staged_results: dict[str, Rows] = {}
 
@@ -108,21 +112,34 @@ class Staging:
             type=NUMBER_TYPES[str(number(layout.dtype))],
         )
 
-    def norm(self) -> Norm:
+    def norm(self, eps: float) -> Norm:
         if (gain := self._layouts["gain"]) is None:
             return Norm()
         address, type = self.aligned("gain").address, NUMBER_TYPES[str(number(gain.dtype))]
-        return Norm(gain=address, gain_type=type, k=gain.size, eps=self._eps)
+        return Norm(gain=address, gain_type=type, k=gain.size, eps=eps)
 
     def result(self, slot: str) -> Rows:
-        spoilt = {source for out, source in self._placement.overlaps if out == slot} - self._copied
-        if (rows := self._in_place(slot)) and not spoilt:
+        if (rows := self._in_place(slot)) and not self._spoils_an_input(slot):
             return rows
         return self._staged_results.setdefault(slot, self._in_scratch(slot))
+
+    def contiguous_result(self, slot: str) -> int:
+        """The address of rows with no gaps, aligned to 16 bytes."""
+        layout = self._layouts[slot]
+        is_dense = merged_axes(layout.shape, layout.strides) == [
+            (layout.size, layout.dtype.itemsize)
+        ]
+        if is_dense and slot not in self._placement.misaligned and not self._spoils_an_input(slot):
+            return self._steps.address(slot)
+        return self._staged_results.setdefault(slot, self._in_scratch(slot)).address
 
     def finish(self) -> None:
         for slot, rows in self._staged_results.items():
             self._copy(slot, rows, to_array=True)
+
+    def _spoils_an_input(self, slot: str) -> bool:
+        overlapped = {source for out, source in self._placement.overlaps if out == slot}
+        return bool(overlapped - self._copied)
 
     def _wanted(self, slot: str) -> range:
         return self._tokens or range(self._layouts[slot].rows)
@@ -148,7 +165,7 @@ class Staging:
         self, slot: str, rows: Rows, to_array: bool = False, kernel: Kernel | None = None
     ) -> None:
         layout = self._layouts[slot]
-        kernel = kernel or Kernel("utility/staging.cuh", f"copy<u{8 * layout.dtype.itemsize}>")
+        kernel = kernel or copying_kernel(layout.dtype)
         array, length = strided(self._steps.address(slot), layout.row_axes), layout.shape[-1]
         self._add(kernel, array, layout.strides[-1], self._wanted(slot), length, rows, to_array)
         self._copied.add(slot)

@@ -16,6 +16,7 @@ from cuqmv._models.config import Config
 ARCHITECTURES: dict[str, type[Architecture]] = {
     "llama": Llama,
     "mistral": Mistral,
+    "ministral": Mistral,
     "mixtral": Mixtral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,

@@ -3,10 +3,12 @@
 from cuqmv._arrays import FLOAT32, Array
 from cuqmv._checkpoints.files import quoted
 from cuqmv._models.config import Config
-from cuqmv._models.layers.records import MOST_HEAD, Heads, KvState, Norm
+from cuqmv._models.layers.records import Heads, Norm
 from cuqmv._models.layers.rope import Rope
 from cuqmv._models.passes import Pass
+from cuqmv._models.state import KvState
 from cuqmv._models.tensors import Tensors
+from cuqmv._plan.attention import MOST_HEAD
 
 _SLIDES = {"full_attention": False, "sliding_attention": True}
 

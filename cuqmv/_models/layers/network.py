@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from cuqmv._arrays import Array
-from cuqmv._models.layers.records import KvState, Projection
+from cuqmv._models.layers.records import Projection
 from cuqmv._models.passes import Pass
+from cuqmv._models.state import State
 from cuqmv._models.tensors import Tensors
 
 _EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
 
 
 class Block(Protocol):
-    states: list[KvState]  # Those of its layers.
+    @property
+    def states(self) -> Sequence[State]:
+        """Those of its layers."""
 
     def __call__(self, p: Pass, x: Array) -> None:
         """Updates the residual stream x in place."""

@@ -1,12 +1,9 @@
 """What layers hand to a pass, beside arrays."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from cuqmv._arrays import Array
 from cuqmv._weights.weight import QuantizedWeight
-
-MOST_HEAD = 128
 
 
 class Norm(NamedTuple):
@@ -33,12 +30,3 @@ class Heads(NamedTuple):
         """The widths of Q, K and V."""
         kv = self.kv_heads * self.size
         return self.q_heads * self.size, kv, kv
-
-
-@dataclass(frozen=True, eq=False)
-class KvState:
-    """One layer's cache of keys and values. Two layers with the same sizes have two caches."""
-
-    kv_heads: int
-    head_size: int
-    window: int | None  # It counts the token itself. With None, a token sees all before it.

@@ -25,17 +25,9 @@ _FACTORS, _MAGNITUDES, _MSCALES = (1e-6, 1e9), (1e-3, 100), (0, 100)
 
 
 class Rope(NamedTuple):
-    """Layers whose records are equal share one table."""
-
     frequencies: tuple[float, ...]  # In radians for each position, one for each pair of a head.
     magnitude: float = 1  # It multiplies cos and sin.
     interleaved: bool = False  # Whether a pair is (2i, 2i + 1), or else (i, i + size / 2).
-
-
-def cos_sin(rope: Rope, context: int) -> Array:
-    """A float32 table of [position][pair][cos, sin]."""
-    angles = np.outer(np.arange(context), rope.frequencies)
-    return (rope.magnitude * np.stack([np.cos(angles), np.sin(angles)], -1)).astype(np.float32)
 
 
 def plain(size: int, base: float) -> Array:

@@ -1,29 +1,35 @@
-// One warp's attention for 16 queries, with an online softmax over tiles of the cache.
+// One warp's attention for 16 queries and one slice of the values' columns, with an online softmax
+// over tiles of the cache.
 //
 // Lane 4 * pair + quad holds queries `pair` and `pair + 8`. A tile that a query cannot see leaves
 // its bits as they are, so they do not depend on the other queries.
 #pragma once
-#include "model/heads.cuh"
+#include "attention/sequence.cuh"
 
-constexpr int kWarpQueries = 16;
 constexpr float kNoPeak = -1e30f;  // Finite, so that the difference of two is 0.
 
-template <int kHead>
+template <class V>
 struct OnlineSoftmax {
-  using Tile = CacheTile<kHead>;
+  using Tile = typename V::Tile;
+  static constexpr int kColumns = V::kSliceColumns, kValuePieces = kColumns / 16;
 
-  SumFragment sums[kHead / 8] = {};  // Value i: query i / 2, column 8 * n8 + 2 * quad + i % 2.
+  SumFragment sums[kColumns / 8] = {};  // Value i: query i / 2, column 8 * n8 + 2 * quad + i % 2.
   float peaks[2] = {kNoPeak, kNoPeak}, totals[2] = {};
 
   // The queries are those from `first` on, and lie at `queries`. The last one may repeat.
-  DEVICE OnlineSoftmax(const Attention& a, int start, int first, const u8* queries)
-      : queries(queries + 16 * lane()), window(a.window), end(start + a.tokens) {
+  DEVICE OnlineSoftmax(const Attention& a, const Sequence<V>& sequence, int first,
+                       const u8* queries, int slice)
+      : queries(queries + 16 * lane()),
+        window(a.window),
+        end(sequence.start + sequence.tokens),
+        first_piece(slice * kValuePieces) {
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      positions[i] = start + math::min(first + lane() / 4 + 8 * i, a.queries() - 1) / a.group;
+      positions[i] =
+          sequence.position(math::min(first + lane() / 4 + 8 * i, sequence.queries() - 1));
   }
 
-  // Warp. With kMasked, the tiles may hold anything where a query must not look.
+  // A whole warp calls this. With kMasked, the tiles may hold anything where a query must not look.
   template <int kTiles, bool kMasked>
   DEVICE void add(const u8* tiles, int first_key) {
     const u8* lanes = tiles + 16 * lane();
@@ -51,8 +57,8 @@ struct OnlineSoftmax {
       const int left = kMasked ? end - key - tile * kTileKeys : kTileKeys;
       const u32 masks[2] = {halves(left), halves(left - 8)};
 #pragma unroll
-      for (int piece = 0; piece < Tile::kValuePieces; ++piece) {
-        const Words<16> v = Tile::values(lanes + tile * Tile::kTileBytes, piece);
+      for (int piece = 0; piece < kValuePieces; ++piece) {
+        const Words<16> v = Tile::values(lanes + tile * Tile::kTileBytes, first_piece + piece);
 #pragma unroll
         for (int i = 0; i < 2; ++i)
           sums[2 * piece + i] =
@@ -62,7 +68,7 @@ struct OnlineSoftmax {
     }
   }
 
-  // Warp. Until now, each lane's totals were of its own keys.
+  // A whole warp calls this. Until now, each lane's totals were of its own keys.
   DEVICE void finish() {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -72,14 +78,14 @@ struct OnlineSoftmax {
  private:
   const u8* queries;
   u32 window;
-  int end, positions[2];
+  int end, first_piece, positions[2];
 
   static DEVICE int lane() { return threadIdx.x % kLanes; }
   static DEVICE u32 halves(int count) { return count > 1 ? ~0u : count > 0 ? 0xffff : 0; }
 
   template <int kN8s>
   DEVICE void score(SumFragment (&scores)[kN8s], const u8* lanes) const {
-#pragma unroll
+#pragma unroll 4
     for (int piece = 0; piece < Tile::kKeyPieces; ++piece) {
       const Words<16> top = Tile::keys(queries, 0, piece), bottom = Tile::keys(queries, 1, piece);
 #pragma unroll
@@ -107,9 +113,9 @@ struct OnlineSoftmax {
       fades[i] = exp2f(peaks[i] - peak), peaks[i] = peak;
       totals[i] = ptx::mul(totals[i], fades[i]);
     }
-    if (__all_sync(~0u, fades[0] == 1 && fades[1] == 1)) return;  // As it soon nearly always is.
+    if (__all_sync(~0u, fades[0] == 1 && fades[1] == 1)) return;  // The peaks soon stop rising.
 #pragma unroll
-    for (int i = 0; i < kHead / 2; ++i)
+    for (int i = 0; i < kColumns / 2; ++i)
       sums[i / 4].value[i % 4] = ptx::mul(sums[i / 4].value[i % 4], fades[i / 2 % 2]);
   }
 };
