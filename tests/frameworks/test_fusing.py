@@ -275,6 +275,15 @@ def test_a_module_with_an_outside_write_keeps_its_code(kind, mode):
 
 
 @torch.no_grad()
+def test_an_example_of_zeros_does_not_hide_an_outside_write():
+    write = {"aliased": lambda h, x: np.from_dlpack(h), "between": lambda h, v, x: v.__imul__(2)}
+    plain, fused = pair()
+    fuse_(fused, torch.full((2, K), -1.0), **write)  # A Block first adds one.
+    assert type(fused.first) is Norm
+    compare(plain, fused, inputs(), **write)
+
+
+@torch.no_grad()
 def test_the_made_up_input_of_a_loaded_model_shows_an_outside_write():
     from cuqmv._transformers import example
     from tests.frameworks.models import IDS, check_logits, make
