@@ -60,10 +60,12 @@ def quantize_(
 
 
 def fuse_(model: _torch.nn.Module, /, *args: _Any, **kwargs: _Any) -> _torch.nn.Module:
-    """Let the packed layers that read the same tensor share a launch, and return `model`.
+    """Let `model` run in fewer launches, and return it.
 
-    It calls `model(*args, **kwargs)` once, without gradients, to see which those are. A gated MLP
-    becomes `glu`, and an RMS norm one kernel, or under torch.compile a part of the next product.
+    It calls `model(*args, **kwargs)` once, without gradients, and fuses only what leaves that
+    call's values as they were. A gated MLP becomes `glu`, and an RMS norm one kernel. Under
+    torch.compile, packed layers that read the same tensor also share a launch, and a norm becomes
+    a part of the next product.
 
     The model's code and state_dict do not change. A later call that takes another path, or changes
     the tensor between two layers, only launches more.

@@ -26,9 +26,6 @@ def fuse(model: torch.nn.Module, run: Callable[[], Any]) -> None:
     # Once the norms need no kernel, the residual sums are all that stands between the products.
     if any(isinstance(module, Linear) and module._follows_norm for module in model.modules()):
         residuals.install()
-    if groups.forget not in model._forward_hooks.values():
-        model.register_forward_pre_hook(groups.begin)
-        model.register_forward_hook(groups.forget, always_call=True)
 
 
 def _find_groups(model: torch.nn.Module, links: dict[Linear, Any]) -> list[list[Linear]]:

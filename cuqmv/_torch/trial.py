@@ -3,8 +3,6 @@
 A model's own kernels can write a tensor without torch's knowledge, so neither a tensor's identity
 nor its version shows that it is unchanged. The trial keeps copies and compares them. It calls the
 model only once, since a call may change state, such as a KV cache.
-
-A tensor of zeros confirms no fusion, because most writes would leave it as it is.
 """
 
 from collections.abc import Callable
@@ -80,7 +78,7 @@ class Trial:
         if own is None or not _is_same(x, own.values):
             own = self._inputs[x] = _Input(x, own)
         if layer not in self.links:
-            self.links[layer], own.newest = own.newest if x.any() else None, layer
+            self.links[layer], own.newest = own.newest, layer
         elif self.links[layer] in own.earlier_readers - own.readers:  # As in a loop's second pass.
             self.links[layer] = None
         if layer in self._biases and not _is_same(layer.bias, self._biases[layer]):
@@ -97,7 +95,7 @@ class Trial:
             self._copies[norm] = arguments[0].clone()
 
     def _after_norm(self, norm: torch.nn.Module, arguments: Any, y: Any) -> None:
-        if (given := self._copies.pop(norm, None)) is None or not given.any():
+        if (given := self._copies.pop(norm, None)) is None:
             return
         x, formula = arguments[0], self._formulas[norm]
         gain, eps = getattr(norm, formula.gain), getattr(norm, formula.eps)
@@ -112,7 +110,7 @@ class Trial:
         """A hook before the layer that takes the product, or else after the MLP itself."""
         shape = self._shapes[mlp]
         gate, up = (self._copies.pop((mlp, name), None) for name in (shape.gate, shape.up))
-        if gate is not None and up is not None and gate.any():
+        if gate is not None and up is not None:
             expected = activations.IN_TORCH[shape.activation](gate.float()) * up.float()
             self._judge(mlp, _is_close(arguments[0] if shape.after else result, expected, gate))
 

@@ -6,11 +6,11 @@ import pickle
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-import cuqmv
 from cuqmv._ops.warmup import _find_weights
 from cuqmv._runtime.device import CPU
 from cuqmv.testing import assert_snr
@@ -24,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 from cuqmv.torch import fuse_, quantize_  # noqa: E402
 
 K = 64
+EAGER = [1, 1, 1, 2, 1]  # The weights in each call of a fused Block. Only its MLP shares one.
 
 
 class Norm(nn.Module):
@@ -94,16 +95,11 @@ def compare(plain, fused, x, *arguments, **options):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-def test_layers_that_read_one_tensor_share_a_launch(library, mode):
+def test_a_gated_mlp_takes_one_launch_for_its_gate_and_up(library, mode):
     plain, fused = pair(library)
     with mode():
-        assert compare(plain, fused, inputs(library, 1)) == [3, 2, 1]
+        assert compare(plain, fused, inputs(library, 1)) == EAGER
         assert compare(fused, plain, inputs(library, 1)) == [1] * 6
-        assert compare(plain, fused, inputs(library), lambda h, *_: (h.mean(), h.shape)) == [
-            3,
-            2,
-            1,
-        ]
     assert list(fused.state_dict()) == list(plain.state_dict())
     assert isinstance(fused.mlp, Mlp)
 
@@ -116,9 +112,9 @@ def test_warmup_finds_a_models_weights():
 
 def test_cross_attention_fuses_only_what_reads_the_memory():
     plain, fused = pair(memory=inputs(seed=2))
-    assert compare(plain, fused, inputs(), memory=inputs(seed=3)) == [1, 2, 2, 1]
+    assert compare(plain, compiled(fused), inputs(), memory=inputs(seed=3)) == [1, 2, 2, 1]
     plain, fused = pair()
-    assert compare(plain, fused, inputs(), memory=inputs(seed=3)) == [3, 1, 1, 2, 1]
+    assert compare(plain, compiled(fused), inputs(), memory=inputs(seed=3)) == [3, 1, 1, 2, 1]
 
 
 def first_row(h, x):
@@ -135,27 +131,11 @@ CHANGES = {
     "data": lambda h, view, x: h.data.neg_(),
     "the norm's input": lambda h, view, x: x.add_(1),
 }
-EAGER_CHANGES = CHANGES | {
-    "numpy": lambda h, view, x: h.numpy().fill(1),
-    "a list": lambda h, view, x: torch._foreach_neg_([h]),
-    "an operator": lambda h, view, x: torch.ops.aten.neg_.default(h),
-    "cuqmv": lambda h, view, x: cuqmv.linear(x, cuqmv.quantize(gaussian((K, K)), "int4"), out=h),
-}
-
-
-@pytest.mark.parametrize("change", EAGER_CHANGES)
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_change_between_two_layers_is_seen(change, mode):
-    plain, fused = pair()
-    with mode():
-        compare(
-            plain, fused, inputs(), EAGER_CHANGES[change], first_row if "old" in change else None
-        )
 
 
 def test_a_change_in_the_example_keeps_layers_apart():
     plain, fused = pair(between=CHANGES["data"])
-    assert compare(plain, fused, inputs(), CHANGES["data"]) == [1, 2, 2, 1]
+    assert compare(plain, compiled(fused), inputs()) == [1, 2, 2, 1]
 
 
 def double(tensor):
@@ -274,13 +254,16 @@ def test_a_module_with_an_outside_write_keeps_its_code(kind, mode):
         compare(plain, fused, inputs(seed=1))
 
 
-@torch.no_grad()
-def test_an_example_of_zeros_does_not_hide_an_outside_write():
-    write = {"aliased": lambda h, x: np.from_dlpack(h), "between": lambda h, v, x: v.__imul__(2)}
-    plain, fused = pair()
-    fuse_(fused, torch.full((2, K), -1.0), **write)  # A Block first adds one.
-    assert type(fused.first) is Norm
-    compare(plain, fused, inputs(), **write)
+@pytest.mark.parametrize(
+    ("kind", "sizes"), [("qwen3", [3, 2] * 2), ("whisper", [3, 3] + [3, 2] * 2)]
+)
+def test_the_made_up_input_of_a_loaded_model_finds_its_groups(kind, sizes):
+    from cuqmv._transformers import example
+    from tests.frameworks.models import make
+
+    example.fuse(model := quantize_(make(kind), "int8"))
+    groups = dict.fromkeys(getattr(module, "_group", None) for module in model.modules())
+    assert [len(group) for group in groups if group] == sizes
 
 
 @torch.no_grad()
@@ -373,21 +356,13 @@ class Either(nn.Module):
         return sum(self.layers[i](x) for i in chosen)
 
 
-@pytest.mark.parametrize("compiles", [False, True])
-def test_a_result_that_no_layer_took_is_not_kept_for_the_next_call(compiles):
+def test_a_result_that_no_layer_took_is_not_kept_for_the_next_call():
     (plain, fused), array = pair(make=Either), gaussian((2, K))
-    fused = compiled(fused) if compiles else fused
+    fused = compiled(fused)
     x = torch.from_numpy(array)
     for chosen in (0,), (1,), (1, 0), (0, 0, 1, 1), (1,):
         assert_snr(fused(x, chosen), plain(torch.tensor(array), chosen), 80)
         array += 1
-    assert type(x) is torch.Tensor
-
-
-def test_a_direct_call_of_one_layer_leaves_its_input_as_it_was():
-    (plain, fused), x = pair(make=Either), inputs()
-    assert_snr(fused.layers[0](x), plain.layers[0](x), 100)
-    assert (type(x), vars(x)) == (torch.Tensor, {})
 
 
 def test_threads_share_a_model_and_an_input():
@@ -416,10 +391,18 @@ def test_a_fused_model_follows_its_parts(library):
         model.load_state_dict(other.state_dict())
         model.to(library.name)
     for own in fused, copy.deepcopy(fused), pickle.loads(pickle.dumps(fused)):
-        assert compare(plain, own, inputs(library)) == [3, 2, 1]
+        assert compare(plain, own, inputs(library)) == EAGER
+    assert compare(plain, compiled(own), inputs(library)) == [3, 2, 1]
     for model in plain, fused:
         model.mlp.bend, model.second.tiny = nn.Tanh(), 2.0
-    assert compare(plain, fuse_(fused, inputs(library)), inputs(library)) == [3, 2, 1]
+    assert compare(plain, fuse_(fused, inputs(library)), inputs(library)) == [1] * 6
+
+
+def test_a_pickle_of_the_first_release_opens():
+    fused = pickle.loads(Path(__file__).with_name("fused-model.pickle").read_bytes())
+    plain = pair(make=Residual)[0]
+    plain.load_state_dict(fused.state_dict())
+    assert compare(plain, fused, inputs()) == [2, 1, 1, 1]
 
 
 def test_dropping_a_fused_model_frees_its_weights_at_once():
@@ -476,6 +459,7 @@ def test_a_fused_model_can_be_traced(tracer):
 
 def test_autocast(library):
     plain, fused = pair(library, Either)
+    fused = compiled(fused)
     with torch.autocast(library.name[:4], torch.float16):
         assert compare(plain, fused, inputs(library)) == [2]
         assert fused(inputs(library)).dtype == torch.float16

@@ -32,8 +32,8 @@ from cuqmv.transformers import from_pretrained  # isort: skip
 
 GREEDY = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False}
 # In one forward: for each layer, and for embeddings and the head.
-CALLS = {"llama": 2 * 4 + 2, "qwen3": 2 * 4 + 2, "gemma3_text": 6 * 4 + 2, "gpt2": 2 * 4 + 3}
-CALLS |= {"whisper": 2 * (4 + 7) + 3}
+CALLS = {"llama": 2 * 6 + 2, "qwen3": 2 * 6 + 2, "gemma3_text": 6 * 6 + 2, "gpt2": 2 * 4 + 3}
+CALLS |= {"whisper": 2 * (6 + 10) + 3}
 
 
 def load(kind, folder, device=CPU, **options):
