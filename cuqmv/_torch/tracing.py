@@ -4,6 +4,7 @@ Dynamo runs a `comptime` callback, and a function that is marked constant, for r
 Neither leaves anything in the graph. Only is_compiling() may be called at other times.
 """
 
+import operator
 import threading
 from typing import Any
 
@@ -69,6 +70,8 @@ def has_opaque_call(start: torch.fx.Node, end: torch.fx.Node) -> bool:
 
 
 def _is_opaque(function: Any) -> bool:
+    if function is operator.setitem:  # torch 2.10 traces it without changing the tensor's version.
+        return True
     if isinstance(function, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
         return str(function).partition(".")[0] not in _KNOWN_OPERATORS
     return (getattr(function, "__module__", "") or "torch").partition(".")[0] not in _KNOWN_MODULES
@@ -95,7 +98,7 @@ def _compare_version(context: Any) -> None:
 
 
 def _last_node(context: Any) -> Any:
-    return next(reversed(context.graph().nodes))
+    return next(iter(reversed(context.graph().nodes)))  # torch 2.11 needs the iter().
 
 
 def _version(fake: Any) -> int | None:
