@@ -83,7 +83,9 @@ def test_each_key_absent_or_null(tmp_path, model_type):
         given |= WINDOW | {"max_window_layers": 1, "norm_topk_prob": True}
     path = write(tmp_path, model_type, edit=shrink, **given) / "config.json"
     config, compared = json.loads(path.read_text()), 0
-    for key in config.keys() & KEYS.split():
+    # The code for Ministral in transformers fails without these two, though its config allows it.
+    needed = {"head_dim", "sliding_window"} if model_type == "ministral" else set()
+    for key in sorted((config.keys() & KEYS.split()) - needed):
         for is_null in False, True:
             without = {other: value for other, value in config.items() if other != key}
             path.write_text(json.dumps(without | ({key: None} if is_null else {})))

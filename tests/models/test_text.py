@@ -15,7 +15,7 @@ HELLO = [{"role": "user", "content": "hé"}]
 
 @pytest.fixture
 def folder(tmp_path):
-    return write_tokenizer(write_model(tmp_path))
+    return write_tokenizer(write_model(tmp_path, max_position_embeddings=512))
 
 
 def tokenizer_of(folder):

@@ -42,7 +42,7 @@ def test_example(library, example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("model.gguf").write_bytes(gguf([q8_0("blk.0.ffn_down.weight", 32, 256)[0]]))
     if "cuqmv.models" in code:
-        write_tokenizer(write_model(tmp_path / "my-model"))
+        write_tokenizer(write_model(tmp_path / "my-model", max_position_embeddings=512))
     if "transformers" in code:
         write_for_transformers(tmp_path, with_adapter="import peft" in code)
     exec(compile(code, example, "exec"), {})

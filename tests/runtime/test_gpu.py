@@ -14,6 +14,7 @@ import pytest
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32
 from cuqmv._runtime import jit
+from cuqmv._weights.handle import handle
 from tests.conftest import GPUS, ROOT
 from tests.support import (
     BFLOAT16,
@@ -214,7 +215,7 @@ def test_x_on_another_gpu(gpu, monkeypatch):
     w, _ = quantized(16, 64, "int4", gpu)
     x, other = gpu.upload(gaussian((1, 64))), copy.copy(gpu)
     other.index, other.name = 1, "cuda:1"  # So that one GPU is enough.
-    monkeypatch.setattr(w, "_device", other)
+    monkeypatch.setattr(handle(w), "device", other)
     with pytest.raises(ValueError, match=r"x is on cuda:0 but the weight is on cuda:1.*w\.to"):
         cuqmv.linear(x, w)
 
