@@ -1,5 +1,6 @@
 """Carrying out a decoder's passes on a device."""
 
+import math
 import os
 import threading
 import time
@@ -75,14 +76,16 @@ class GpuRunner(Runner):
         return [plan(operation, self._gpu) for operation in operations]
 
     def _compile(self, planned: list[Planned]) -> list[Planned]:
-        self._last_used = time.monotonic()
-        if new := set(_kernels(planned)) - self._compiled:
-            self._progress("Compiling", 0, len(new))
-            with ThreadPoolExecutor() as pool:
-                for done, _ in enumerate(pool.map(self._gpu.compile, new), 1):
-                    self._progress("Compiling", done, len(new))
-            self._compiled |= new
-        self._last_used = time.monotonic()
+        self._last_used = math.inf  # A caller is waiting, so the background must not start.
+        try:
+            if new := set(_kernels(planned)) - self._compiled:
+                self._progress("Compiling", 0, len(new))
+                with ThreadPoolExecutor() as pool:
+                    for done, _ in enumerate(pool.map(self._gpu.compile, new), 1):
+                        self._progress("Compiling", done, len(new))
+                self._compiled |= new
+        finally:
+            self._last_used = time.monotonic()
         return planned
 
     def _add_graph(self, kind: PassKind, planned: list[Planned]) -> None:
