@@ -33,7 +33,9 @@ class Caller(ExitStack):
     def __enter__(self) -> "Caller":
         if isinstance(gpu := self.device, Gpu):
             self._cupys_stream = gpu.stream()
-            self.enter_context(gpu.on_stream(self.framework.stream(gpu)))
+            self.enter_context(gpu.on_stream(stream := self.framework.stream(gpu)))
+            if gpu.is_capturing(stream):
+                self.enter_context(gpu.despite_capture())
         return self
 
     def view(self, array: Any, name: str) -> Array:

@@ -83,7 +83,15 @@ class Pass:
     ) -> None:
         (gain, eps), results = norm or (None, 0), (ids, expert_weights)
         self.operations.append(
-            Route(x=x, router=router, gain=gain, eps=eps, normalizes=normalize, results=results)
+            Route(
+                x=x,
+                router=router,
+                gain=gain,
+                eps=eps,
+                is_settled=True,
+                normalizes=normalize,
+                results=results,
+            )
         )
 
     def moe(
@@ -152,6 +160,7 @@ def _operands(x: Array, w: Projection, norm: Norm | None) -> dict[str, Any]:
         "biases": w.biases,
         "gain": gain,
         "eps": eps,
+        "is_settled": True,
         # A token must get the same bits whether or not guessed ones come with it.
         "invariant_up_to": INVARIANT_TOKENS if len(x) <= INVARIANT_TOKENS else None,
     }

@@ -12,6 +12,7 @@ from cuqmv._formats.fields import TILE_K
 from cuqmv._formats.tile_layout import tile_bytes
 from cuqmv._plan import traits
 from cuqmv._plan.costs import COSTS, Costs, GemmCosts, at_once, reading_time
+from cuqmv._plan.divisor import Divisor, divisor
 from cuqmv._plan.gemm_kernels import (
     Tiling,
     adding_kernel,
@@ -41,16 +42,6 @@ _ADDING_WARPS = constant("kAddingWarps", 4)
 # weights covers as much of K as four stages of x.
 _DEPTHS = [(8, 32), (6, 24), (8, 16), (6, 16), (4, 16), (3, 12), (4, 8), (3, 8), (2, 8)]
 _DEPTHS += [(4, 4), (3, 4), (2, 4)]
-
-
-@twin()
-class Divisor(Struct):
-    value: Int
-    reciprocal: Int
-
-
-def _divisor(value: int) -> Divisor:
-    return Divisor(value=value, reciprocal=value and ceil_div(1 << 31, value))
 
 
 @twin()
@@ -187,10 +178,10 @@ class GemmPlan:
             slices=self.output_tiles.slices,
             slice_strips=self.output_tiles.slice_strips,
             tile_tokens=self.tile_tokens,
-            block_splits=_divisor(self.block_splits),
+            block_splits=divisor(self.block_splits),
             warp_split_bits=log2(self.warp_splits),
-            split_warps=_divisor(self.consumers // self.warp_splits),
-            share=_divisor(self._share),
+            split_warps=divisor(self.consumers // self.warp_splits),
+            share=divisor(self._share),
             reads_once=self._expected_token_tiles < 1.5 * self._matrices,
         )
 

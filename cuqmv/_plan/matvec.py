@@ -26,6 +26,7 @@ from cuqmv._runtime.structs import Int, Struct, constant, twin
 
 _TOKEN_BUCKETS = (1, 2, 3, 4, 8, 16)
 PRODUCERS = constant("kMatvecProducers", 2)
+_CHOSEN_TILE_BYTES = constant("sizeof(ChosenTile)", 16)
 _SUMS_BYTES = 20 << 10  # More than this would crowd out the pipelines.
 _X_ROUNDS = 3  # Loads of x queue behind the weights, so they too start this many rounds early.
 _PLENTY_X_STAGES = 32  # Every stage costs time to set up.
@@ -39,7 +40,7 @@ class MatvecSchedule(Struct):
     x: PipelineLayout
     reduction: PipelineLayout
     meeting: PipelineLayout
-    partials_at: Int
+    source_at: Int
     zeros_at: Int
     sums_at: Int
     sums_end: Int
@@ -56,7 +57,7 @@ class _Memory(NamedTuple):
     reduction: Pipeline
     x: Pipeline
     meeting: Pipeline
-    partials_at: int
+    source_at: int
     zeros_at: int
     sums_at: int
     size: int
@@ -105,7 +106,7 @@ class MatvecPlan:
             x=memory.x.layout,
             reduction=memory.reduction.layout,
             meeting=memory.meeting.layout,
-            partials_at=memory.partials_at,
+            source_at=memory.source_at,
             zeros_at=memory.zeros_at,
             sums_at=memory.sums_at,
             sums_end=memory.size,
@@ -130,7 +131,7 @@ class MatvecPlan:
             reduction=memory.pipeline(1, 2 * results * work.joined * _strip_sums_bytes(work)),
             x=memory.pipeline(self.x_stages, _x_stage_bytes(work)),
             meeting=memory.pipeline(meetings, 0),
-            partials_at=memory.take(4 * self.consumers * _bucket(work) if work.norms else 0),
+            source_at=memory.take(self._source_bytes),
             zeros_at=memory.take(_x_stage_bytes(work) if _folds(work) > 1 else 0),
             sums_at=memory.take(sum_copies * _strip_sums_bytes(work)),
             size=memory.size,
@@ -156,9 +157,9 @@ class MatvecPlan:
         ]
 
     def with_tokens(self, tokens: int) -> "MatvecPlan":
-        """A plan for fewer tokens that keeps the blocks, warps and folds, and so the sums'
-        order."""
-        work = self.work._replace(tokens=tokens, folds=_folds(self.work))
+        """A plan for fewer tokens that keeps the blocks and warps, and so the sums' order. Any
+        number of folds above one gives the same bits."""
+        work = self.work._replace(tokens=tokens, folds=1 if _folds(self.work) == 1 else None)
         plan = _fit(
             work, self.facts, self.clusters, self.block_splits, self.consumers, self.resident
         )
@@ -201,6 +202,13 @@ class MatvecPlan:
         return _ODD_ONE_FACTOR if could and not self.takes_turns else 1
 
     @property
+    def _source_bytes(self) -> int:
+        """A norm keeps its factors and each warp's squares, and a sum of experts its table."""
+        if self.work.sums_experts:
+            return _CHOSEN_TILE_BYTES * ceil_div(self.work.k_tiles, self.block_splits)
+        return 4 * (1 + self.consumers) * _bucket(self.work) if self.work.norms else 0
+
+    @property
     def _spare_blocks(self) -> int:
         """Idle blocks that occupy the SMs which the batches leave over: see hold_room."""
         if not (self.work.experts and self.facts.uses_pdl):
@@ -214,7 +222,8 @@ def most_tokens(dtype: DType) -> int:
 
 def cuda_tile(work: Work, segments: int) -> str:
     tokens = f"{_fewest_tokens(work)}, {_bucket(work)}"
-    rows = f"MatvecRows<{number(work.dtype)}, {tokens}, {_folds(work)}>"
+    invariant = ", true" if work.is_invariant and not work.experts and _folds(work) > 1 else ""
+    rows = f"MatvecRows<{number(work.dtype)}, {tokens}, {_folds(work)}{invariant}>"
     if work.format.is_float:
         return f"FloatTile<{work.format.cuda}, {rows}>"
     is_tight = str(traits.is_tight(work, _rows(work), _folds(work), segments)).lower()
@@ -225,7 +234,9 @@ def kernel(works: Sequence[Work], facts: Facts) -> Kernel:
     def job(work: Work) -> str:
         tile = cuda_tile(work, len(works))
         source = "XScattered" if _scatters(work) else "XCopied"
-        if work.norms:
+        if work.sums_experts:
+            source = "XOfChoices"
+        elif work.norms:
             source = f"XNormed<{str(_scatters(work)).lower()}>"
         return f"Matvec<{tile}, {source}, {work.cuda_routing_and_store}, {facts.card}>"
 

@@ -25,6 +25,7 @@ class Store(StrEnum):
     LINEAR = "Linear"
     ACTIVATED = "Activated"
     GATED = "Gated"
+    MIXED = "Mixed"  # See kernels_cu/matvec/choices.cuh.
 
 
 class Work(NamedTuple):
@@ -44,7 +45,7 @@ class Work(NamedTuple):
     store: Store = Store.LINEAR
     result: DType | None = None  # The result's dtype, or None for that of x.
     mixed: bool = False  # Whether this stands for several segments of one kernel.
-    is_invariant: bool = False  # If so, the GEMM's tilings must all give the same bits.
+    is_invariant: bool = False  # If so, the GEMM's tilings or the matvec's folds give equal bits.
     # These two fix the order of the sums to that of a call with more tokens.
     folds: int | None = None  # Forces the matvec's folds: see kernels_cu/matvec/rows.cuh.
     # Forces the GEMM, with this split-K across warps and across blocks.
@@ -54,6 +55,11 @@ class Work(NamedTuple):
     def joined(self) -> int:
         """The strips that make one result, and so must stay in one block."""
         return 2 if self.store is Store.GATED else 1
+
+    @property
+    def sums_experts(self) -> bool:
+        """Whether a token's experts lie side by side along k, so that the sums are the layer's."""
+        return self.store is Store.MIXED
 
     @property
     def k_tiles(self) -> int:
@@ -91,6 +97,7 @@ class Work(NamedTuple):
     def cuda_routing_and_store(self) -> str:
         sides = f"{self.gathers}, {self.scatters}".lower()
         routing = f"ByExpert<{sides}>" if self.experts else "InOrder"
+        routing = "OverChoices" if self.sums_experts else routing
         return f"{routing}, {self.cuda_store}"
 
     @property

@@ -205,6 +205,9 @@ class CudaGpu(Gpu):
     def is_capturing(self, stream: int) -> bool:
         return _captures(stream)
 
+    def despite_capture(self) -> despite_capture:
+        return despite_capture()
+
     def keep_for_graph(self, arrays: Sequence[Any], stream: int) -> None:
         self._graph_memory.keep(arrays, stream)
 

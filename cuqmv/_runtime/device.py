@@ -106,6 +106,10 @@ class Gpu(Device, ABC):
     def is_capturing(self, stream: int) -> bool:
         return False
 
+    def despite_capture(self) -> AbstractContextManager[Any]:
+        """A context in which an array library may ask the driver for memory during a capture."""
+        return nullcontext()
+
     def keep_for_graph(self, arrays: Sequence[Any], stream: int) -> None:
         """Keeps the arrays alive as long as the graph that the stream is capturing."""
 

@@ -37,10 +37,7 @@ struct FloatVector {
       return;
     }
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const u16 bits = *(const u16*)address(i);
-      values[i] = type == kF16 ? F16::widen(bits) : BF16::widen(bits);
-    }
+    for (int i = 0; i < kCount; ++i) values[i] = widen(type, *(const u16*)address(i));
   }
 };
 
@@ -84,7 +81,8 @@ struct Attention {
   u8* y;      // It is contiguous.
   int start_bytes;
   int call_tokens, first_token, tokens;
-  int kv_heads, group, head;
+  int kv_heads, head;
+  Divisor group;
   int context;
   int window;  // A query sees this many positions, its own included.
   float scale;

@@ -28,21 +28,32 @@ struct CacheTile {
   static constexpr int kPieceBytes = 16 * kLanes;
   static constexpr int kKeyPieces = kHead / 32;  // A piece of 8 keys is two steps of an mma.
 
-  // Sixteen queries are laid out in the same way as the keys.
-  static DEVICE u16* key_at(u8* tile, u32 key, u32 column) {
+  // These three give offsets in bytes.
+  static DEVICE u32 key_at(u32 key, u32 column) {
     const u32 piece = key / 8 * kKeyPieces + column / 32;
-    return (u16*)(tile + piece * kPieceBytes + key % 8 * 64 + column % 32 * 2);
+    return piece * kPieceBytes + key % 8 * 64 + column % 32 * 2;
   }
 
   // A piece has 16 columns of all 16 keys, and a word has one column of two neighbouring keys.
-  static DEVICE u16* value_at(u8* tile, u32 key, u32 column) {
+  static DEVICE u32 value_at(u32 key, u32 column) {
     const u32 lane = column % 8 * 4 + key % 8 / 2, word = column % 16 / 8 * 2 + key / 8;
-    return (u16*)(tile + kKeyBytes + column / 16 * kPieceBytes + 16 * lane + 4 * word) + key % 2;
+    return kKeyBytes + column / 16 * kPieceBytes + 16 * lane + 4 * word + key % 2 * 2;
+  }
+
+  // Sixteen queries take as many bytes as a tile's keys. They lie as the A operands for the same
+  // columns, with a piece for each step of an mma.
+  static DEVICE u32 query_at(u32 query, u32 column) {
+    const u32 piece = column / 32 * 2 + column % 8 / 4, lane = query % 8 * 4 + column % 32 / 8;
+    return piece * kPieceBytes + 16 * lane + column % 4 / 2 * 8 + query / 8 * 4 + column % 2 * 2;
   }
 
   // `lanes` is a tile's address plus 16 * lane.
   static DEVICE Words<16> keys(const u8* lanes, int n8, int piece) {
     return *(const Words<16>*)(lanes + (n8 * kKeyPieces + piece) * kPieceBytes);
+  }
+  static DEVICE WeightFragment queries(const u8* lanes, int step) {
+    const Words<16> piece = *(const Words<16>*)(lanes + step * kPieceBytes);
+    return {{piece.word[0], piece.word[1], piece.word[2], piece.word[3]}};
   }
   static DEVICE Words<16> values(const u8* lanes, int piece) {
     return *(const Words<16>*)(lanes + kKeyBytes + piece * kPieceBytes);

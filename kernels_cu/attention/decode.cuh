@@ -79,16 +79,18 @@ struct Decode {
     stage.init(Card::kFetchArrivals, kTeamWarps);
     if constexpr (kTeamWarps > 1) Pipeline(arguments.meeting).init(1, kTeamWarps);
     Card::publish_barriers();
-    turn.wait_briefly();  // The product before needs its weights sooner than this needs the cache.
-    __syncthreads();      // Every barrier is ready.
     const int ahead = stage.stages() / kTeams;
     int round = first_round();
+    read_heads([&] {
+      // Lane i finds the tile of the team's stage i.
+      const u8* const own = sequence.tile(math::min(tile(round + lane % 4), end_tile - 1));
+      turn.wait_briefly();  // The product before needs its weights sooner than this needs keys.
+      __syncthreads();      // Every barrier is ready.
 #pragma unroll 1
-    for (int i = 0; i < ahead && slice == 0 && tile(round + i) < end_tile; ++i)
-      fetch(stage.ahead(i * kTeams + team), sequence.tile(tile(round + i)));
-    turn.pass();
-
-    read_heads();
+      for (int i = 0; i < ahead && slice == 0 && tile(round + i) < end_tile; ++i)
+        fetch(stage.ahead(i * kTeams + team), (const u8*)__shfl_sync(~0u, (u64)own, i));
+      turn.pass();
+    });
     const ScratchCounter counter(arguments.finished + unit);
     OnlineSoftmax<V> softmax(a, sequence, first_query, shared + arguments.queries_at, slice);
     Pipeline meeting = Pipeline(arguments.meeting).ahead(team);
@@ -99,7 +101,7 @@ struct Decode {
       const u8* const next = refills ? sequence.tile(tile(round + ahead)) : nullptr;
       stage.wait_until_full();
       if (a.appends() && (tile(round) + 1) * kTileKeys > sequence.start)
-        put_new_heads(ptx::pointer(stage.data()), tile(round), meeting);
+        complete_tile(ptx::pointer(stage.data()), tile(round), meeting);
       softmax.template add<1, true>(ptx::pointer(stage.data()), tile(round) * kTileKeys);
       if (tile(round + ahead) < end_tile) stage.release();
       if (!refills) continue;
@@ -120,33 +122,36 @@ struct Decode {
     Card::template fetch_tiles<Tile>(stage, lane, 1, {from}, true);
   }
 
-  // The new keys and values come first, and then the queries.
-  DEVICE void read_heads() const {
+  // The new keys and values come first, and then the queries. `start_fetching` runs once the first
+  // heads are prepared, so that nothing is left to do between the block's turn and its PDL wait.
+  template <class StartFetching>
+  DEVICE void read_heads(StartFetching start_fetching) const {
     constexpr int kWarpHeads = Head<V>::kWarpHeads;
     const int others = a.appends() ? 2 * sequence.tokens : 0, heads = others + count;
 #pragma unroll 1
-    for (int first = kWarpHeads * warp; first < heads; first += kWarpHeads * kWarps) {
-      const int wanted = first + lane / Head<V>::kHeadLanes, own = math::min(wanted, heads - 1);
+    for (int first = 0; first < heads; first += kWarpHeads * kWarps) {
+      const int wanted = first + kWarpHeads * warp + lane / Head<V>::kHeadLanes,
+                own = math::min(wanted, heads - 1);
       const Role role = own >= others ? kQuery : own % 2 ? kValue : kKey;
       Head<V> head(a, sequence, role, own >= others ? first_query + own - others : own / 2);
+      head.template aim<!V::kGated>([&](int column) {
+        return role == kQuery ? arguments.queries_at + Tile::query_at(own - others, column)
+                              : arguments.new_heads_at + 2 * (own * V::kHead + column);
+      });
+      if (first == 0) start_fetching();
       Card::pdl_wait();  // The previous kernel may still be writing Q, K and V.
+      if (first + kWarpHeads * warp >= heads) break;
       head.read();
-      if (wanted >= heads) continue;
-      u8* const queries = shared + arguments.queries_at;
-      if (role == kQuery)
-        head.write([&](int column) { return Tile::key_at(queries, own - others, column); });
-      else head.write([&](int column) { return new_heads()[own / 2][own % 2] + column; });
+      if (wanted < heads) head.write(shared);
     }
-    Card::pdl_wait();  // A warp with no head has not waited yet.
   }
 
   DEVICE NewHeads* new_heads() const { return (NewHeads*)(shared + arguments.new_heads_at); }
 
-  // The tile was fetched without the new tokens. They go into it, and into the cache.
-  DEVICE void put_new_heads(u8* tile, int number, Pipeline& meeting) const {
+  // A whole warp calls this. It puts its slice of the new tokens that belong to a tile into it.
+  DEVICE void put_new_heads(u8* tile, int number) const {
     const int first = number * kTileKeys - sequence.start;
     const int end = math::min(first + kTileKeys, sequence.tokens);
-    u8* const cached = sequence.tile(number);
 #pragma unroll 1
     for (int token = math::max(first, 0); token < end; ++token)
 #pragma unroll
@@ -154,14 +159,22 @@ struct Decode {
         const int column = slice * V::kSliceColumns + i + 2 * lane;
         const u32 key = *(const u32*)(new_heads()[token][0] + column);
         const u32 value = *(const u32*)(new_heads()[token][1] + column);
-        const auto put = [&](u8* to) {
-          *(u32*)Tile::key_at(to, token - first, column) = key;
-          *Tile::value_at(to, token - first, column) = value;
-          *Tile::value_at(to, token - first, column + 1) = value >> 16;
-        };
-        put(tile);
-        if (first_query == 0) put(cached);
+        *(u32*)(tile + Tile::key_at(token - first, column)) = key;
+        *(u16*)(tile + Tile::value_at(token - first, column)) = value;
+        *(u16*)(tile + Tile::value_at(token - first, column + 1)) = value >> 16;
       }
+  }
+
+  // One team of one block calls this, while the other teams merge their results.
+  DEVICE void append_to_cache() const {
+#pragma unroll 1
+    for (int number = sequence.start / kTileKeys; number < end_tile; ++number)
+      put_new_heads(sequence.tile(number), number);
+  }
+
+  // The tile was fetched without the new tokens.
+  DEVICE void complete_tile(u8* tile, int number, Pipeline& meeting) const {
+    put_new_heads(tile, number);
     __syncwarp();  // Lanes read what other lanes have put,
     if constexpr (kTeamWarps > 1) {
       meeting.release();
@@ -176,16 +189,17 @@ struct Decode {
     __syncthreads();  // The partials take the place of the tiles.
     Part::store(softmax, slice, of_teams + team * kWarpQueries, count);
     __syncthreads();  // One team reads all the partials of a query.
+    if (team == kTeams - 1 && split == 0 && first_query == 0 && a.appends()) append_to_cache();
 #pragma unroll 1
     for (int query = team; query < count; query += kTeams) {
-      const Merged<V> merged(of_teams + query, kTeams, slice);
+      const Merged<V, kTeams> merged(of_teams + query, kTeams, slice);
       if (splits == 1) merged.store_result(sequence, first_query + query, a.head);
       else merged.store(of_splits[split * kWarpQueries + query]);
     }
     if (splits == 1 || !counter.is_last_block(splits, (u32*)(shared + arguments.flag_at))) return;
 #pragma unroll 1
     for (int query = team; query < count; query += kTeams)
-      Merged<V>(of_splits + query, splits, slice)
+      Merged<V, 8>(of_splits + query, splits, slice)
           .store_result(sequence, first_query + query, a.head);
   }
 };

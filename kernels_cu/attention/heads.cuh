@@ -36,12 +36,24 @@ class Head {
     if (is_normed) apply_gain(a.norms[role % 2].gain);
   }
 
+  // A whole warp calls this. `place` gives the offset at which write() is to put a column. With
+  // kEarly, all offsets are worked out now, which the compiler would put off until they are used.
+  template <bool kEarly, class Place>
+  DEVICE void aim(Place place) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      sources[i] = (is_in_head(i) ? columns[i] : 0) * stride, targets[i] = place(columns[i]);
+      if (kEarly) sources[i] = ptx::keep(sources[i]), targets[i] = ptx::keep(targets[i]);
+    }
+    if (kEarly) from = ptx::keep(from);
+  }
+
   // A whole warp calls this.
   DEVICE void read() {
     float values[kValues];
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {  // With no branch, so that all loads go out at once.
-      const auto* at = (const typename V::Input::Storage*)(from + columns[i] * stride);
+      const auto* at = (const typename V::Input::Storage*)(from + sources[i]);
       values[i] = V::Input::widen(is_in_head(i) ? *at : 0);
     }
     if (a.norms[kQuery].gain.type != kAbsent || a.norms[kKey].gain.type != kAbsent)
@@ -53,11 +65,9 @@ class Head {
     }
   }
 
-  // `place` gives the address for a column.
-  template <class Place>
-  DEVICE void write(Place place) const {
+  DEVICE void write(u8* to) const {
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) *place(columns[i]) = words[i / 2] >> 16 * (i % 2);
+    for (int i = 0; i < kValues; ++i) *(u16*)(to + targets[i]) = words[i / 2] >> 16 * (i % 2);
   }
 
  private:
@@ -65,11 +75,12 @@ class Head {
 
   const Attention& a;
   const Role role;
-  const u8* const from;
+  const u8* from;
   const int stride;
   const bool is_normed;
   const float eps;
-  int columns[kValues];
+  int columns[kValues], sources[kValues];
+  u32 targets[kValues];
   float to_own[kValues], to_mate[kValues];  // What a value adds to its column, and to its mate's.
   u32 words[kValues / 2];
 

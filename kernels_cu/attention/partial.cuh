@@ -7,6 +7,10 @@ template <int kHead>
 struct alignas(16) Partial {
   float sums[kHead], peak, total, padding[6];
 
+  struct alignas(8) Pair {
+    float first, second;
+  };
+
   // A whole warp calls this. Stores the warp's slice of the first `count` queries.
   template <class V>
   static DEVICE void store(const OnlineSoftmax<V>& softmax, int slice, Partial* to, int count) {
@@ -17,16 +21,17 @@ struct alignas(16) Partial {
       Partial& own = to[pair + 8 * i];
       float* const sums = own.sums + slice * V::kSliceColumns + 2 * quad;
 #pragma unroll
-      for (int j = 0; j < V::kSliceColumns / 4; ++j)
-        sums[j / 2 * 8 + j % 2] = softmax.sums[j / 2].value[2 * i + j % 2];
+      for (int n8 = 0; n8 < V::kSliceColumns / 8; ++n8)
+        *(Pair*)(sums + 8 * n8) = {softmax.sums[n8].value[2 * i],
+                                   softmax.sums[n8].value[2 * i + 1]};
       if (quad == 0 && slice == 0) own.peak = softmax.peaks[i], own.total = softmax.totals[i];
     }
   }
 };
 
 // A warp's sum of one slice of some partials, in their order. A partial with no keys changes no
-// bit of the sum.
-template <class V>
+// bit of the sum. The loads of kBatch partials are in flight at once.
+template <class V, int kBatch>
 class Merged {
  public:
   using Part = Partial<V::kHead>;
@@ -34,8 +39,9 @@ class Merged {
   // The partials lie kWarpQueries apart.
   DEVICE Merged(const Part* partials, int count, int slice)
       : column(slice * V::kSliceColumns + threadIdx.x % kLanes * kColumns) {
+    add<false>(partials, 0, count);
 #pragma unroll 1
-    for (int first = 0; first < count; first += kBatch) add(partials, first, count);
+    for (int first = kBatch; first < count; first += kBatch) add<true>(partials, first, count);
   }
 
   DEVICE void store(Part& to) const {
@@ -54,7 +60,6 @@ class Merged {
 
  private:
   static constexpr int kColumns = V::kSliceColumns / kLanes;
-  static constexpr int kBatch = 8;  // The loads of so many partials are in flight at once.
   struct alignas(4 * kColumns) Columns {
     float value[kColumns];
   };
@@ -63,6 +68,7 @@ class Merged {
   Columns sums = {};
   float peak = kNoPeak, total = 0;
 
+  template <bool kFades>
   DEVICE void add(const Part* partials, int first, int count) {
     Columns columns[kBatch];
     float peaks[kBatch], totals[kBatch];
@@ -74,10 +80,12 @@ class Merged {
       peaks[i] = from.peak, totals[i] = from.total;
       peak = fmaxf(peak, peaks[i]);
     }
-    const float fade = exp2f(before - peak);
-    total = ptx::mul(total, fade);
+    if constexpr (kFades) {
+      const float fade = exp2f(before - peak);
+      total = ptx::mul(total, fade);
 #pragma unroll
-    for (float& sum : sums.value) sum = ptx::mul(sum, fade);
+      for (float& sum : sums.value) sum = ptx::mul(sum, fade);
+    }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const float share = first + i < count ? exp2f(peaks[i] - peak) : 0;

@@ -35,10 +35,11 @@ __global__ void write_cache(const __grid_constant__ PrefillArguments arguments) 
   const u32 position = sequence.start + token, key = position % kTileKeys;
   u8* const tile = sequence.tile(position / kTileKeys);
   Head<V> head(a, sequence, own % 2 ? kValue : kKey, token);
+  head.template aim<false>([&](int column) {
+    return own % 2 ? Tile::value_at(key, column) : Tile::key_at(key, column);
+  });
   head.read();
-  if (!is_wanted) return;
-  if (own % 2) head.write([&](int column) { return Tile::value_at(tile, key, column); });
-  else head.write([&](int column) { return Tile::key_at(tile, key, column); });
+  if (is_wanted) head.write(tile);
 }
 
 template <class V, class Card>
@@ -50,15 +51,19 @@ struct Prefill {
 
   const PrefillArguments& arguments;
   const Attention& a = arguments.attention;
-  const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes;
+  const int lane = threadIdx.x % kLanes, warp = ptx::keep_uniform(threadIdx.x / kLanes);
   // The last queries see the most keys, so they go first.
-  const u32 block = gridDim.x - 1 - blockIdx.x, group = block / a.kv_heads;
-  const int first_query = group / arguments.sequences * kQueries;
-  const Sequence<V> sequence{a, int(group % arguments.sequences), int(block % a.kv_heads)};
+  const u32 block = gridDim.x - 1 - blockIdx.x;
+  const int first_query = block / a.kv_heads / arguments.sequences * kQueries;
+  const Sequence<V> sequence = sequence_of(block);
   const int first_position = sequence.position(first_query);
   const int last_position =
       sequence.position(math::min(first_query + kQueries, sequence.queries()) - 1);
   const int first_tile = a.first_seen(first_position) / kTileKeys;
+
+  DEVICE Sequence<V> sequence_of(u32 block) const {
+    return {a, int(block / a.kv_heads % arguments.sequences), int(block % a.kv_heads)};
+  }
 
   DEVICE void run(const Pipeline& pipeline) const {
     sequence.fill_idle_rows(first_query, kQueries);
@@ -106,8 +111,9 @@ struct Prefill {
     for (int own = slice * kWarpHeads + lane / Head<V>::kHeadLanes; own < kWarpQueries;
          own += kTeamWarps * kWarpHeads) {
       Head<V> head(a, sequence, kQuery, math::min(first + own, sequence.queries() - 1));
+      head.template aim<false>([&](int column) { return Tile::query_at(own, column); });
       head.read();
-      head.write([&](int column) { return Tile::key_at(queries, own, column); });
+      head.write(queries);
     }
     // Each lane reads what the other lanes of its team have put.
     if constexpr (kTeamWarps > 1) ptx::sync_warps(kPrefillConsumers);
@@ -115,6 +121,8 @@ struct Prefill {
   }
 
   DEVICE void store(const OnlineSoftmax<V>& softmax, int first, int column) const {
+    // The sequence is found again, since the main loop has no registers to keep it in.
+    const Sequence<V> sequence = sequence_of(ptx::keep(block));
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int query = first + 8 * i;

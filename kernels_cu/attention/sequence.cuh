@@ -23,9 +23,11 @@ class Sequence {
     tokens = fits && !is_lost ? math::max(rows, 0) : 0;
   }
 
-  DEVICE int queries() const { return tokens * a.group; }
-  DEVICE int position(int query) const { return start + query / a.group; }
-  DEVICE int query_head(int query) const { return kv_head * a.group + query % a.group; }
+  DEVICE int queries() const { return tokens * a.group.value; }
+  DEVICE int position(int query) const { return start + a.group.divide(query); }
+  DEVICE int query_head(int query) const {
+    return query + (kv_head - int(a.group.divide(query))) * a.group.value;
+  }
 
   DEVICE u8* tile(int number) const {
     const i64 page = a.pages.offsets[(i64)slot * a.pages.slot_pages + u32(number) / kPageTiles];
@@ -35,7 +37,7 @@ class Sequence {
 
   // `number` counts queries for Q and the gate, and tokens for K and V.
   DEVICE const u8* find(const HeadArray& array, bool is_query, int number) const {
-    const int token = first_row() + (is_query ? number / a.group : number);
+    const int token = first_row() + (is_query ? a.group.divide(number) : number);
     return array.data + index * array.sequence_stride + token * array.token_stride +
            (is_query ? query_head(number) : kv_head) * array.head_stride;
   }
@@ -75,7 +77,7 @@ class Sequence {
   // A whole block calls this. Idle rows get zeros, or NaN if the start is bad. Here `first` counts
   // all of the launch's queries, the idle ones too.
   DEVICE void fill_idle_rows(int first, int count) const {
-    const int end = math::min(first + count, (a.tokens - tokens) * a.group);
+    const int end = math::min(first + count, (a.tokens - tokens) * a.group.value);
 #pragma unroll 1
     for (int query = first + threadIdx.x / kLanes; query < end; query += blockDim.x / kLanes)
 #pragma unroll 1
@@ -102,8 +104,9 @@ class Sequence {
   DEVICE int first_row() const { return a.first_token + a.tokens - tokens; }
 
   DEVICE typename Output::Storage* result(int from_row, int query) const {
-    const i64 row = (i64)index * a.call_tokens + from_row + query / a.group;
-    const i64 head = row * a.kv_heads * a.group + query_head(query);
-    return (typename Output::Storage*)a.y + head * a.head;
+    const u32 row = index * a.call_tokens + from_row + a.group.divide(query);
+    const u32 head =
+        row * a.kv_heads * a.group.value + query_head(query);  // There are 2^30 at most.
+    return (typename Output::Storage*)a.y + (u64)head * u32(a.head);
   }
 };

@@ -85,17 +85,17 @@ struct OnlineSoftmax {
 
   template <int kN8s>
   DEVICE void score(SumFragment (&scores)[kN8s], const u8* lanes) const {
-#pragma unroll 4
+    // Before sm_90, the unrolled loop would spill with this many scores.
+#pragma unroll(kN8s > 4 && CUQMV_ARCH < 900 ? 1 : 4)
     for (int piece = 0; piece < Tile::kKeyPieces; ++piece) {
-      const Words<16> top = Tile::keys(queries, 0, piece), bottom = Tile::keys(queries, 1, piece);
+      const WeightFragment q[2] = {Tile::queries(queries, 2 * piece),
+                                   Tile::queries(queries, 2 * piece + 1)};
 #pragma unroll
       for (int n8 = 0; n8 < kN8s; ++n8) {
         const Words<16> k = Tile::keys(lanes + n8 / 2 * Tile::kTileBytes, n8 % 2, piece);
 #pragma unroll
-        for (int i = 0; i < 4; i += 2)
-          scores[n8] =
-              F16::mma({{top.word[i], bottom.word[i], top.word[i + 1], bottom.word[i + 1]}},
-                       {{k.word[i], k.word[i + 1]}}, scores[n8]);
+        for (int i = 0; i < 2; ++i)
+          scores[n8] = F16::mma(q[i], {{k.word[2 * i], k.word[2 * i + 1]}}, scores[n8]);
       }
     }
   }
@@ -103,6 +103,7 @@ struct OnlineSoftmax {
   template <int kN8s>
   DEVICE void raise_peaks(const SumFragment (&scores)[kN8s]) {
     float fades[2];
+    bool keeps_sums = true;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       float peak = peaks[i];
@@ -110,10 +111,11 @@ struct OnlineSoftmax {
       for (int j = 0; j < 2 * kN8s; ++j) peak = fmaxf(peak, scores[j / 2].value[2 * i + j % 2]);
       peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1));
       peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 2));
+      keeps_sums &= peaks[i] == peak || peaks[i] == kNoPeak;  // With no peak, the sums are zeros.
       fades[i] = exp2f(peaks[i] - peak), peaks[i] = peak;
       totals[i] = ptx::mul(totals[i], fades[i]);
     }
-    if (__all_sync(~0u, fades[0] == 1 && fades[1] == 1)) return;  // The peaks soon stop rising.
+    if (__all_sync(~0u, keeps_sums)) return;  // The peaks soon stop rising.
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i)
       sums[i / 4].value[i % 4] = ptx::mul(sums[i / 4].value[i % 4], fades[i / 2 % 2]);

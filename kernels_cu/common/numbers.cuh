@@ -22,6 +22,22 @@ DEVICE float float_from_quad(float value, int quad) {
   return __uint_as_float(ptx::from_quad(__float_as_uint(value), quad));
 }
 
+// A whole warp calls this. Every lane gets the same bits.
+DEVICE float warp_sum(float value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    value = ptx::add(value, __shfl_xor_sync(~0u, value, distance));
+  return value;
+}
+
+// A float as an integer of the same order, in which a NaN is the largest.
+DEVICE u32 rank_of(float value) {
+  const u32 bits = __float_as_uint(value);
+  return value != value ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+DEVICE float value_of(u32 rank) { return __uint_as_float(rank >> 31 ? rank ^ 1u << 31 : ~rank); }
+
 DEVICE void add_to(SumFragment& sum, SumFragment part) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) sum.value[i] = ptx::add(sum.value[i], part.value[i]);
@@ -130,3 +146,9 @@ struct F32 {
   static DEVICE float widen(u32 bits) { return __uint_as_float(bits); }
   static DEVICE u32 round(float value) { return __float_as_uint(value); }
 };
+
+// With no branch.
+DEVICE float widen(NumberType type, u32 bits) {
+  const float half = F16::widen(bits), other = F32::widen(bits << 16 * (type == kBF16));
+  return type == kF16 ? half : other;
+}

@@ -62,6 +62,14 @@ DEVICE void store_if(bool wanted, u8* global, u32 value) {
                ::"r"(u32(wanted)), "l"(global), "r"(value) : "memory");
 }
 
+// Two neighbouring words in one access that no SM's cache serves. Each word moves as a whole.
+DEVICE void store_volatile(u64* global, u64 first, u64 second) {
+  asm volatile("st.volatile.global.v2.u64 [%0], {%1, %2};" ::"l"(global), "l"(first), "l"(second) : "memory");
+}
+DEVICE void load_volatile(u64& first, u64& second, const u64* global) {
+  asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];" : "=l"(first), "=l"(second) : "l"(global) : "memory");
+}
+
 // ---- Bits
 
 // lop3 computes any bitwise function of three words, given its result for 0xf0, 0xcc and 0xaa. Left

@@ -18,6 +18,7 @@
 // If a block had few strips, reading x would cost it more than reading its weights. In that case
 // the two blocks of a cluster work on the same strips, and each sums half of K (split-K).
 #pragma once
+#include "matvec/choices.cuh"
 #include "matvec/float_tile.cuh"
 #include "matvec/tile.cuh"
 #include "matvec/x.cuh"
@@ -31,7 +32,7 @@
 struct MatvecSchedule {
   PipelineLayout weights, x, reduction;
   PipelineLayout meeting;           // This has only a barrier, for XResident::meet().
-  int partials_at;                  // The RMS norm keeps each warp's sums of squares here.
+  int source_at;                    // The source of x has memory of its own here.
   int zeros_at, sums_at, sums_end;  // A stage of zeros, to mask x, precedes the sums.
   int cleared_at;                   // Shared memory is zeroed from here to sums_end.
   int blocks, clusters;             // The segment's blocks, and each batch's clusters.
@@ -58,11 +59,15 @@ struct TileCursor {
         strip_step(consumers % strips),
         k_tile_step(consumers / strips) {}
 
-  // A whole warp calls this, with the same cursor in every lane. It makes the compiler do the
-  // constructor's divisions here, and not later.
+  // A whole warp calls this. It makes the compiler do the constructor's divisions here, and not
+  // later. kUniform says that every lane has the same cursor.
+  template <bool kUniform>
   DEVICE void settle() {
-    strip = ptx::keep_uniform(strip), strip_step = ptx::keep_uniform(strip_step);
-    k_tile = ptx::keep_uniform(k_tile), k_tile_step = ptx::keep_uniform(k_tile_step);
+    const auto keep = [](u32 value) {
+      return kUniform ? ptx::keep_uniform(value) : ptx::keep(value);
+    };
+    strip = keep(strip), strip_step = ptx::keep_uniform(strip_step);
+    k_tile = keep(k_tile), k_tile_step = ptx::keep_uniform(k_tile_step);
   }
 
   // Returns the number of k tiles moved.
@@ -84,6 +89,9 @@ struct Matvec {
   using Card = TargetCard;
   using Format = typename Tile::Format;
   static constexpr int kJoined = Store::kStrips, kTerms = Rows::Number::kTerms;
+  // A product of experts lets the next kernel start only while it is saturating the memory, and
+  // gate and up together do so for twice as long.
+  static constexpr u32 kPlacing = Routing::kRouted ? kJoined * kSlowPlacingCycles : kPlacingCycles;
 
   const Arguments& arguments;
   const u32 block;
@@ -101,8 +109,10 @@ struct Matvec {
   const int first_strip =
       kJoined * (cluster * schedule.share + math::min(cluster, schedule.clusters_with_one_more));
   const int strips = kJoined * (schedule.share + (cluster < schedule.clusters_with_one_more));
-  const int first_k_tile = (rank * problem.k_tiles()) >> split_bits;
-  const int k_tiles = (((rank + 1) * problem.k_tiles()) >> split_bits) - first_k_tile;
+  const typename Routing::Walk walk{problem, batch_index};
+  const int all_k_tiles = walk.k_tiles(problem);
+  const int first_k_tile = (rank * all_k_tiles) >> split_bits;
+  const int k_tiles = (((rank + 1) * all_k_tiles) >> split_bits) - first_k_tile;
   const Shared sums = ptx::shared_start() + schedule.sums_at;
 
   // A strip's sums are stored as they lie in registers: [n8][lane].
@@ -111,30 +121,45 @@ struct Matvec {
   DEVICE u32 sum_copies() const { return (consumers + strips - 1u) / strips * strips; }
 
   // With experts, this kernel takes unsorted rows, one to a batch, so a batch's index is its row.
-  DEVICE Batch find_batch() const { return Routing::batch(problem, batch_index, tokens); }
+  // Its id may come from the previous kernel, so each warp first does all that needs no id. In
+  // particular, x must not queue behind the expert's weights.
+  DEVICE Batch wait_for_batch() const {
+    if constexpr (Routing::kRouted) Routing::template begin<Card>(problem);
+    return Routing::batch(problem, batch_index, tokens);
+  }
+
+  // A source calls this before it reads x. The next kernel starts only once every warp of this one
+  // has let it, so no warp may put that off until its loads have landed.
+  DEVICE void wait_for_x() const {
+    if constexpr (Routing::kRouted) Routing::template begin<Card>(problem);
+    Card::pdl_wait();
+  }
 
   DEVICE void run() const {
     const bool is_idle = strips == 0 || (Routing::kRouted && batch_index >= problem.tokens);
     if (!Routing::kRouted || is_idle) Routing::template begin<Card>(problem);
-    if (is_idle) return hold_room<Card>();
+    if (is_idle) return hold_room<Card>(kPlacing);
     set_up();
     __syncthreads();  // Every barrier is ready, and the sums are zeros.
-    if constexpr (Routing::kRouted) {
-      Routing::template begin<Card>(problem);  // It follows the set-up, as it may wait for the ids.
-      if (!find_batch().tokens) return drop_row();
-    }
-    if (warp == consumers) fetch_weights();
-    else if (warp < consumers) consume();
-    else XSource::produce(*this);
+    const Batch batch = warp == consumers  ? fetch_weights()
+                        : warp < consumers ? consume()
+                                           : fetch_x();
+    if (Routing::kRouted && !batch.tokens) return drop_row();
     Card::pdl_wait();  // The previous kernel may still write the residual, or read y.
-    finish();
+    finish(batch);
   }
 
   DEVICE void drop_row() const {
     // set_up() arrived at the cluster's barrier, and every thread that arrives must also wait.
     if constexpr (Card::kClusters)
       if (split_bits) Reduction::wait_until_allowed();
-    hold_room<Card>();
+    hold_room<Card>(kPlacing);
+  }
+
+  DEVICE Batch fetch_x() const {
+    XSource::produce(*this);
+    if constexpr (Routing::kRouted) ptx::wait_for_copies();  // A dropped row's block ends early.
+    return wait_for_batch();
   }
 
   DEVICE void set_up() const {
@@ -154,10 +179,12 @@ struct Matvec {
       *ptx::pointer<Words<16>>(ptx::shared_start() + at) = {};
   }
 
-  DEVICE void fetch_weights() const {
+  DEVICE Batch fetch_weights() const {
     Pipeline pipeline(schedule.weights);
     TileCursor tile(lane, consumers, strips);
-    const Batch batch = find_batch();
+    if constexpr (Routing::kRouted) tile.settle<false>();
+    const Batch batch = wait_for_batch();
+    if (Routing::kRouted && !batch.tokens) return batch;
     const Pipeline first_stage = pipeline,
                    first_x = Routing::kRouted ? Pipeline(schedule.x) : pipeline;
     Pipeline last_stage = pipeline;
@@ -176,11 +203,11 @@ struct Matvec {
       }
       // While the pipeline first fills, only two rounds are in flight at a time, so that the loads
       // of x do not queue behind a whole pipeline of weights.
-      if (!is_late && round >= 2 && round < pipeline.stages())
-        first_stage.ahead(round - 2).wait_until_full();
-      const Strip strip = find_strip<Routing, Store>(problem, batch, first_strip + tile.strip);
-      const TileSource source =
-          find_source<Format>(strip, first_k_tile + tile.k_tile, problem.k_tiles());
+      if (round >= 2 && round < pipeline.stages()) first_stage.ahead(round - 2).wait_until_full();
+      Strip strip = find_strip<Routing, Store>(problem, batch, first_strip + tile.strip);
+      u32 k_tile = first_k_tile + tile.k_tile;
+      XSource::locate(*this, tile.k_tile, strip, k_tile);
+      const TileSource source = find_source<Format>(strip, k_tile, problem.k_tiles());
       pipeline.wait_until_free();  // The consumers are done with what the stage held.
       Card::template fetch_tiles<Format>(pipeline, lane, math::min(left, consumers), source, true);
       last_stage = pipeline;
@@ -189,15 +216,16 @@ struct Matvec {
     }
     if (is_late) last_stage.wait_until_full();  // The next kernel's weights must not slow these.
     turn.pass();
+    return batch;
   }
 
   // The planner gives x at least as many stages as a round has k tiles, and copies land in order.
   // So a warp never waits more than one phase ahead, and a barrier's parity identifies its phase.
-  DEVICE void consume() const {
+  DEVICE Batch consume() const {
     Pipeline weights(schedule.weights), round_before = weights.phase_before(), x(schedule.x);
     const Tile multiplier(lane, ptx::shared_start() + schedule.zeros_at);
     TileCursor tile(warp, consumers, strips);
-    tile.settle();
+    tile.settle<true>();
     x.advance(tile.k_tile);
 
     const u32 sums_size = ptx::keep_uniform(sum_copies() * kSumBytes);
@@ -205,6 +233,8 @@ struct Matvec {
     u32 sums_at = warp * kSumBytes;
     // This may wait for the previous kernel, so all other set-up precedes it.
     XSource::prepare(*this);
+    const Batch batch = wait_for_batch();
+    if (Routing::kRouted && !batch.tokens) return batch;
 
 #pragma unroll 1
     for (int left = strips * k_tiles - warp; left > 0; left -= consumers) {
@@ -214,6 +244,7 @@ struct Matvec {
       multiplier.multiply(product, ptx::pointer(weights.data() + warp * Format::kTileBytes),
                           x.data());
       x.release();  // The stage is free once every strip has used it.
+      XSource::weigh(*this, tile.k_tile, product[0]);
 
       // Another warp may have added to these sums in that round.
       round_before.wait_until_released();
@@ -231,6 +262,7 @@ struct Matvec {
       sums_at += consumers * kSumBytes;
       if (sums_at >= sums_size) sums_at -= sums_size;
     }
+    return batch;
   }
 
   // ---- The epilogue works on pieces, each one n8 of kJoined strips. With split-K, the cluster's
@@ -244,11 +276,10 @@ struct Matvec {
 
   // The producer warps take the first pieces: they are idle early, and so have time to load the
   // bias and the residual.
-  DEVICE void finish() const {
+  DEVICE void finish(Batch batch) const {
     const u32 warps = blockDim.x / kLanes;
     const Reduction reduction(schedule.reduction);
     u32 own = warps - 1 - warp;
-    const Batch batch = find_batch();
     Piece piece = start_piece(batch, own);
     __syncthreads();  // The last round's sums are in shared memory.
     if constexpr (Card::kClusters)
@@ -263,7 +294,9 @@ struct Matvec {
         const SumFragment* received = reduction.data() + fragment_at(own, member, 0);
         SumFragment sum = split_bits ? received[0] : add_copies(own, member);
         if (split_bits) add_to(sum, received[kLanes]);
-        piece.add(member, 0, Rows::add_folds(sum), 1 / Tile::kUnit);
+        sum = Rows::add_folds(sum);
+        XSource::apply_deferred(*this, sum, (piece.first - batch_index) * kTerms);
+        piece.add(member, 0, sum, 1 / Tile::kUnit);
       }
       Store::template finish<Routing>(problem, batch, piece);
     }

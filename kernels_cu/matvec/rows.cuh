@@ -8,15 +8,20 @@
 //   n         0     1     2       3       4        5        6        7
 //   row       0     1     0       1       0        1        0        1
 //   k         0..63       64..127         128..191          192..255
+//
+// With kInvariant, the sums have the same bits for 2, 4 and 8 folds, so that a single row need not
+// take the slower folds of four. Each pair of groups is then summed by itself, those sums meet in a
+// balanced tree for each half of a tile, and the two halves stay apart until the end.
 #pragma once
 #include "common/numbers.cuh"
 
-template <class XNumber, int kFewest, int kMost, int kFoldCount>
+template <class XNumber, int kFewest, int kMost, int kFoldCount, bool kInvariantFolds = false>
 struct MatvecRows {
   using Number = XNumber;
   static constexpr int kFewestTokens = kFewest, kTokens = kMost, kFolds = kFoldCount;
   static constexpr int kRows = kTokens * Number::kTerms, kN8s = ceil_div(kRows, 8);
   static constexpr int kWidth = 8 / kFolds, kFoldK = kTileK / kFolds;
+  static constexpr bool kInvariant = kInvariantFolds && kFolds > 1;
   static_assert(kFolds == 1 || kRows <= kWidth, "each fold needs room for all rows");
 
   // A stage of x holds 256 k of each row. The 16-byte pieces of each 128 bytes are swizzled, so
@@ -35,9 +40,9 @@ struct MatvecRows {
 #pragma unroll
     for (int i = 0; i < 4; i += kWidth == 1 ? 2 : 1) {
       float& value = sum.value[i];
-      if constexpr (kWidth == 1) value = ptx::add(value, sum.value[i + 1]);
+      if constexpr (kWidth == 1 && !kInvariant) value = ptx::add(value, sum.value[i + 1]);
 #pragma unroll
-      for (int distance = math::max(kWidth / 2, 1); distance < 4; distance *= 2)
+      for (int distance = kInvariant ? 2 : math::max(kWidth / 2, 1); distance < 4; distance *= 2)
         value = ptx::add(value, __shfl_xor_sync(~0u, value, distance));
     }
     return sum;

@@ -54,7 +54,7 @@ struct GroupedTile {
     typename Format::template Groups<kGroupsPerRead> groups;
 
     TokenFragment whole[kN8s][kFoldSteps], masked[kFolds][kFoldSteps];
-    SumFragment shifted[kN8s] = {};
+    SumFragment shifted[kN8s] = {}, pairs[kPairs];
     ShiftProduct<8, Operand, kN8s> shifts;
     float own_scales[4];
     if constexpr (kLends) read_own_groups(fields, own_scales, shifts.shifts);
@@ -86,6 +86,7 @@ struct GroupedTile {
         if constexpr (kShiftsByMma) shifts.add_x(n8, whole[n8] + start, start, pair);
 
         SumFragment dot[kChains] = {kExcess ? x_sum : SumFragment{}};
+        if (kInvariant) dot[kChains - 1] = dot[0];  // Each value will read only its fold's chain.
 #pragma unroll
         for (int fold = 0; fold < kFolds; ++fold)
 #pragma unroll
@@ -104,22 +105,30 @@ struct GroupedTile {
           const int own = group % kGroupsPerRead + (kWidth == 1 ? i % 2 * kFoldGroups : 0);
           const float scale =
               kLends ? lent[i / 2] : groups.scale_over(2 * own + i / 2, lift(i / 2));
+          // With a single group in each fold, a lane's two folds are a pair.
+          const int to = kInvariant && kFoldGroups == 1 ? i & 2 : i;
 #pragma unroll
-          for (const SumFragment& chain : dot)
-            multiply_add(sums[n8].value[i], scale, chain.value[i]);
+          for (int chain = 0; chain < kChains; ++chain)
+            if (!kInvariant || chain == i % kChains)
+              multiply_add(sums[n8].value[to], scale, dot[chain].value[i]);
           if (Format::kShifted && !kShiftsByMma)
-            multiply_add(shifted[n8].value[i], groups.shift(2 * own + i / 2), x_sum.value[i]);
+            multiply_add(shifted[n8].value[to], groups.shift(2 * own + i / 2), x_sum.value[i]);
         }
+      }
+      if (kInvariant && (group % 2 == 1 || kFoldGroups == 1)) {
+        add_shifts(sums[0], shifted[0]);
+        pairs[group / 2] = sums[0], sums[0] = shifted[0] = {};
       }
     }
 
+    if constexpr (kInvariant) {
+      sums[0] = add_pairs(pairs);
+    } else {
 #pragma unroll
-    for (int n8 = 0; n8 < kN8s; ++n8) {
-      if constexpr (kShiftsByMma) shifted[n8] = shifts.multiply(n8);
-      if constexpr (Format::kShifted)
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          multiply_add(sums[n8].value[i], shifted[n8].value[i], kShiftsByMma ? 1 : 1.f / level(0));
+      for (int n8 = 0; n8 < kN8s; ++n8) {
+        if constexpr (kShiftsByMma) shifted[n8] = shifts.multiply(n8);
+        add_shifts(sums[n8], shifted[n8]);
+      }
     }
   }
 
@@ -127,6 +136,10 @@ struct GroupedTile {
   static constexpr int kFoldSteps = Rows::kFoldK / kStepK;
   static constexpr int kGroupSteps = Format::kGroupK / kStepK;
   static constexpr int kFoldGroups = Format::kGroups / kFolds;
+
+  static constexpr bool kInvariant = Rows::kInvariant;
+  static constexpr int kPairs = kInvariant ? ceil_div(kFoldGroups, 2) : 1;  // Of a fold's groups.
+  static_assert(!kInvariant || Format::kGroups >= 8, "a run of steps must be a whole group");
 
   static constexpr bool kSparing = kTight && kFolds == 2;  // A fused norm leaves few registers.
 
@@ -179,6 +192,28 @@ struct GroupedTile {
       if constexpr (kShiftsByMma)
         shifts[i] = kExcess ? ptx::fma(-kExcess, scales[i], groups.shift(i)) : groups.shift(i);
     }
+  }
+
+  static DEVICE void add_shifts(SumFragment& sums, const SumFragment& shifted) {
+    if constexpr (Format::kShifted)
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        multiply_add(sums.value[i], shifted.value[i], kShiftsByMma ? 1 : 1.f / level(0));
+  }
+
+  // A whole warp calls this. Every lane gets the sum of its half of the tile: see rows.cuh.
+  static DEVICE SumFragment add_pairs(SumFragment (&pairs)[kPairs]) {
+#pragma unroll
+    for (int apart = 1; apart < kPairs; apart *= 2)
+#pragma unroll
+      for (int i = 0; i < kPairs; i += 2 * apart) add_to(pairs[i], pairs[i + apart]);
+    float* const values = pairs[0].value;
+#pragma unroll
+    for (int i = 0; i < 4; i += kWidth == 1 ? 2 : 1) {
+      if (kWidth == 1 && kFoldGroups > 1) values[i] = ptx::add(values[i], values[i + 1]);
+      if (kFolds > 2) values[i] = ptx::add(values[i], __shfl_xor_sync(~0u, values[i], 1));
+    }
+    return pairs[0];
   }
 
   // A whole warp calls this.

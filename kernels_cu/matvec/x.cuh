@@ -1,17 +1,30 @@
 // The matvec's sources of x. A stage of their pipeline holds one k tile of every row, as
 // MatvecRows lays it out.
 //
-//   set_up()   is called by the whole block, before its first barrier
-//   produce()  is called by the warp that fetches x
-//   prepare()  is called by the consumers, before their first round
+//   set_up()          is called by the whole block, before its first barrier
+//   produce()         is called by the warp that fetches x
+//   prepare()         is called by the consumers, before their first round
+//   locate()          may replace the matrix and the k tile that one of the block's k tiles reads
+//   weigh()           scales the product of one of the block's k tiles
+//   apply_deferred()  scales the finished sums of two rows, from a given one on
 #pragma once
 #include "pipeline/pipeline.cuh"
 #include "product/problem.cuh"
 
 constexpr int kMatvecProducers = 2;  // One warp fetches weights, and another x.
 
+// The base of sources that walk along one matrix, and whose operands need no factor afterwards.
+struct XComplete {
+  template <class Job>
+  static DEVICE void locate(const Job&, u32, Strip&, u32&) {}
+  template <class Job>
+  static DEVICE void weigh(const Job&, u32, SumFragment&) {}
+  template <class Job>
+  static DEVICE void apply_deferred(const Job&, SumFragment&, int) {}
+};
+
 // This source copies x from global memory as it is.
-struct XCopied {
+struct XCopied : XComplete {
   template <class Job>
   static DEVICE void set_up(const Job&) {}
   template <class Job>
@@ -33,10 +46,14 @@ struct XCopied {
     const u8* x = problem.x + first_row * problem.x_stride +
                   (i64)job.first_k_tile * Rows::kRowBytes + 16 * lane;
     const int k = math::min(job.k_tiles * kTileK, problem.k - job.first_k_tile * kTileK);
-    Job::Card::pdl_wait();  // The previous kernel may still be writing x.
+    job.wait_for_x();
 
 #pragma unroll 1
     for (int left = k; left > 0; left -= kTileK, x += Rows::kRowBytes, pipeline.advance()) {
+      // Nobody would release the stages of a dropped row.
+      if (Job::Routing::kRouted && k - left == pipeline.stages() * kTileK &&
+          !job.wait_for_batch().tokens)
+        return;
       pipeline.wait_until_free();  // Every strip is done with what the stage held.
       const Shared stage = pipeline.data();
       if (left >= kTileK) {
@@ -60,7 +77,7 @@ struct XCopied {
 
 // The base of the sources whose consumers load all of x into shared memory before the first round.
 // The planner gives x a zeroed stage for every k tile.
-struct XResident {
+struct XResident : XComplete {
   template <class Job>
   static DEVICE void set_up(const Job& job) {
     Pipeline(job.schedule.meeting).init(1, job.consumers);
@@ -106,6 +123,19 @@ struct XScattered : XResident {
 // only its own k tiles.
 template <bool kScatters>
 struct XNormed : XResident {
+  // The block has synchronized since prepare(), which left each token's factor before the partials.
+  template <class Job>
+  static DEVICE void apply_deferred(const Job& job, SumFragment& sum, int first_row) {
+    using Rows = typename Job::Rows;
+    if constexpr (!Normalizer<typename Rows::Number, 1>::kCanDefer) return;
+    const float* factors = ptx::pointer<float>(ptx::shared_start() + job.schedule.source_at);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int token = math::min((first_row + i % 2) / Job::kTerms, Rows::kTokens - 1);
+      sum.value[i] = ptx::mul(sum.value[i], factors[token]);
+    }
+  }
+
   template <class Job>
   static DEVICE void prepare(const Job& job) {
     using Rows = typename Job::Rows;
@@ -116,7 +146,7 @@ struct XNormed : XResident {
     const u32 window_start = job.first_k_tile * kTileK, window = job.k_tiles * kTileK;
     Pipeline meeting(job.schedule.meeting);
     problem.norm.prefetch_gain(job.consumers * kLanes);
-    Job::Card::pdl_wait();  // The previous kernel may still be writing x, or the gain.
+    float* const factors = ptx::pointer<float>(ptx::shared_start() + job.schedule.source_at);
 
     // As many tokens are normed at a time as registers allow.
     constexpr int kTokens = Rows::kRows <= 4 ? Rows::kTokens : Rows::kTokens / 2;
@@ -137,12 +167,14 @@ struct XNormed : XResident {
             *ptx::pointer<Words<16>>(at(row, start - window_start)) = rows[row];
         }
       };
-      Normalizer<Number, kTokens>(
+      Normalizer<Number, kTokens> normalizer(
           problem.norm, x + first * problem.x_stride, problem.x_stride, job.tokens - first,
-          job.consumers * kLanes,
-          ptx::pointer<float>(ptx::shared_start() + job.schedule.partials_at))
-          .run([&] { meet(meeting); }, emit);
-      meet(meeting);  // Each consumer reads what all of them have written.
+          job.consumers * kLanes, factors + Rows::kTokens + first * job.consumers);
+      job.wait_for_x();  // The previous kernel may also be writing the gain.
+      constexpr bool kDefers = decltype(normalizer)::kCanDefer;
+      const float factor = normalizer.template run<kDefers>([&] { meet(meeting); }, emit);
+      if (!kDefers) meet(meeting);  // Each consumer reads what all of them have written.
+      else if (threadIdx.x < kTokens) factors[first + threadIdx.x] = factor;
     }
   }
 };

@@ -16,6 +16,9 @@ struct alignas(128) Turnstile {
 
 constexpr int kTurnstiles = 256;
 
+// The time that the GPU takes to place the next kernel's blocks: usually, and with a busy memory.
+constexpr u32 kPlacingCycles = 1500, kSlowPlacingCycles = 4000;
+
 // One thread of a block holds its turn. If `all` is null, a Turn does nothing.
 class Turn {
  public:
@@ -55,8 +58,7 @@ class Turn {
 // placed. An empty SM would get two of those, which halves that kernel's speed and leaves another
 // SM empty.
 template <class Card>
-DEVICE void hold_room() {
-  Card::pdl_wait();  // The next kernel's block fits only after the previous kernel's has ended.
-  constexpr u32 kPlacingCycles = 1500;  // The GPU needs this long to place the next blocks.
-  for (const u32 start = ptx::cycles(); ptx::cycles() - start < kPlacingCycles;) ptx::pause();
+DEVICE void hold_room(u32 cycles = kPlacingCycles) {
+  Card::pdl_wait();
+  for (const u32 start = ptx::cycles(); ptx::cycles() - start < cycles;) ptx::pause();
 }

@@ -48,10 +48,7 @@ struct Addend {
 #pragma unroll
       for (int i = 0; i < 2 * kTokens; ++i) bits[i] = *(const u16*)at(i);
 #pragma unroll
-    for (int i = 0; i < 2 * kTokens; ++i) {
-      const float half = F16::widen(bits[i]), other = F32::widen(bits[i] << 16 * (type == kBF16));
-      values[i / 2][i % 2] = type == kF16 ? half : other;
-    }
+    for (int i = 0; i < 2 * kTokens; ++i) values[i / 2][i % 2] = widen(type, bits[i]);
   }
 };
 
@@ -111,8 +108,9 @@ struct Problem {
   Part parts[kMaxParts];
   Addend residual;
   Routes routes;
-  Scatter scatter;  // Only the matvec uses this.
-  Norm norm;        // Only the matvec uses this.
+  Scatter scatter;        // Only the matvec uses this.
+  Norm norm;              // Only the matvec uses this.
+  Addend expert_weights;  // (tokens, choices), for matvec/choices.cuh.
   Activation activation;
 
   DEVICE int k_tiles() const { return ceil_div(k, kTileK); }

@@ -5,6 +5,7 @@
 //   kRouted    whether batch() reads what earlier kernels wrote
 //   kGathers   whether a batch's rows of x are gathered by index
 //   kScatters  whether its rows of y are scattered by index
+//   Walk       says how many k tiles a matvec block sums
 //   begin()    is called by every thread, before batch(). It lets the next kernel start (PDL).
 //   batch()    the tokens of a token tile
 //   matrix()   the matrix that a batch takes
@@ -17,6 +18,11 @@
 // The routing of a dense layer: there is one matrix, and a token's position is its row.
 struct InOrder {
   static constexpr bool kRouted = false, kGathers = false, kScatters = false;
+
+  struct Walk {
+    DEVICE Walk(const Problem&, int) {}
+    static DEVICE int k_tiles(const Problem& problem) { return problem.k_tiles(); }
+  };
 
   template <class Card>
   static DEVICE void begin(const Problem&) {
@@ -35,7 +41,7 @@ struct InOrder {
 // first expert and stores NaN, unless such rows are dropped. Between the two products of an MoE
 // layer, rows stay sorted by expert, so that the first need not scatter, nor the second gather.
 template <bool kGathersX, bool kScattersY>
-struct ByExpert {
+struct ByExpert : InOrder {
   static constexpr bool kRouted = true, kGathers = kGathersX, kScatters = kScattersY;
 
   // This kernel lets the next one start only after its own PDL wait. The routes are complete by
@@ -45,7 +51,9 @@ struct ByExpert {
     if (problem.routes.are_settled) {
       Card::acquire_settled();
     } else {
-      ptx::prefetch(problem.routes.ids);  // A prefetch may precede the PDL wait.
+      // A prefetch may precede the PDL wait. L2 serves the requests for one line one at a time, so
+      // one from every warp would hold up the previous kernel for over a microsecond.
+      if (threadIdx.x == 0) ptx::prefetch(problem.routes.ids);
       Card::pdl_wait();
     }
     Card::pdl_launch_dependents();

@@ -9,7 +9,7 @@
 #pragma once
 #include "common/last_block.cuh"
 #include "pipeline/cards.cuh"
-#include "sampling/order.cuh"
+#include "sampling/settings.cuh"
 
 constexpr int kCutOffThreads = 1024;
 constexpr int kRunLogits = 128;
@@ -87,9 +87,7 @@ struct CutOff {
     float total = 0;
     each_within(limit, [&](u32 distance) { total += weight(distance); });
     total = __uint_as_float(over_block(__float_as_uint(total), [](u32 bits) {
-      float sum = __uint_as_float(bits);
-      for (int mask = 1; mask < kLanes; mask *= 2) sum += __shfl_xor_sync(~0u, sum, mask);
-      return __float_as_uint(sum);
+      return __float_as_uint(warp_sum(__uint_as_float(bits)));
     }));
     const float factor = 0x1p31f / total;
     return reach(u32(p * 0x1p31f) + 1, limit, 1, [&](u32 within, auto add) {

@@ -5,7 +5,7 @@
 #pragma once
 #include "common/last_block.cuh"
 #include "pipeline/cards.cuh"
-#include "sampling/order.cuh"
+#include "sampling/settings.cuh"
 
 constexpr int kSampleThreads = 256;
 constexpr int kThreadLogits = 8;

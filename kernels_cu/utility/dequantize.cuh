@@ -47,11 +47,13 @@ DEVICE void read_unit(UnitWeights& weights, TileSource tile, int pair, int quad,
   }
 }
 
-// Four threads write 256 k of a row. Each reads the codes of one lane of an mma's quad.
+// Four threads write one unit of a row. Each reads the codes of one lane of an mma's quad.
 template <class Format, class Number>
 __global__ void dequantize(const __grid_constant__ DequantizeArguments a) {
-  const int k_tiles = ceil_div(a.k, kTileK), quad = threadIdx.x % 4;
-  const i64 piece = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / 4, row = piece / k_tiles;
+  const int k_tiles = ceil_div(a.k, kTileK), quad = threadIdx.x % 4,
+            unit = threadIdx.x / 4 % kTileUnits;
+  const i64 piece = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / (4 * kTileUnits),
+            row = piece / k_tiles;
   if (row >= a.rows) return;
 
   const i64 id = a.id_bytes ? read_id(a.ids[row], a.id_bytes) : row % a.channels;
@@ -63,16 +65,13 @@ __global__ void dequantize(const __grid_constant__ DequantizeArguments a) {
   const TileSource tile = find_source<Format>(strip, k_tile, k_tiles);
   auto* dense = (typename Number::Storage*)a.dense + row * a.dense_k;
 
-#pragma unroll 1
-  for (int unit = 0; unit < kTileUnits; ++unit) {
-    UnitWeights weights;
-    read_unit<Format>(weights, tile, pair, quad, unit);
+  UnitWeights weights;
+  read_unit<Format>(weights, tile, pair, quad, unit);
 #pragma unroll
-    for (int i = 0; i < 4 * kUnitSteps; ++i) {
-      const int k = k_tile * kTileK + unit * kUnitK + i / 2 * 8 + 2 * quad + i % 2;
-      const int to = a.sources && k < a.k ? a.sources[k] : k;
-      const float weight = channel % 2 ? weights[i][1] : weights[i][0];
-      if (k < a.k && to < a.dense_k) dense[to] = Number::round(valid ? weight : not_a_number());
-    }
+  for (int i = 0; i < 4 * kUnitSteps; ++i) {
+    const int k = k_tile * kTileK + unit * kUnitK + i / 2 * 8 + 2 * quad + i % 2;
+    const int to = a.sources && k < a.k ? a.sources[k] : k;
+    const float weight = channel % 2 ? weights[i][1] : weights[i][0];
+    if (k < a.k && to < a.dense_k) dense[to] = Number::round(valid ? weight : not_a_number());
   }
 }

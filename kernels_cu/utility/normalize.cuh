@@ -24,5 +24,5 @@ __global__ void normalize(const __grid_constant__ NormalizeArguments a) {
     for (int term = 0; term < Number::kTerms; ++term)
       *(Words<16>*)(rows + term * a.normed_stride + 2ll * start) = terms[term];
   };
-  normalizer.run([] { __syncthreads(); }, emit);
+  normalizer.template run<false>([] { __syncthreads(); }, emit);
 }

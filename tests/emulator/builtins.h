@@ -23,6 +23,7 @@
 #define rsqrtf(value) (1 / __builtin_sqrtf(value))
 #define erfcf __builtin_erfcf
 #define __expf __builtin_expf
+#define __ffs __builtin_ffs
 #define __sinf __builtin_sinf
 #define __cosf __builtin_cosf
 #define exp2f __builtin_exp2f
@@ -72,6 +73,14 @@ inline unsigned __reduce_max_sync(unsigned, unsigned value) {
       value = other;
   return value;
 }
+
+inline unsigned __ballot_sync(unsigned, bool value) {
+  unsigned bits = unsigned(value) << threadIdx.x % 32;
+  for (int mask = 1; mask < 32; mask *= 2) bits |= emulator::shuffle(bits, threadIdx.x % 32 ^ mask);
+  return bits;
+}
+
+inline int __popc(unsigned bits) { return bits ? 1 + __popc(bits & bits - 1) : 0; }
 
 inline bool __all_sync(unsigned, bool value) {
   for (int mask = 1; mask < 32; mask *= 2)

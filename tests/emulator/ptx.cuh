@@ -125,7 +125,7 @@ void wait_for_phase(Shared at, u32 parity) {
 }
 
 inline void prefetch(const u8*) {}
-inline void wait_for_copies() {}
+using emulator::wait_for_copies;
 inline void copy_async(Shared to, const u8* from, int bytes = 16) {
   emulator::copy_async(pointer(to), from, bytes);
 }
@@ -157,6 +157,13 @@ inline u32 cycles() {
   return now += 1000;
 }
 inline void pause() {}
+
+inline void store_volatile(u64* global, u64 first, u64 second) {
+  global[0] = first, global[1] = second;
+}
+inline void load_volatile(u64& first, u64& second, const u64* global) {
+  first = global[0], second = global[1];
+}
 inline void fence_async() {}
 inline void pdl_launch_dependents() {}
 inline void pdl_wait() {}

@@ -467,6 +467,11 @@ void arrive_after_copies(void* address) {
   note_event(barrier);
 }
 
+void wait_for_copies() {
+  const Phase last = fiber().last_late_arrival;
+  if (last.barrier && last.barrier->phase == last.number) land_copies(*last.barrier);
+}
+
 void tma_load_bulk(Byte* to, const Byte* from, int bytes, void* address) {
   Barrier& barrier = find_barrier(address);
   barrier.copies.push_back(begin_copy(to, from, bytes, 0));

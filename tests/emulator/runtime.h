@@ -38,6 +38,7 @@ bool phase_is_over(void* barrier, unsigned parity);
 void wait_for_phase(void* barrier, unsigned parity);
 void copy_async(unsigned char* to, const unsigned char* from, int bytes);
 void arrive_after_copies(void* barrier);
+void wait_for_copies();
 void tma_load_bulk(unsigned char* to, const unsigned char* from, int bytes, void* barrier);
 struct Matrix {
   const unsigned char* start;

@@ -235,7 +235,7 @@ def test_other_cards(card, size):
     ("old", "new"),
     [
         (")) >= window)", ")) > window)"),
-        ("if (first_query == 0) put(", "if (false) put("),
+        ("a.appends()) append_to_cache()", "false) append_to_cache()"),
         ("const int left = kMasked ?", "const int left = false ?"),
         ("total + exp2f(sink[0]", "total + 0 * exp2f(sink[0]"),
     ],

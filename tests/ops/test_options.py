@@ -1,5 +1,7 @@
 """norm, activation, out_dtype and invariant_up_to, alone and together."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -209,6 +211,30 @@ def test_invariance_on_real_tensor_cores(gpu, dtype, bound):
     parts = [quantized(n, 4096, f, gpu)[0] for n, f in [(1024, "q4_k"), (256, "q6_k")]]
     counts = [m for m in (1, 2, 3, 4, 5, 8, 9, 16, 17, 24, 33, 100, 300, 700) if m <= bound]
     check_invariance(gpu, cuqmv.fuse(*parts), dtype, bound, counts)
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "bound"),
+    [
+        ("q4_k", FLOAT16, 4),
+        ("q6_k", BFLOAT16, 4),
+        ("q4_0", BFLOAT16, 4),
+        ("q2_k", BFLOAT16, 2),
+        ("iq4_xs", FLOAT32, 2),
+    ],
+    ids=str,
+)
+def test_the_folds_change_no_bit(kernels, format, dtype, bound):
+    """These have 8 or 16 groups in a tile, with a shift and without."""
+    w, dense = quantized(40, 1280, format, kernels)
+    x, options = gaussian((bound, 1280), dtype), {"invariant_up_to": bound}
+    counts = [count for count in (1, 2, 4) if count <= bound]
+    names = [steps_of(w, x[:count], **options).steps[-1].launch.kernel.name for count in counts]
+    assert len({re.search(r"(\d), true>, \w+>, X", name)[1] for name in names}) == len(counts)
+    given, options = kernels.upload(x), options | {"out_dtype": FLOAT32}
+    ys = [to_numpy(cuqmv.linear(given[-count:], w, **options)) for count in counts]
+    assert len({y[-1].tobytes() for y in ys}) == 1
+    assert_snr(ys[-1], np.float64(x) @ dense.T, 80)
 
 
 @pytest.mark.parametrize("bound", [1, 3, 8, 16])

@@ -29,6 +29,8 @@ USES = {
     "act-order": {"x_source": XSource.SCATTERED},
     "norm": {"norms": True},
     "invariant": {"folds": 1},
+    "invariant up to four": {"is_invariant": True},
+    "sum of experts": {"store": Store.MIXED, "experts": 8},
     "norm and act-order": {"norms": True, "x_source": XSource.SCATTERED, "store": Store.GATED},
     "activation": {"store": Store.ACTIVATED, "result": FLOAT32},
 }
@@ -40,7 +42,7 @@ def product_kernels(format, dtype, card, use="linear", beside=()):
     if use == "act-order" and work.terms > 1:
         work = work._replace(x_source=XSource.PREPARED)
     if work.experts:
-        sizes = batching.batch_sizes([work], CARDS[card])
+        sizes = [0] if work.sums_experts else batching.batch_sizes([work], CARDS[card])
         return [
             k for n in sizes for k in choice.kernels([work._replace(batch_tokens=n)], CARDS[card])
         ]
@@ -84,13 +86,13 @@ def nearest_to_spilling():
 
 def of_experts():
     """All that a layer in q4_k needs on an H100, and the smaller kernels elsewhere."""
-    for use in "gate and up of experts", "down of experts":
+    for use in "gate and up of experts", "down of experts", "sum of experts":
         yield from ((k, 90) for k in product_kernels(GGML_FORMATS["q4_k"], BFLOAT16, 90, use))
     for card in 86, 90:
         facts = CARDS[card]
         names = (
-            f"route<BF16, F32, F32, 1, 1, {facts.card}>",
-            f"route<F32, F32, F32, 8, 4, {facts.card}>",
+            f"route<BF16, F32, F32, 1, 1, 8, {facts.card}>",
+            f"route<F32, F32, F32, 8, 4, 32, {facts.card}>",
         )
         yield from ((Kernel("experts/route.cuh", name), card) for name in names)
         yield mixture.combining_kernel(FLOAT32, BFLOAT16, facts), card
@@ -100,7 +102,7 @@ def of_models():
     """Attention and sampling, and the steps of a Q4_K_M file that come nearest to spilling."""
     for tokens in 1, 2, 3, 4, 8:
         q = Work(GGML_FORMATS["q4_k"], BFLOAT16, tokens, 0, 0, result=FLOAT32, norms=True)
-        q = q._replace(folds=2 if tokens <= 4 else 0)  # Steps are invariant, and prompts are not.
+        q = q._replace(is_invariant=tokens <= 4)  # Steps are invariant, and prompts are not.
         yield matvec.kernel([q, q._replace(format=GGML_FORMATS["q6_k"])], CARDS[90]), 90
         yield matvec.kernel([q._replace(store=Store.GATED, result=BFLOAT16)], CARDS[90]), 90
     types = [(FLOAT32, BFLOAT16, False), (BFLOAT16, BFLOAT16, False), (FLOAT16, FLOAT32, True)]

@@ -16,7 +16,8 @@ MAX_AXES = constant("Strided::kMaxAxes", 31)
 BATCH_BYTES = constant("sizeof(Batch)", 12)
 TERM_BYTES = constant("sizeof(Term)", 12)
 COMBINED_CHANNELS = constant("kCombinedChannels", 8)
-ROUTER_WARPS = constant("kRouterWarps", 4)
+POST_BYTES = constant("sizeof(Post)", 16)
+MOST_ROUTER_WARPS = constant("kMostRouterWarps", 4)
 
 NUMBER_TYPES = {
     name: constant(f"NumberType::k{name}", value)
@@ -78,6 +79,7 @@ class Norm(Struct):
     gain_type: Long
     k: Int
     eps: Float
+    is_settled: Int
 
 
 @twin()
@@ -91,6 +93,7 @@ class Problem(Struct):
     routes: Routes
     scatter: Scatter
     norm: Norm
+    expert_weights: Addend
     activation: Int
 
 
@@ -188,7 +191,6 @@ class RouteArguments(Struct):
     router_stride: Long
     norm: Norm
     bias: Addend
-    counters: Address
     logits: Address
     ids: Address
     weights: Address

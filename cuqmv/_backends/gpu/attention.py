@@ -9,9 +9,13 @@ from cuqmv._backends.gpu.staging import Staging
 from cuqmv._backends.gpu.steps import TURNSTILES, StepList
 from cuqmv._backends.operations.attend import Attend
 from cuqmv._plan.attention import PAGE_TOKENS, AttentionWork, DecodePlan, plan_decode, plan_prefill
+from cuqmv._plan.divisor import Divisor, divisor
 from cuqmv._plan.shared_memory import PipelineLayout
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.structs import Address, Float, Int, Long, Struct, twin
+
+# A Divisor needs the product of a KV head's queries in one launch and their group below 2**31.
+_MOST_QUERIES, _MOST_GROUP = 1 << 20, 1 << 10
 
 
 @twin()
@@ -74,8 +78,8 @@ class Attention(Struct):
     first_token: Int
     tokens: Int
     kv_heads: Int
-    group: Int
     head: Int
+    group: Divisor
     context: Int
     window: Int
     scale: Float
@@ -109,6 +113,10 @@ class PrefillArguments(Struct):
 def add_attention(op: Attend, placement: Placement, facts: Facts, steps: StepList) -> None:
     (sequences, tokens, heads, _), cache = op.q.shape, op.cache
     types, group = (op.q.dtype, op.results[0].dtype), heads // cache.kv_heads
+    if group > _MOST_GROUP:
+        raise ValueError(
+            f"q has {group} heads for each KV head; on a GPU the limit is {_MOST_GROUP}"
+        )
     work = AttentionWork(cache, sequences, tokens, group, *types, is_gated=bool(op.gate))
     staging = Staging(op, placement, steps)
     attention = _describe(op, group, steps)
@@ -116,7 +124,7 @@ def add_attention(op: Attend, placement: Placement, facts: Facts, steps: StepLis
     if plan := plan_decode(work, facts):
         _add_decode(attention, plan, sequences, op.is_settled, steps)
     else:
-        chunk = cache.chunk_tokens or tokens
+        chunk = min(cache.chunk_tokens or tokens, _MOST_QUERIES // group)
         for first in range(0, tokens, chunk):
             attention.first_token, attention.tokens = first, min(chunk, tokens - first)
             _add_prefill(attention, work._replace(tokens=attention.tokens), facts, steps)
@@ -205,7 +213,7 @@ def _describe(op: Attend, group: int, steps: StepList) -> Attention:
         call_tokens=tokens,
         tokens=tokens,
         kv_heads=cache.kv_heads,
-        group=group,
+        group=divisor(group),
         head=cache.head_size,
         context=cache.context,
         window=cache.window,

@@ -1,4 +1,4 @@
-"""The steps of a layer of experts: one sort, two products, and the weighted sum."""
+"""The steps of a layer of experts: two products, and for many tokens a sort and a weighted sum."""
 
 from cuqmv._arrays import FLOAT32, DType, ceil_div, number
 from cuqmv._backends.gpu import arguments as structs
@@ -8,6 +8,7 @@ from cuqmv._backends.gpu.product import Part, ProductSteps, Routed, gated_works,
 from cuqmv._backends.gpu.staging import Rows, Staging, padded_rows
 from cuqmv._backends.gpu.steps import StepList
 from cuqmv._backends.operations.product import Mixture
+from cuqmv._formats.fields import TILE_K
 from cuqmv._plan import grouped
 from cuqmv._plan.batching import batch_tokens
 from cuqmv._plan.work import Store, Work, terms
@@ -16,6 +17,8 @@ from cuqmv._runtime.jit import Kernel, Launch
 
 _CHUNK_BYTES = 900 << 20  # The most scratch memory. More tokens go in chunks, which share it.
 _COMBINING_THREADS = 128
+# kernels_cu/matvec/choices.cuh has a lane for each choice, and a table of k tiles in shared memory.
+_MOST_SUMMED_CHOICES, _MOST_SUMMED_TILES = 32, 1024
 
 
 def add_mixture(op: Mixture, placement: Placement, facts: Facts, steps: StepList) -> None:
@@ -32,7 +35,7 @@ class _MixtureSteps:
         self.dtype, self.choices = op.x.dtype, op.ids.shape[-1]
         self.experts, self.channels, self.hidden = op.weights[2].shape
         self.whole = Staging(op, placement, steps)
-        self.norm = self.whole.norm(op.eps)
+        self.norm = self.whole.norm(op.eps, op.is_settled)
         self.parts = [
             Part(i, w, self.whole.addend(f"biases {i}")) for i, w in enumerate(op.weights)
         ]
@@ -84,12 +87,22 @@ class _MixtureSteps:
         gate_up = ProductSteps(self.facts, steps, x, dtype, rows, planned, routed, self.norm)
         gate_up.add_gated(self.parts[:2], hidden, dtype, str(op.activation))
 
-        # The GEMM has so many rows that their size counts. It rounds them as `linear` would.
-        row_type = dtype if batch * terms(dtype) > grouped.ROWS else FLOAT32
-        results = padded_rows(steps, rows, self.channels, row_type.itemsize)
         if dtype == FLOAT32:
             hidden = staging.split(hidden, rows, self.hidden)
         routed = Routed(routes, 1, batch, gathers=False, scatters=False, is_settled=True)
+        y = y._replace(address=y.address + tokens.start * y.token_stride)
+        tiles = self.choices * ceil_div(self.hidden, TILE_K)
+        if not batch and self.choices <= _MOST_SUMMED_CHOICES and tiles <= _MOST_SUMMED_TILES:
+            summing = ProductSteps(
+                self.facts, steps, hidden, dtype, len(tokens), planned and 1, routed
+            )
+            summing.residual, summing.expert_weights = residual, weights
+            summing.add(self.parts[2:], [y], Store.MIXED, op.results[0].dtype)
+            return
+
+        # The GEMM has so many rows that their size counts. It rounds them as `linear` would.
+        row_type = dtype if batch * terms(dtype) > grouped.ROWS else FLOAT32
+        results = padded_rows(steps, rows, self.channels, row_type.itemsize)
         down = self.parts[2]._replace(bias=structs.Addend())
         ProductSteps(self.facts, steps, hidden, dtype, rows, planned, routed).add(
             [down], [results], Store.BARE, row_type
@@ -104,7 +117,7 @@ class _MixtureSteps:
             weights=weights,
             bias=self.parts[2].bias,
             residual=residual,
-            y=y.address + tokens.start * y.token_stride,
+            y=y.address,
             token_stride=y.token_stride,
             channel_stride=y.element_stride,
             channels=self.channels,

@@ -49,7 +49,7 @@ def _add_product(op: Product, placement: Placement, facts: Facts, steps: StepLis
     reorders = any(w.order is not None for w in op.weights)
     x = staging.aligned("x") if op.gain else staging.operands(padded=reorders)
     parts = [Part(i, w, staging.addend(f"biases {i}")) for i, w in enumerate(op.weights)]
-    norm, residual = staging.norm(op.eps), staging.addend("residual")
+    norm, residual = staging.norm(op.eps, op.is_settled), staging.addend("residual")
     routed = _add_routes(op, parts, staging, facts, steps) if op.ids else None
     planned = op.invariant_up_to and min(op.invariant_up_to, _MOST_TOKENS)
     product = ProductSteps(
@@ -94,7 +94,7 @@ def _add_rows(op: Rows, placement: Placement, facts: Facts, steps: StepList) -> 
     if w.order is not None:
         arguments.sources = steps.address("tables 0") + ORDER_AT + sources_at(w.k)
     kernel = Kernel("utility/dequantize.cuh", f"dequantize<{w.format.cuda}, {number(dense.dtype)}>")
-    steps.add(Launch.of_threads(kernel, 4 * dense.rows * ceil_div(w.shape[-1], TILE_K)), arguments)
+    steps.add(Launch.of_threads(kernel, 16 * dense.rows * ceil_div(w.shape[-1], TILE_K)), arguments)
 
 
 _ADDING: dict[type[Operation], Callable[[Any, Placement, Facts, StepList], None]] = {

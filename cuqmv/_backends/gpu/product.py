@@ -13,6 +13,7 @@ from cuqmv._backends.gpu.layouts import WeightLayout
 from cuqmv._backends.gpu.staging import Rows, padded_rows
 from cuqmv._backends.gpu.steps import TURNSTILES, StepList, TensorMap
 from cuqmv._backends.gpu.tiled import ORDER_AT, gain_at
+from cuqmv._formats.fields import TILE_K
 from cuqmv._formats.tile_layout import count_strips
 from cuqmv._plan.choice import Choice, choose, with_tokens, with_x_source
 from cuqmv._plan.gemm import X_ROW_BYTES, GemmPlan
@@ -60,6 +61,7 @@ class ProductSteps:
     routed: Routed | None = None
     norm: structs.Norm = field(default_factory=structs.Norm)
     residual: structs.Addend = field(default_factory=structs.Addend)
+    expert_weights: structs.Addend = field(default_factory=structs.Addend)  # For Store.MIXED.
 
     def add(
         self,
@@ -111,6 +113,8 @@ class ProductSteps:
         if not (routed := self.routed):
             return work
         work = work._replace(experts=routed.routes.experts, batch_tokens=routed.batch_tokens)
+        if self.expert_weights.data:
+            return work._replace(k=routed.routes.choices * work.k_tiles * TILE_K)
         if not routed.batch_tokens:  # Unsorted rows are all routed alike, so one kernel serves.
             return work
         return work._replace(gathers=routed.gathers, scatters=routed.scatters)
@@ -131,12 +135,13 @@ class ProductSteps:
                 x=x.address,
                 x_stride=x.token_stride,
                 tokens=self.tokens,
-                k=plan.work.k,
+                k=segment[0].w.shape[-1],
                 parts=self._parts(segment, ys),
                 residual=self.residual,
                 routes=self._routes(),
                 scatter=scatter,
                 norm=self.norm,
+                expert_weights=self.expert_weights,
                 activation=structs.ACTIVATION_NUMBERS.get(activation, 0),
             )
             shared = {"problem": problem, "schedule": plan.schedule}

@@ -36,20 +36,28 @@ class Replay:
             with gpu.current():
                 return self.run(arrays, addresses)
         self._check_not_traced()
-        stream, results = self._stream(gpu), []
+        stream = self._stream(gpu)
+        if stream and gpu.is_capturing(stream):
+            with gpu.despite_capture():
+                results = self._results(arrays, addresses)
+            launcher.keep_for_graph([*arrays, *results], stream)
+        else:
+            results = self._results(arrays, addresses)
+        if self._guests and (homes := {guest.stream(gpu) for guest in self._guests} - {stream}):
+            with gpu.borrowing(stream, homes, arrays):
+                launcher.run(addresses, stream)
+        else:
+            launcher.run(addresses, stream)
+        return results
+
+    def _results(self, arrays: Sequence[Any], addresses: list[int]) -> list[Any]:
+        results = []
         for slot, allocate in self._allocators:
             if allocate:
                 results.append(y := allocate())
                 addresses[slot] = self._address(y)
             else:
                 results.append(arrays[slot])
-        if stream and gpu.is_capturing(stream):
-            launcher.keep_for_graph([*arrays, *results], stream)
-        if self._guests and (homes := {guest.stream(gpu) for guest in self._guests} - {stream}):
-            with gpu.borrowing(stream, homes, arrays):
-                launcher.run(addresses, stream)
-        else:
-            launcher.run(addresses, stream)
         return results
 
 

@@ -9,17 +9,26 @@ from cuqmv._backends.operations.route import Route
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel, Launch
 
+_LANE_SLOTS = 4, 8, 32  # A kernel has registers for so many logits in each lane.
 _FEW_TOKENS = 32  # Up to here a warp has one logit, which is the soonest done.
 
 
 def add_routing(op: Route, placement: Placement, facts: Facts, steps: StepList) -> None:
     """The results are new, and so contiguous."""
     staging, tokens, (experts, k) = Staging(op, placement, steps), op.x.rows, op.router.shape
-    x, router, norm = staging.aligned("x"), staging.aligned("router"), staging.norm(op.eps)
+    x, router, norm = (
+        staging.aligned("x"),
+        staging.aligned("router"),
+        staging.norm(op.eps, op.is_settled),
+    )
     norm.k, choices = k, op.results[0].shape[-1]
     tile_tokens, warp_experts = (1, 1) if tokens <= _FEW_TOKENS else (8, 4)
     tiles = ceil_div(tokens, tile_tokens)
-    tile_blocks = ceil_div(experts, structs.ROUTER_WARPS * warp_experts) + bool(op.gain)
+    norm.is_settled = op.is_settled and not staging.has_copied
+    # A few logits come soonest if their rows of the router are spread over all SMs.
+    warps = min(ceil_div(tokens * experts, facts.processors), structs.MOST_ROUTER_WARPS)
+    tile_blocks = ceil_div(experts, warps * warp_experts) + bool(op.gain) + 1
+    slots = next(count for count in _LANE_SLOTS if 32 * count >= experts)
     arguments = structs.RouteArguments(
         x=x.address,
         router=router.address,
@@ -27,8 +36,7 @@ def add_routing(op: Route, placement: Placement, facts: Facts, steps: StepList) 
         router_stride=router.token_stride,
         norm=norm,
         bias=staging.addend("bias"),
-        counters=steps.scratch(8 * tiles),
-        logits=steps.scratch(4 * tokens * (experts + 1)),
+        logits=steps.scratch(structs.POST_BYTES * tokens * (experts + 1)),
         ids=steps.address("out 0"),
         weights=steps.address("out 1"),
         tokens=tokens,
@@ -40,7 +48,7 @@ def add_routing(op: Route, placement: Placement, facts: Facts, steps: StepList) 
     )
     gain = number(op.gain.dtype) if op.gain else "void"
     types = f"{number(op.x.dtype)}, {number(op.router.dtype)}, {gain}"
-    name = f"route<{types}, {tile_tokens}, {warp_experts}, {facts.card}>"
-    shared = 16 + 12 * structs.ROUTER_WARPS * experts
-    threads, kernel = 32 * structs.ROUTER_WARPS, Kernel("experts/route.cuh", name)
+    name = f"route<{types}, {tile_tokens}, {warp_experts}, {slots}, {facts.card}>"
+    shared = 4 * warps * choices
+    threads, kernel = 32 * warps, Kernel("experts/route.cuh", name)
     steps.add(Launch(kernel, tiles * tile_blocks, threads, shared, facts.uses_pdl), arguments)

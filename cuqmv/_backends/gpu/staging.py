@@ -112,11 +112,12 @@ class Staging:
             type=NUMBER_TYPES[str(number(layout.dtype))],
         )
 
-    def norm(self, eps: float) -> Norm:
+    def norm(self, eps: float, is_settled: bool) -> Norm:
         if (gain := self._layouts["gain"]) is None:
             return Norm()
         address, type = self.aligned("gain").address, NUMBER_TYPES[str(number(gain.dtype))]
-        return Norm(gain=address, gain_type=type, k=gain.size, eps=eps)
+        is_settled &= "gain" not in self._copied
+        return Norm(gain=address, gain_type=type, k=gain.size, eps=eps, is_settled=is_settled)
 
     def result(self, slot: str) -> Rows:
         if (rows := self._in_place(slot)) and not self._spoils_an_input(slot):
@@ -132,6 +133,10 @@ class Staging:
         if is_dense and slot not in self._placement.misaligned and not self._spoils_an_input(slot):
             return self._steps.address(slot)
         return self._staged_results.setdefault(slot, self._in_scratch(slot)).address
+
+    @property
+    def has_copied(self) -> bool:
+        return bool(self._copied)
 
     def finish(self) -> None:
         for slot, rows in self._staged_results.items():

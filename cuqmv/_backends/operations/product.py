@@ -27,6 +27,7 @@ class Multiplying(Operation):
     residual: Any = None
     gain: Any = None  # With a gain, x first goes through an RMS norm.
     eps: float = 0
+    is_settled: bool = False  # Whether the gain is one that no kernel writes.
     activation: str | None = None
     invariant_up_to: int | None = None  # A row gets the same bits in any call of so many or fewer.
 

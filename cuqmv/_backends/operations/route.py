@@ -19,6 +19,7 @@ class Route(Operation):
     router: Any
     gain: Any = None
     eps: float = 0
+    is_settled: bool = False  # Whether the router and the gain are ones that no kernel writes.
     bias: Any = None
     scoring: str = "softmax"  # Or "sigmoid".
     normalizes: bool = True  # Whether a token's scores are divided by their sum.
