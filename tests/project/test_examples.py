@@ -18,7 +18,7 @@ import cuqmv
 from cuqmv._arrays import FLOAT16, to_numpy
 from tests.conftest import GPUS, ROOT
 from tests.support import gaussian
-from tests.support.models import check_logits, reference_logits
+from tests.support.models import check_logits, reference_logits, write_model
 
 LAYERS, VOCABULARY = 4, 8192
 IDS = [504, 1573, 1420, 1866, 3541, 216, 33, 33, 34, 897, 3163, 28, 284, 3432, 260, 3947, 281, 650]
@@ -71,6 +71,33 @@ def test_the_llama_command(library, small_model):
     assert re.fullmatch(
         rf"The old.+\n\n5 tokens on {library.name}, [\d.]+ tokens/s\n", output, re.DOTALL
     )
+
+
+def test_the_batched_decoder_against_transformers(library, tmp_path):
+    pytest.importorskip("tokenizers")
+    folder = write_model(tmp_path)
+    expected, lengths = reference_logits(folder, [i % 256 for i in IDS]), np.array([3, 18, 9])
+    make = runpy.run_path(str(ROOT / "examples" / "batched.py"))["Decoder"]
+    decoder, ids = make(folder, 3, 32, "float16", library.name), np.array(IDS) % 256
+    padded = np.where(np.arange(18) < lengths[:, None], ids[:18], 7)
+    first = decoder.logits(padded, [0, 0, 0], lengths - 1)
+    second = decoder.logits(ids[lengths, None], lengths, [0, 0, 0])
+    for logits, positions in (first, lengths - 1), (second, lengths):
+        for row, position in zip(logits, positions, strict=True):
+            cuqmv.testing.assert_snr(row, expected[position], 25)
+
+    prompts = [ids[:length].tolist() for length in lengths]
+    whole = decoder.generate(prompts, 5)
+    stop = whole[1][2]
+    cut = [text[: text.index(stop)] if stop in text else text for text in whole]
+    assert decoder.generate(prompts, 5, [stop]) == cut != whole
+
+
+def test_the_batched_command(library, small_model):
+    pytest.importorskip("tokenizers")
+    options = "--tokens", "3", "--device", library.name.partition(":")[0]
+    output = run("batched.py", small_model, "The old", "One, two, three", *options)
+    assert re.fullmatch(r".The old.{2,}\n.One, two, three.{2,}\n", output)
 
 
 @pytest.fixture(scope="module")
