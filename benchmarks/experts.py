@@ -26,6 +26,7 @@ class Shape(NamedTuple):
 
 
 QWEN, MIXTRAL = Shape(128, 8, 2048, 768), Shape(8, 2, 4096, 14336)
+QWEN_35B = Shape(256, 8, 2048, 512)
 
 
 def draw_ids(shape, tokens, skewed, seed):
@@ -73,12 +74,31 @@ class Layer:
         microseconds = time_calls(
             lambda call: cuqmv.moe(x, *call, weights, out=y), calls, lambda: y.fill(np.nan)
         )
+        self.check(x, y, routes[-1], weights)
+        return microseconds
+
+    def time_routed(self, tokens):
+        """`route` and then `moe`. Each copy of the layer has a float32 router of its own."""
+        x, (experts, choices, width, _) = gaussian((tokens, self.shape.width)), self.shape
+        random, y = cp.random.default_rng(0), cp.empty(x.shape, BFLOAT16)
+        routers = 0.02 * random.standard_normal((len(self.copies), experts, width), cp.float32)
+
+        def layer(call):
+            router, weights = call
+            return cuqmv.moe(x, *weights, *cuqmv.route(x, router, choices), out=y)
+
+        calls = list(zip(routers, self.copies, strict=True))
+        microseconds = time_calls(layer, calls, lambda: y.fill(np.nan))
+        self.check(x, y, *cuqmv.route(x, routers[-1], choices))
+        return microseconds
+
+    def check(self, x, y, ids, weights):
+        """The last token against float64."""
         (gate_up, down), expected = self.copies[0], 0
-        for expert, weight in zip(routes[-1][-1].tolist(), weights[-1], strict=True):
+        for expert, weight in zip(ids[-1].tolist(), weights[-1], strict=True):
             sums = exact(x[-1], gate_up.parts[0][expert])
             expected += weight * exact(sums * sums / (1 + cp.exp(-sums)), down[expert])
         cuqmv.testing.assert_snr(y[-1], expected, 45)
-        return microseconds
 
     def time_gathering(self, routes):
         """The three products alone, by a `gather_linear` each."""
@@ -125,7 +145,7 @@ def measure_model(bandwidth):
     with tempfile.TemporaryDirectory() as folder:
         read = random_models.write(path := Path(folder, "model.gguf"), random_models.QWEN_MOE)
         whole = cuqmv.models.load(path, device="cuda", context=model.CONTEXT)
-    decode, prompt = model.decoding(whole, 1), model.reading(whole, model.LONG)
+    decode, prompt = model.decode(whole, 1), model.prefill(whole, model.LONG)
     print(found := {"floor": 1e6 * bandwidth / read, "decode": decode, "prompt": prompt})
     return found
 
@@ -140,8 +160,10 @@ def measure():
             print(title := name + ", skewed" * skewed)
             found[title] = measure_layer(layer, humming, skewed, bandwidth)
     routing = {tokens: time_routing(QWEN, tokens) for tokens in (1, TOKENS[-1])}
-    print("route", routing)
-    return {"layers": found, "route": routing, "model": measure_model(bandwidth)}
+    layer = Layer(QWEN_35B)
+    routed = {tokens: layer.time_routed(tokens) for tokens in (1, 4)}
+    print("route", routing, "route and moe", routed)
+    return {"layers": found, "route": routing, "routed": routed, "model": measure_model(bandwidth)}
 
 
 if __name__ == "__main__":

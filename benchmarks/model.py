@@ -13,7 +13,7 @@ from benchmarks.first_call import cold_and_warm
 from benchmarks.loading import free_gpu_bytes
 from benchmarks.timing import read_bandwidth
 
-LONG, NEW = 4096, 128
+SHORT, LONG, NEW = 32, 4096, 128
 CONTEXT = LONG + 2 * NEW
 FIRST_TOKEN = """
 import time
@@ -36,7 +36,7 @@ def median_of(measure, runs=3):
     return statistics.median(measure() for _ in range(runs))
 
 
-def decoding(model, length, **options):
+def decode(model, length, **options):
     """Tokens a second, from the first new one to the last."""
 
     def measure():
@@ -47,7 +47,7 @@ def decoding(model, length, **options):
     return median_of(measure)
 
 
-def reading(model, length):
+def prefill(model, length):
     """Tokens of a prompt a second, until the first new one is known."""
 
     def measure():
@@ -80,10 +80,11 @@ def measure_model(path, shape):
     model = cuqmv.models.load(path, device="cuda", context=CONTEXT)
     return {
         "floors": [bandwidth / (read + shape.cache_bytes(length)) for length in (0, LONG)],
-        "decode": [decoding(model, length) for length in (1, LONG)],
-        "sampled": decoding(model, 1, temperature=0.8, top_k=40, top_p=0.95),
+        "decode": [decode(model, length) for length in (1, LONG)],
+        "sampled": decode(model, 1, temperature=0.8, top_k=40, top_p=0.95),
         "four_over_one": step(model, 4) / step(model, 1),
-        "prompts": [reading(model, length) for length in (512, LONG)],
+        "prompts": [prefill(model, length) for length in (512, LONG)],
+        "short_prompt_seconds": SHORT / prefill(model, SHORT),
         "spare_bytes": free - free_gpu_bytes() - path.stat().st_size - shape.cache_bytes(CONTEXT),
     }
 

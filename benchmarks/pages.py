@@ -14,10 +14,11 @@ from benchmarks.modes import FORMATS, HEADLINE
 ROOT = Path(__file__).parent.parent
 PAGES = ROOT / "README.md", ROOT / "docs" / "speed.md"
 
-# Tokens a second: writing at a short and a long context, and reading a short and a long prompt.
+# Tokens a second: decode at a short and a long context, and prefill of a short and a long prompt.
 LLAMA_CPP = {
-    "Llama-3-8B": {"decode": [255, 237], "prompts": [9800, 9900]},
+    "Llama-3-8B": {"decode": [267, 249], "prompts": [None, 10300]},
     "Llama-3.2-1B": {"decode": [850, None], "prompts": [None, None]},
+    "Qwen3-30B-A3B": {"decode": [295, None], "prompts": [None, 14400]},
 }
 
 
@@ -145,19 +146,21 @@ def model(report):
     yield table(
         ["", *(title for name in models for title in (name, "llama.cpp"))],
         [
-            row("Writing, with the share of the floor", "decode", 0),
-            row("Writing after 4,096 tokens", "decode", 1),
-            row("Reading a prompt of 512", "prompts", 0),
-            row("Reading a prompt of 4,096", "prompts", 1),
+            row("Decode, with the share of the floor", "decode", 0),
+            row("Decode after 4,096 tokens", "decode", 1),
+            row("Prefill of 512", "prompts", 0),
+            row("Prefill of 4,096", "prompts", 1),
         ],
     )
     cold, warm = next(iter(models.values()))["first_token"]
     sampled = both(lambda found: f"{found['sampled']:,.0f}")
     four = both(lambda found: f"{found['four_over_one']:.2f}")
+    short = both(lambda found: f"{1e3 * found['short_prompt_seconds']:.1f}")
     spare = both(lambda found: f"{found['spare_bytes'] / 1e9:.2f}")
     yield (
         f"With sampling, the two write {sampled}. A step of four tokens takes {four} times as long "
-        f"as a step of one. Beyond file and cache they use {spare} GB of the GPU's memory. From "
+        f"as a step of one. After a prompt of 32 tokens, the first new one takes {short} ms. "
+        f"Beyond file and cache they use {spare} GB of the GPU's memory. From "
         f"the start of a process to the larger one's first token takes {cold:.1f} s, or "
         f"{warm:.1f} s with its kernels in the disk cache."
     )
@@ -297,11 +300,15 @@ def experts(report):
         ],
     )
     (one, many), whole = found["route"].values(), found["model"]
+    routed, peer = found["routed"], LLAMA_CPP["Qwen3-30B-A3B"]
     yield (
-        f"`route` takes {one:.1f} for one token of the first layer, and {many:.0f} for 4,096. The "
+        f"`route` takes {one:.1f} for one token of the first layer, and {many:.0f} for 4,096. "
+        f"`route` and then `moe` on the experts of Qwen3.5-35B-A3B take "
+        f"{routed['1']:.1f} for one token and {routed['4']:.1f} for four. The "
         f"whole Qwen3-30B-A3B in Q4_K_M writes {whole['decode']:.0f} tokens a second "
         f"({whole['decode'] / whole['floor']:.0%} of the floor), and reads a prompt of 4,096 at "
-        f"{whole['prompt']:,.0f}."
+        f"{whole['prompt']:,.0f}. llama.cpp's figures are {peer['decode'][0]} and "
+        f"{peer['prompts'][1]:,}."
     )
 
 
