@@ -124,9 +124,8 @@ def _attention(
         or norms is None
         or isinstance(scale, bool)
         or not all(_can_take([q, k, v, starts], [sinks, cos_sin, out], norm) for norm in norms)
-        or (
-            out is not None and out.shape != q.shape
-        )  # It must be refused before the cache changes.
+        # A wrong `out` must be refused before the cache changes.
+        or (out is not None and out.shape != q.shape)
     ):
         return None
     gains = [each for norm in norms for each in _pair(norm) or (None, 0.0)]

@@ -19,8 +19,12 @@ class Qwen2(Llama):
     }
     INTERLEAVED_IN_GGUF = False
 
+    def read_window(self, c: Config) -> int | None:
+        """The window of those layers that have one."""
+        return c.count("sliding_window", None) if c.get("use_sliding_window", bool) else None
+
     def read_windows(self, c: Config, sliding: list[bool]) -> list[int | None]:
-        window = c.count("sliding_window", None) if c.get("use_sliding_window", bool) else None
+        window = self.read_window(c)
         first = c.get("max_window_layers", int)
         sliding = sliding or [index >= first for index in range(self.layers)]
         return [window if slides else None for slides in sliding]

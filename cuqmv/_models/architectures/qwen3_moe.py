@@ -38,8 +38,7 @@ class Qwen3Moe(Qwen3):
 
     def read_windows(self, c: Config, sliding: list[bool]) -> list[int | None]:
         """All layers have the same, whatever `layer_types` and `max_window_layers` say."""
-        window = c.count("sliding_window", None) if c.get("use_sliding_window", bool) else None
-        return [window] * self.layers
+        return [self.read_window(c)] * self.layers
 
     def mlp(self, t: Tensors, norm: Norm, index: int) -> GatedMlp | Experts:
         if index in self.dense_layers:
