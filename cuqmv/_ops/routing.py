@@ -44,7 +44,7 @@ def route(
         raise TypeError(f"normalize is {normalize!r}; it must be True or False")
     gain, eps = gain_and_eps(norm)
     options = top_k, scoring, normalize, eps
-    results: Any = replay(_replays, options, (x, router, gain, bias, None, None))
+    results: Any = replay(_replays, options, (x, router, gain, bias, None, None, None))
     if not results:
         if isinstance(router, QuantizedWeight):
             raise TypeError("router is a QuantizedWeight; it must be dense, as from dequantize")

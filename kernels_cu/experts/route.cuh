@@ -19,11 +19,15 @@ struct RouteArguments {
   // Without a norm, norm.gain is null, but norm.k is still the length of x. norm.is_settled speaks
   // for the router too.
   Norm norm;
-  Addend bias;
-  Post* logits;  // (tokens, experts + 1), where the last is the norm's factor.
-  int* ids;      // (tokens, choices)
+  Addend bias, scales;  // (experts,)
+  Post* logits;         // (tokens, rows + 1), where the last is the norm's factor.
+  int* ids;             // (tokens, choices + shared)
   float* weights;
-  int tokens, experts, choices, tile_blocks;
+  int tokens, experts;
+  int rows;  // The router has one for each expert, and then perhaps the gate of a shared expert.
+  int choices;
+  int first_shared, shared;  // Every token also takes `shared` experts, under that gate.
+  int tile_blocks;
   int is_sigmoid, normalizes;
 };
 
@@ -53,13 +57,18 @@ DEVICE void each_of_run(int left, Step step) {
   }
 }
 
+struct Choice {
+  int id;
+  float value;  // First its logit, and then its score.
+};
+
 // A warp's choice of one token's experts. A lane holds the logits of up to kSlots experts, as
 // ranks. A rank of 0 stands for an expert that does not exist, or has been chosen.
 template <int kSlots>
 class Chooser {
  public:
-  // `chosen` is room in shared memory for a float for each choice.
-  DEVICE Chooser(const RouteArguments& a, i64 token, float* chosen)
+  // `chosen` is room in shared memory for every choice.
+  DEVICE Chooser(const RouteArguments& a, i64 token, Choice* chosen)
       : a(a), token(token), chosen(chosen) {}
 
   DEVICE void run() {
@@ -69,6 +78,7 @@ class Chooser {
     choose();
     __syncwarp();  // Every choice is in shared memory.
     weigh(sum);
+    add_shared();
     __syncwarp();  // Every lane is done with them.
   }
 
@@ -77,14 +87,16 @@ class Chooser {
 
   const RouteArguments& a;
   const i64 token;
-  float* const chosen;
+  Choice* const chosen;
   const int lane = threadIdx.x % kLanes;
+  const i64 first_result = token * (a.choices + a.shared);
   u32 ranks[kSlots];
+  float shared_logit;
 
   DEVICE int expert(int slot) const { return slot * kLanes + lane; }
 
   DEVICE void collect() {
-    Post* const posts = a.logits + token * (a.experts + 1);
+    Post* const posts = a.logits + token * (a.rows + 1);
     float factor = 1;
 #pragma unroll
     for (int first = 0; first < kSlots; first += kBatch) {
@@ -94,12 +106,14 @@ class Chooser {
         for (int i = 0; i < kBatch; ++i)
           a.bias.read(biases[i], expert(first + i), a.experts, [](int) { return 0; });
       Post::collect(values, [&](int i) -> Post* {
-        if (i == kBatch)
-          return first == 0 && lane == 0 && a.norm.gain ? posts + a.experts : nullptr;
+        // Lane 0 takes the norm's factor, and lane 1 the shared expert's logit.
+        const bool has_more = lane == 0 ? a.norm.gain != nullptr : lane == 1 && a.shared;
+        if (i == kBatch) return first == 0 && has_more ? posts + a.rows - lane : nullptr;
         return expert(first + i) < a.experts ? posts + expert(first + i) : nullptr;
       });
       if (first == 0 && a.norm.gain)
         factor = __uint_as_float(__shfl_sync(~0u, __float_as_uint(values[kBatch]), 0));
+      if (first == 0) shared_logit = ptx::mul(values[kBatch], factor);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         // Adding 0 once more turns -0 into 0, so that the two are equals.
@@ -134,7 +148,7 @@ class Chooser {
       const u32 id = ~__reduce_max_sync(~0u, ~own);  // Among equals, the lowest id wins.
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) ranks[slot] = expert(slot) == id ? 0 : ranks[slot];
-      if (lane == 0) a.ids[token * a.choices + choice] = id, chosen[choice] = value_of(rank);
+      if (lane == 0) a.ids[first_result + choice] = id, chosen[choice] = {int(id), value_of(rank)};
     }
   }
 
@@ -145,17 +159,30 @@ class Chooser {
       return a.is_sigmoid ? math::min(0.f, logit) - log1pf(expf(-fabsf(logit))) : logit;
     };
     const bool divides = a.normalizes || !a.is_sigmoid;
-    const float largest = divides ? log_score(chosen[0]) : 0;
+    const float largest = divides ? log_score(chosen[0].value) : 0;
     __syncwarp();  // Every lane has read the first logit, which its score replaces.
 #pragma unroll 1
     for (int i = lane; i < a.choices; i += kLanes) {
-      chosen[i] = expf(log_score(chosen[i]) - largest);
-      if (a.normalizes) sum += chosen[i];
+      chosen[i].value = expf(log_score(chosen[i].value) - largest);
+      if (a.normalizes) sum += chosen[i].value;
     }
     sum = divides ? warp_sum(sum) : 1;
 #pragma unroll 1
-    for (int i = lane; i < a.choices; i += kLanes)
-      a.weights[token * a.choices + i] = __fdividef(chosen[i], sum);
+    for (int i = lane; i < a.choices; i += kLanes) {
+      float scale[1][2] = {{1}};
+      if (a.scales.type != kAbsent)
+        a.scales.read(scale, chosen[i].id, a.experts, [](int) { return 0; });
+      a.weights[first_result + i] = ptx::mul(__fdividef(chosen[i].value, sum), scale[0][0]);
+    }
+  }
+
+  DEVICE void add_shared() const {
+    if (lane != 1) return;
+#pragma unroll 1
+    for (int i = 0; i < a.shared; ++i) {
+      a.ids[first_result + a.choices + i] = a.first_shared + i;
+      a.weights[first_result + a.choices + i] = __fdividef(1, 1 + expf(-shared_logit));
+    }
   }
 };
 
@@ -176,12 +203,10 @@ struct Router {
     return a.x + (first_token + math::min(token, tokens - 1)) * a.x_stride;
   }
   DEVICE const u8* router_row(int expert) const {
-    return a.router + math::min(first_expert + expert, a.experts - 1) * a.router_stride;
+    return a.router + math::min(first_expert + expert, a.rows - 1) * a.router_stride;
   }
 
-  DEVICE Post* posts(int token) const {
-    return a.logits + (first_token + token) * (a.experts + 1ll);
-  }
+  DEVICE Post* posts(int token) const { return a.logits + (first_token + token) * (a.rows + 1ll); }
 
   // A prefetch gives no value, so it may precede the PDL wait.
   DEVICE void prefetch() const {
@@ -223,7 +248,7 @@ struct Router {
     for (int i = 0; i < kTokens * kExperts; ++i) {
       const int token = i / kExperts, expert = first_expert + i % kExperts;
       const float sum = warp_sum(sums[token][i % kExperts]);
-      if (lane == i && token < tokens && expert < a.experts) posts(token)[expert].send(sum);
+      if (lane == i && token < tokens && expert < a.rows) posts(token)[expert].send(sum);
     }
   }
 
@@ -275,13 +300,13 @@ struct Router {
     Card::pdl_wait();  // The previous kernel may still write x, or use this scratch memory.
 #pragma unroll 1
     for (int token = warp; token < tokens; token += warps)
-      if (const float factor = find_factor(token); lane == 0) posts(token)[a.experts].send(factor);
+      if (const float factor = find_factor(token); lane == 0) posts(token)[a.rows].send(factor);
   }
 
   // A warp takes a token at a time.
   template <int kSlots>
   DEVICE void choose() const {
-    float* const chosen = ptx::pointer<float>(ptx::shared_start()) + warp * a.choices;
+    Choice* const chosen = ptx::pointer<Choice>(ptx::shared_start()) + warp * a.choices;
     Card::pdl_wait();  // The previous kernel may still use this scratch memory.
 #pragma unroll 1
     for (int token = warp; token < tokens; token += warps)

@@ -5,6 +5,7 @@ import pytest
 
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
+from cuqmv._backends.operations.route import Route
 from cuqmv._interop.caller import Caller
 from cuqmv._ops import running
 from tests.conftest import EMULATOR
@@ -62,6 +63,22 @@ def test_a_norm_a_bias_and_any_strides(device, dtype, scale):
     check(found, normed(x, gain) @ router.astype(float).T + bias)
     for alone, among in zip(route(device, x[1, 2], router, 3, **options), found, strict=True):
         np.testing.assert_array_equal(alone, among[1, 2])
+
+
+@pytest.mark.parametrize("tokens", [2, 35])
+def test_scales_and_a_shared_expert(device, tokens):
+    """Only the models use these. The shared expert's logit is the largest, yet it is no choice."""
+    x, router = abs(gaussian((tokens, 24), BFLOAT16)), gaussian((33, 24), seed=1, scale=0.3)
+    gain, scales, router[32] = gains(24), gaussian(32, seed=2), 0.2
+    given = {"x": x, "router": router, "gain": gain, "scales": scales}
+    arrays = {name: device.upload(array) for name, array in given.items()}
+    op = Route(**arrays, eps=1e-5, shared_ids=range(32, 34), results=(None, None))
+    results = running.Results([(tokens, 5)] * 2, [np.dtype(np.int32), FLOAT32])
+    ids, weights = map(to_numpy, running.run(op, lambda _: results, running.Home(None, {}, 0)))
+    logits = normed(x, gain) @ router.T
+    check((ids[:, :3], weights[:, :3] / scales[ids[:, :3]]), logits[:, :32])
+    assert ids[:, 3:].tolist() == [[32, 33]] * tokens
+    np.testing.assert_allclose(weights[:, 3:], 1 / (1 + np.exp(-logits[:, [32, 32]])), 1e-5)
 
 
 def test_ties_extremes_and_nan(device):

@@ -191,12 +191,16 @@ class RouteArguments(Struct):
     router_stride: Long
     norm: Norm
     bias: Addend
+    scales: Addend
     logits: Address
     ids: Address
     weights: Address
     tokens: Int
     experts: Int
+    rows: Int
     choices: Int
+    first_shared: Int
+    shared: Int
     tile_blocks: Int
     is_sigmoid: Int
     normalizes: Int
