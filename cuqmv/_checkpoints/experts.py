@@ -17,14 +17,16 @@ from cuqmv._weights.stacking import split_experts, stack
 _ROLES = {"w1": "gate", "w3": "up", "w2": "down"}  # Mixtral's.
 _NUMBER, _KIND = r"(?P<expert>0|[1-9]\d{0,8})", r"\.(?P<kind>weight|bias)"
 _ROLE = r"(?P<role>gate|up|down|w1|w2|w3)"
+_STACKED = r"(experts|switch_mlp|experts\.switch_glu)"  # The last two are MLX's.
 # What a file calls them, and what they are then called.
 _NAMES = {
     rf"(?P<layer>.*\.|)experts\.{_NUMBER}\.{_ROLE}(_proj)?{_KIND}": "{}experts.{}_proj",
-    rf"(?P<layer>.*\.|)(experts|switch_mlp)\.{_ROLE}_proj{_KIND}": "{}experts.{}_proj",
+    rf"(?P<layer>.*\.|){_STACKED}\.{_ROLE}_proj{_KIND}": "{}experts.{}_proj",
     rf"(?P<layer>.*\.|)ffn_{_ROLE}(_exps|\.{_NUMBER}){_KIND}": "{}ffn_{}_exps",
 }
 # Gate and up as one array of (E, 2H, K). Its name does not say how their rows lie, but its model's.
 _JOINED = re.compile(r"(.*\.|)experts\.gate_up_proj")
+_JOINED_IN_GGUF = re.compile(r"(.*\.|)ffn_gate_up_exps\.weight")  # Its gate rows come first.
 _INTERLEAVED = re.compile(r"gpt_oss")
 _CONCATENATED = re.compile(
     r"(qwen\d|gemma4|llama4|mixtral|mistral4|deepseek_v|glm4|olmoe|phimoe|jamba|minimax|lfm2).*"
@@ -57,6 +59,9 @@ def stack_entries(entries: dict[str, Entry], metadata: Mapping[str, Any]) -> dic
     stacked = dict(entries)
     for each, tensors in layers.items():
         _stack_layer(stacked, each, tensors)
+    for name in filter(_JOINED_IN_GGUF.fullmatch, entries):
+        if _has_halves(entries[name]):
+            stacked[name] = _in_halves(entries[name], interleaved=False)
     kind = str(metadata.get("model_type"))
     if (interleaved := bool(_INTERLEAVED.fullmatch(kind))) or _CONCATENATED.fullmatch(kind):
         for name in filter(_JOINED.fullmatch, entries):
@@ -92,7 +97,7 @@ def is_expert(name: str, entry: Entry) -> bool:
     """Whether `stack_entries` could take it as a weight."""
     if entry.type in ("fused", "tuple"):
         return False
-    if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+    if name.endswith(("experts.gate_up_proj", "experts.down_proj", "ffn_gate_up_exps.weight")):
         return len(entry.shape) == 3
     return _is_expert_weight(name)
 
@@ -155,20 +160,28 @@ def _error(name: str, problem: str) -> CheckpointError:
 
 def _split_layer(entries: dict[str, Entry], name: str, interleaved: bool) -> None:
     joined, down = entries[name], name.removesuffix("gate_up_proj") + "down_proj"
-    if not (joined.quantized and down in entries and entries[down].quantized):
+    if not (_has_halves(joined) and down in entries and entries[down].quantized):
         return
-    if len(joined.shape) != 3 or joined.shape[1] % 2 or f"{name}.weight" in entries:
+    if f"{name}.weight" in entries:
         return
-    halves = gate_and_up_rows(joined.shape[1] // 2, interleaved)
-    read = partial(_read_halves, entries.pop(name), halves)
-    entries[f"{name}.weight"] = Entry(joined.shape, "fused", joined.size, False, read)
+    entries[f"{name}.weight"] = _in_halves(entries.pop(name), interleaved)
     entries[f"{down}.weight"] = entries.pop(down)
     if (bias := entries.get(f"{name}_bias")) and bias.shape == joined.shape[:2]:
         del entries[f"{name}_bias"]
+        halves = gate_and_up_rows(joined.shape[1] // 2, interleaved)
         read_biases = partial(_read_bias_halves, bias, halves)
         entries[f"{name}.bias"] = Entry((2,), "tuple", bias.size, False, read_biases)
     if f"{down}_bias" in entries:
         entries[f"{down}.bias"] = entries.pop(f"{down}_bias")
+
+
+def _has_halves(joined: Entry) -> bool:
+    return joined.quantized and len(joined.shape) == 3 and joined.shape[1] % 2 == 0
+
+
+def _in_halves(joined: Entry, interleaved: bool) -> Entry:
+    read = partial(_read_halves, joined, gate_and_up_rows(joined.shape[1] // 2, interleaved))
+    return Entry(joined.shape, "fused", joined.size, False, read)
 
 
 def _read_halves(joined: Entry, halves: tuple[slice, slice], device: Device) -> FusedWeight:

@@ -5,6 +5,7 @@ are not those of transformers, and it refuses any key that it does not know.
 """
 
 import math
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ import numpy as np
 from cuqmv._arrays import Array, is_float
 from cuqmv._checkpoints.checkpoint import Checkpoint, contents
 from cuqmv._checkpoints.files import File, quoted
+from cuqmv._checkpoints.gguf_layers import COMPLETIONS, stop_pairs
+from cuqmv._checkpoints.gguf_settings import WINDOW, Keys
 from cuqmv._checkpoints.tools.settings import Settings
 from cuqmv._runtime.device import CPU
 
@@ -21,9 +24,31 @@ ROPE_DIVISORS = "rope_freqs.weight"
 
 # By `general.architecture`, where the two differ.
 MODEL_TYPES = {"qwen2moe": "qwen2_moe", "qwen3moe": "qwen3_moe", "gpt-oss": "gpt_oss"}
-MODEL_TYPES |= {"gemma3": "gemma3_text"}
+MODEL_TYPES |= {"qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text"}
+MODEL_TYPES |= {"gemma3": "gemma3_text", "gemma4": "gemma4_text"}
 
-_WINDOW, _EXPERT_HIDDEN = "attention.sliding_window", "expert_feed_forward_length"
+_IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.*)")
+# The gguf package lacks these names. The first five are of matrices that a file may have joined.
+_LAYER_NAMES = {
+    "self_attn.qkv_proj": "attn_qkv",
+    "mlp.gate_up_proj": "ffn_gate_up",
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
+    "linear_attn.in_proj_qkv_z": "attn_qkv_gate",
+    "linear_attn.in_proj_b_a": "ssm_beta_alpha",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+}
+_MTP_NAMES = {
+    "mtp.pre_fc_norm_embedding": "enorm",
+    "mtp.pre_fc_norm_hidden": "hnorm",
+    "mtp.fc": "eh_proj",
+    "mtp.norm": "shared_head_norm",
+    "mtp.embed_tokens": "embed_tokens",
+    "mtp.lm_head": "shared_head_head",
+}
+
+_EXPERT_HIDDEN = "expert_feed_forward_length"
 _DECODER = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
@@ -35,9 +60,17 @@ _DECODER = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "rope.freq_base": "rope_theta",
 }
-_WINDOWED = _DECODER | {_WINDOW: "sliding_window"}
+_WINDOWED = _DECODER | {WINDOW: "sliding_window"}
 _ROUTED = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
 _QWEN_MOE = _DECODER | _ROUTED | {_EXPERT_HIDDEN: "moe_intermediate_size"}
+_SHARED = {"expert_count": "num_experts"}
+_SHARED |= {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"}
+_DELTA = {
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+}
 _GEMMA = _WINDOWED | {key: key for key in ("attn_logit_softcapping", "final_logit_softcapping")}
 # By model type, the setting that each key gives. If two keys give one setting, the later counts.
 SETTINGS = {
@@ -46,12 +79,23 @@ SETTINGS = {
     **dict.fromkeys(
         ("mixtral", "gpt_oss"), _WINDOWED | _ROUTED | {_EXPERT_HIDDEN: "intermediate_size"}
     ),
-    "qwen2_moe": _QWEN_MOE
-    | {"expert_count": "num_experts"}
-    | {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"},
+    "qwen2_moe": _QWEN_MOE | _SHARED,
     "qwen3_moe": _QWEN_MOE,
+    "qwen3_5_text": _DECODER | _DELTA,
+    "qwen3_5_moe_text": _QWEN_MOE | _SHARED | _DELTA,
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA | {"rope.freq_base_swa": "rope_local_base_freq"},
+    "gemma4_text": _GEMMA
+    | {
+        "rope.freq_base_swa": "rope_local_base_freq",
+        "attention.key_length": "global_head_dim",
+        "attention.key_length_swa": "head_dim",
+        "attention.shared_kv_layers": "num_kv_shared_layers",
+        "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+        "expert_count": "num_experts",
+        "expert_used_count": "top_k_experts",
+        _EXPERT_HIDDEN: "moe_intermediate_size",
+    },
 }
 
 # Any other key of the architecture is refused, unless it has the value at which it does nothing.
@@ -65,7 +109,7 @@ _NEUTRAL = {
     "expert_gating_func": 1,  # Softmax
     "pooling_type": 0,
     "attention.causal": True,
-    _WINDOW: 0,
+    WINDOW: 0,
     "rope.scaling.attn_factor": 1,
     "tensor_data_layout": "Meta AI original pth",
 }
@@ -94,25 +138,38 @@ def find_model_type(keys: Settings) -> str:
     architecture: str = keys.get("general.architecture", str)
     if architecture == "llama" and keys.get("llama.expert_count", int, 0):
         return "mixtral"
-    if architecture == "llama" and keys.get(f"llama.{_WINDOW}", int, 0):
+    if architecture == "llama" and keys.get(f"llama.{WINDOW}", int, 0):
         return "mistral"
     return MODEL_TYPES.get(architecture, architecture)
 
 
 def tensor_namer(model_type: str, layers: int) -> Callable[[str], str | None]:
-    """A function from a module's name in transformers to its name in a GGUF, if it has one."""
+    """A function from a module's name in transformers to its name in a GGUF, if it has one.
+
+    It also takes the parameters that are no `weight` or `bias`, and the names of an MTP head.
+    """
     import gguf
 
     architectures = {MODEL_TYPES.get(name, name): a for a, name in gguf.MODEL_ARCH_NAMES.items()}
     own = architectures["llama" if model_type in ("mistral", "mixtral") else model_type]
-    return gguf.get_tensor_name_map(own, layers).get_name
+    known = gguf.get_tensor_name_map(own, layers + 1)
+
+    def gguf_name(name: str) -> str | None:
+        name = name.replace("mtp.layers.0.", f"model.layers.{layers}.")
+        if name in _MTP_NAMES:
+            return f"blk.{layers}.nextn.{_MTP_NAMES[name]}"
+        if (found := _IN_LAYER.fullmatch(name)) and found[2] in _LAYER_NAMES:
+            return f"blk.{found[1]}.{_LAYER_NAMES[found[2]]}"
+        return known.get_name(name)
+
+    return gguf_name
 
 
 def translate(
     checkpoint: Checkpoint, file: File, table: Mapping[str, str] | None = None
 ) -> Translation:
     """`table` is needed for a model type that SETTINGS lacks. Errors name `file`."""
-    keys = _Keys(file, checkpoint.metadata)
+    keys = Keys(file, checkpoint)
     model_type, limits = find_model_type(keys.all), []
     for key, setting in (table or SETTINGS[model_type]).items():
         keys.copy(key, setting)
@@ -123,59 +180,37 @@ def translate(
     if "rope_theta" in keys.origins:
         config.setdefault("rope_theta", 1e4)
     config.setdefault("num_key_value_heads", config.get("num_attention_heads"))
-    _check_head_size(keys)
+    _check_head_size(keys, is_rope_partial=model_type.startswith("qwen3_5"))
     if scaling := _rope_scaling(keys, model_type):
         config["rope_scaling"] = scaling
-    if model_type.startswith("qwen") and keys.all.get(key := keys.use(_WINDOW), int, 0):
+    if model_type.startswith("qwen") and keys.all.get(key := keys.use(WINDOW), int, 0):
         window = keys.all.count(key)
         problem = f"{key} is {window}, but no key says which layers have that window"
         limits.append(ContextLimit(window, problem))
-    keys.refuse_unused()
+    if model_type in COMPLETIONS:
+        COMPLETIONS[model_type](keys)
+    keys.refuse_unused(_NEUTRAL)
+    divisors = _read_rope_divisors(checkpoint, file)
+    if model_type == "gemma4_text" and divisors is not None:
+        stop_pairs(keys, divisors)
+        divisors = None
 
     config |= {"model_type": model_type, "tie_word_embeddings": "output.weight" not in checkpoint}
     if (embedding := checkpoint.tensors.get("token_embd.weight")) and embedding.shape:
         config["vocab_size"] = embedding.shape[0]
     for setting, key in {"bos": "bos", "eos": "eos", "pad": "padding"}.items():
         config[f"{setting}_token_id"] = checkpoint.metadata.get(f"tokenizer.ggml.{key}_token_id")
-    return Translation(config, keys.origins, limits, _read_rope_divisors(checkpoint, file))
+    return Translation(config, keys.origins, limits, divisors)
 
 
-class _Keys:
-    """The keys of a GGUF's architecture, and what has been made of them so far."""
-
-    def __init__(self, file: File, metadata: Mapping[str, Any]) -> None:
-        self.all = Settings(file, metadata)
-        self.config: dict[str, Any] = {}
-        self.origins: dict[str, str] = {}
-        self._prefix = f"{self.all.get('general.architecture', str)}."
-        self._unused = {key for key in metadata if key.startswith(self._prefix)}
-
-    def name(self, key: str) -> str:
-        return self._prefix + key
-
-    def use(self, key: str) -> str:
-        """The key's full name. The caller takes care of its meaning."""
-        self._unused.discard(self.name(key))
-        return self.name(key)
-
-    def copy(self, key: str, setting: str) -> None:
-        value = self.all.as_written.get(name := self.use(key))
-        self.origins.setdefault(setting, name)
-        if value is not None and (key, value) != (_WINDOW, 0):
-            self.config[setting], self.origins[setting] = value, name
-
-    def refuse_unused(self) -> None:
-        self.all.refuse(self._unused, {self.name(key): v for key, v in _NEUTRAL.items()})
-
-
-def _complete_decoder(keys: _Keys, model_type: str) -> None:
+def _complete_decoder(keys: Keys, model_type: str) -> None:
     """Leaves no setting to a default of transformers where llama.cpp has another, or none."""
     config, origins = keys.config, keys.origins
     counts = "num_hidden_layers", "hidden_size", "num_attention_heads"
     layers, width, heads = (keys.all.count(origins[setting]) for setting in counts)
     keys.all.positive(origins["rms_norm_eps"])
     config.setdefault("head_dim", width // heads)
-    if "moe_intermediate_size" not in config:
+    if "moe_intermediate_size" not in config and model_type != "gemma4_text":
         hidden = keys.all.count(origins["intermediate_size"])
         if "moe_intermediate_size" in origins:
             config["moe_intermediate_size"] = hidden
@@ -191,18 +226,19 @@ def _complete_decoder(keys: _Keys, model_type: str) -> None:
         config["query_pre_attn_scalar"] = width // heads if is_largest else config["head_dim"]
 
 
-def _check_head_size(keys: _Keys) -> None:
-    """Values have the size of keys, and RoPE rotates all of that."""
+def _check_head_size(keys: Keys, is_rope_partial: bool) -> None:
+    """Values have the size of keys, and in most architectures RoPE rotates all of that."""
     width, heads, size = (
         keys.all.get(keys.name(key), int, 0)
         for key in ("embedding_length", "attention.head_count", "attention.key_length")
     )
     size = size or keys.config.get("head_dim") or width // (heads or 1)
-    for key in "attention.value_length", "rope.dimension_count":
-        keys.all.choice(keys.use(key), [size], size)
+    keys.all.choice(keys.use("attention.value_length"), [size], size)
+    if not is_rope_partial:
+        keys.all.choice(keys.use("rope.dimension_count"), [size], size)
 
 
-def _rope_scaling(keys: _Keys, model_type: str) -> dict[str, Any]:
+def _rope_scaling(keys: Keys, model_type: str) -> dict[str, Any]:
     """Llama 3's scaling has no keys. It is the tensor ROPE_DIVISORS."""
     kind = keys.all.choice(keys.use("rope.scaling.type"), ("none", "linear", "yarn"), "linear")
     newer, older = keys.use("rope.scaling.factor"), keys.use("rope.scale_linear")

@@ -25,13 +25,6 @@ from cuqmv._weights.weight import QuantizedWeight
 
 # Tables that follow from the settings. Early releases of transformers saved theirs.
 _DERIVED = r".*rotary_emb\.inv_freq"
-# What `load` calls the groups that it joins, in a file with a GGUF's names.
-_GROUPS_IN_GGUF = {
-    "self_attn.qkv_proj": "attn_qkv",
-    "mlp.gate_up_proj": "ffn_gate_up",
-    "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
-}
-_IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.*)")
 # Where one of these is left to its default, that may be why the tensors do not fit.
 _SHAPING = re.compile(r".*_size|num_.*(layers|heads|experts)|head_dim|tie_word_embeddings")
 
@@ -133,11 +126,7 @@ class Tensors:
     def _spell(self, module: str) -> str:
         """The module's name in the file."""
         name = self._prefix + module
-        if not self._gguf_name:
-            return name
-        if (found := _IN_LAYER.fullmatch(name)) and found[2] in _GROUPS_IN_GGUF:
-            return f"blk.{found[1]}.{_GROUPS_IN_GGUF[found[2]]}"
-        return self._gguf_name(name) or name
+        return (self._gguf_name and self._gguf_name(name)) or name
 
     def _take(self, name: str) -> Any:
         if name not in self._checkpoint:
