@@ -101,7 +101,7 @@ def _check_scale(scale: object) -> float:
 
 
 def _check(sequences: int, op: Attend) -> Results:
-    q, (context, kv_heads, size, _) = op.q, op.cache
+    q, (context, kv_heads, size, *_) = op.q, op.cache
     checks.check_floats(q, "q")
     if q.shape[3:] != (size,) or len(q) > sequences or q.shape[2] % kv_heads or not q.shape[2]:
         raise ValueError(

@@ -32,6 +32,8 @@ class CacheLayout(NamedTuple):
     kv_heads: int
     head_size: int
     window: int  # A token sees so many positions, its own included. It is at most the context.
+    # Without a ring, the table's owner recycles pages. A call reads only those that its tokens see.
+    has_ring: bool = True
 
     @property
     def padded_head(self) -> int:
@@ -56,6 +58,8 @@ class CacheLayout(NamedTuple):
     @property
     def ring_pages(self) -> int:
         """The pages that a sequence needs. Page p of its text is the same as page p + this."""
+        if not self.has_ring:
+            return self.context_pages
         kept = self.window + BACK_TOKENS + self._ring_chunk
         return min(ceil_div(kept, PAGE_TOKENS), self.context_pages)
 
@@ -92,6 +96,7 @@ class AttentionWork(NamedTuple):
     dtype: DType
     result: DType
     is_gated: bool = False
+    planned_sequences: int | None = None  # See Attend.
 
     @property
     def cuda(self) -> str:
@@ -134,7 +139,8 @@ def plan_decode(work: AttentionWork, facts: Facts) -> DecodePlan | None:
         return None
     # The splits decide the order of the sums, so they must not depend on a step's length.
     planned_tokens = max(work.tokens, INVARIANT_TOKENS)
-    splits = facts.processors // (work.sequences * work.units(planned_tokens))
+    planned_sequences = work.planned_sequences or work.sequences
+    splits = facts.processors // (planned_sequences * work.units(planned_tokens))
     splits, units = min(max(splits, 1), _MOST_SPLITS), work.sequences * work.units(work.tokens)
     head, warps = work.cache.padded_head, 6 if facts.shared_bytes > 128 << 10 else 4
     teams = warps // work.team_warps

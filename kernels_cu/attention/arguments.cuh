@@ -49,8 +49,9 @@ struct HeadArray {
 };
 
 struct HeadNorm {
-  FloatVector gain;
+  FloatVector gain;  // V's norm has none.
   float eps;
+  int is_applied;
 };
 
 // The angles come from the caller's table, or else from frequencies, which take no memory however
@@ -70,7 +71,7 @@ enum Role { kQuery, kKey, kValue };
 struct Attention {
   HeadArray inputs[3];  // By role. Without K and V, the cache is only read.
   HeadArray gate;
-  HeadNorm norms[2];  // By role.
+  HeadNorm norms[3];  // By role.
   Rotation rotation;
   FloatVector sinks;
   PageTable pages;

@@ -16,8 +16,8 @@ class Head {
         role(role),
         from(sequence.find(a.inputs[role], role == kQuery, number)),
         stride(a.inputs[role].stride),
-        is_normed(role != kValue && a.norms[role % 2].gain.type != kAbsent),
-        eps(a.norms[role % 2].eps) {
+        is_normed(a.norms[role].is_applied),
+        eps(a.norms[role].eps) {
     const int turned = role == kValue ? 0 : a.rotation.pairs;
     const int apart = a.rotation.interleaved ? 0 : turned;
 #pragma unroll
@@ -33,7 +33,7 @@ class Head {
       to_own[i] = to_own[i + 1] = pair(i) < turned ? scale * cos_sin[i] : scale;
       to_mate[i] = pair(i) < turned ? scale * cos_sin[i + 1] : 0, to_mate[i + 1] = -to_mate[i];
     }
-    if (is_normed) apply_gain(a.norms[role % 2].gain);
+    if (is_normed && role != kValue) apply_gain(a.norms[role].gain);
   }
 
   // A whole warp calls this. `place` gives the offset at which write() is to put a column. With
@@ -56,7 +56,7 @@ class Head {
       const auto* at = (const typename V::Input::Storage*)(from + sources[i]);
       values[i] = V::Input::widen(is_in_head(i) ? *at : 0);
     }
-    if (a.norms[kQuery].gain.type != kAbsent || a.norms[kKey].gain.type != kAbsent)
+    if (a.norms[kQuery].is_applied | a.norms[kKey].is_applied | a.norms[kValue].is_applied)
       normalize(values);
 #pragma unroll
     for (int i = 0; i < kValues; i += 2) {

@@ -187,6 +187,50 @@ def test_what_only_the_record_takes(device, tokens):
     check_heads(to_numpy(y), right / (1 + np.exp(-np.float64(gate))), device)
 
 
+def record(texts, q, k, v, starts, **fields):
+    memory, upload = memory_of(texts.cache), texts.device.upload
+    k, v = (same := upload(k), same) if v is k else (upload(k), upload(v))
+    fields = {"cache": memory.layout, "state": memory.arrays, "scale": 0.125} | fields
+    y = upload(np.full(q.shape, np.nan, q.dtype))
+    op = Attend(q=upload(q), k=k, v=v, starts=upload(np.int32(starts)), results=(y,), **fields)
+    run(texts.device, op)
+    return to_numpy(y)
+
+
+def test_values_that_are_the_keys_under_a_norm(device):
+    texts = Texts(device, 30, group=2, dtype=BFLOAT16, rotated=0)
+    for start, tokens in (0, 20), (20, 2):
+        q, k, _ = texts.inputs(1, tokens)
+        v = np.float64(k) / np.sqrt(np.mean(np.float64(k) ** 2, -1, keepdims=True) + 0.5)
+        y = record(texts, q, k, k, [start], v_eps=0.5)
+        check_heads(y, texts.expected(q, k, v, [start]), device)
+
+
+def test_a_tokens_bits_do_not_depend_on_its_batch(device):
+    sequences = 2 * getattr(device, "facts", CARDS[90]._replace(processors=1)).processors
+    length = 600 if device.name == "emulator" else 3000
+    texts = Texts(device, length + 1, sequences=sequences, dtype=BFLOAT16, rotated=0)
+    texts.check([0], length)
+    inputs, ys = texts.inputs(1, 1), []
+    for rows in 1, 3, sequences:
+        seats = device.upload(np.int32([(slot, 0) for slot in reversed(range(rows))]))
+        batch, starts = (a.repeat(rows, 0) for a in inputs), [-1] * (rows - 1) + [length]
+        ys.append(record(texts, *batch, starts, seats=seats, planned_sequences=sequences)[-1])
+    assert ys[0].tobytes() == ys[1].tobytes() == ys[2].tobytes()
+    check_heads(ys[0], texts.expected(*inputs, [length])[0], device)
+
+
+def test_pages_behind_a_window_may_be_gone(device):
+    texts = Texts(device, 600, dtype=BFLOAT16, rotated=0)
+    texts.window, memory = 20, memory_of(texts.cache)
+    layout = memory.layout._replace(window=20, has_ring=False)
+    for start, tokens in (0, 275), (275, 30), (305, 2):
+        inputs = texts.inputs(1, tokens)
+        y = record(texts, *inputs, [start], cache=layout)
+        check_heads(y, texts.expected(*inputs, [start]), device)
+        memory.arrays.offsets[:, 0] = 1 << 45
+
+
 @pytest.mark.parametrize("size", [64, 128, 256, 512])
 def test_a_context_that_goes_round_all_splits(gpu, size):
     dtype = KINDS[str(size)][0]

@@ -48,6 +48,7 @@ class HeadArray(Struct):
 class HeadNorm(Struct):
     gain: FloatVector
     eps: Float
+    is_applied: Int
 
 
 @twin()
@@ -65,7 +66,7 @@ class Rotation(Struct):
 class Attention(Struct):
     inputs: Annotated[tuple[HeadArray, ...], HeadArray * 3]
     gate: HeadArray
-    norms: Annotated[tuple[HeadNorm, ...], HeadNorm * 2]
+    norms: Annotated[tuple[HeadNorm, ...], HeadNorm * 3]
     rotation: Rotation
     sinks: FloatVector
     pages: PageTable
@@ -117,7 +118,9 @@ def add_attention(op: Attend, placement: Placement, facts: Facts, steps: StepLis
         raise ValueError(
             f"q has {group} heads for each KV head; on a GPU the limit is {_MOST_GROUP}"
         )
-    work = AttentionWork(cache, sequences, tokens, group, *types, is_gated=bool(op.gate))
+    work = AttentionWork(
+        cache, sequences, tokens, group, *types, bool(op.gate), op.planned_sequences
+    )
     staging = Staging(op, placement, steps)
     attention = _describe(op, group, steps)
     attention.y = staging.contiguous_result("out 0")
@@ -202,7 +205,11 @@ def _describe(op: Attend, group: int, steps: StepList) -> Attention:
     return Attention(
         inputs=(heads("q"), heads("k"), heads("v")),
         gate=heads("gate"),
-        norms=(HeadNorm(floats("q_gain"), op.q_eps), HeadNorm(floats("k_gain"), op.k_eps)),
+        norms=(
+            HeadNorm(floats("q_gain"), op.q_eps, bool(op.q_gain)),
+            HeadNorm(floats("k_gain"), op.k_eps, bool(op.k_gain)),
+            HeadNorm(FloatVector(), op.v_eps or 0, op.v_eps is not None),
+        ),
         rotation=rotation,
         sinks=floats("sinks"),
         pages=pages,

@@ -40,6 +40,7 @@ class Attend(Operation):
     k_gain: Any = None
     q_eps: float = 0
     k_eps: float = 0
+    v_eps: float | None = None  # With it, V's heads get an RMS norm that has no gain.
     gate: Any = None  # Its sigmoid multiplies the result.
 
     # RoPE's angles come from a table of (context, pairs, 2), or else from uint64 frequencies in
@@ -53,6 +54,8 @@ class Attend(Operation):
     # token. Without seats, sequence b has slot b and no padding.
     seats: Any = None
     is_settled: bool = False  # See DecodeArguments in kernels_cu/attention/decode.cuh.
+    # With it, a step gives a token the same bits in any row of a call of up to so many sequences.
+    planned_sequences: int | None = None
 
     def compute(self) -> None:
         y, tokens = np.zeros(self.q.shape, np.float32), self.q.shape[1]
@@ -74,7 +77,8 @@ class Attend(Operation):
         q = self._turned(rms_normed(self.q[rows], self.q_gain, self.q_eps), start)
         if self.k is not None:
             k = self._turned(rms_normed(self.k[rows], self.k_gain, self.k_eps), start)
-            cache.write(start, k, self.v[rows])
+            gain = None if self.v_eps is None else np.ones(1)
+            cache.write(start, k, rms_normed(self.v[rows], gain, self.v_eps or 0))
         (tokens, heads, size), seen = q.shape, self.cache.first_seen(start)
         keys, values = cache.read(seen, start + tokens)[:, :, None]
         queries = q.swapaxes(0, 1).reshape(len(keys), -1, tokens, size).copy()
