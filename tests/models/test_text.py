@@ -1,4 +1,4 @@
-"""Tokenizers and templates from folders, Hugging Face names, and the commands."""
+"""Tokenizers and templates from folders, and the commands."""
 
 import io
 import re
@@ -63,20 +63,6 @@ def test_a_tokenizer_that_is_damaged_or_missing(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(RuntimeError, match=r"package tokenizers; .*cuqmv\[models\]"):
         tokenizer_of(folder).encode("a")
-
-
-def test_hugging_face_names(folder, monkeypatch):
-    def download(name, **options):
-        if name != "owner/model":
-            raise OSError("404")
-        return folder
-
-    monkeypatch.setattr(pytest.importorskip("huggingface_hub"), "snapshot_download", download)
-    assert tokenizer_of("owner/model").encode("") == [256]
-    with pytest.raises(cuqmv.CheckpointError, match=r"'owner/other' is no path here.*404"):
-        tokenizer_of("owner/other")
-    with pytest.raises(cuqmv.CheckpointError, match="No such file"):
-        tokenizer_of("folder/mistyped.gguf")
 
 
 def test_generate(library, folder, capsys):
