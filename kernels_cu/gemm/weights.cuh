@@ -91,7 +91,7 @@ class Dequantizer : public WholeWeights {
   // code - zero is exact in 16 bits. A scale that 16 bits cannot hold is split into two terms. The
   // second is so small that rounding its product does no harm.
   static DEVICE Group for_pairs(const Groups& groups, int at, float gain) {
-    const float scale = groups.scale.times(at, gain / Operand::Bytes::kUnit);
+    const float scale = groups.scale.times(at, gain / LaneCodes::template kCentredUnit<Operand>);
     const float rest = ptx::fma(Operand::widen(Operand::round(scale)), -1, scale);
     return {Operand::round(scale, rest), LaneCodes::template minus<Operand>(groups.zero[at], at)};
   }
