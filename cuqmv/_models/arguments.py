@@ -7,6 +7,13 @@ from typing import Any
 from cuqmv._backends.operations.sample import Sampling
 from cuqmv._interop.caller import on_host
 
+_RANGES: dict[str, tuple[float, float]] = {
+    "temperature": (0, 1e30),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+}
+_RANGES |= {"repetition_penalty": (1e-3, 1e3), "presence_penalty": (-1e3, 1e3)}
+
 
 def check_ids(ids: Any, name: str, vocabulary: int) -> list[int]:
     if hasattr(ids, "__dlpack__"):
@@ -29,20 +36,16 @@ def check_integer(value: Any, name: str, least: int, most: int | None = None) ->
     return int(value)
 
 
-def check_sampling(
-    temperature: float, top_k: int | None, top_p: float, seed: int, vocabulary: int
-) -> Sampling:
-    for name, value in ("temperature", temperature), ("top_p", top_p):
+def check_sampling(vocabulary: int, *, seed: int, top_k: int | None, **numbers: float) -> Sampling:
+    """`numbers` are the other members of a Sampling."""
+    for name, value in numbers.items():
+        least, most = _RANGES[name]
         if isinstance(value, bool) or not isinstance(value, Real):
-            raise TypeError(f"{name} is {value!r}; it must be a number")
-    if not 0 <= temperature <= 1e30:
-        raise ValueError(f"temperature is {temperature}; it must be from 0 to 1e30")
-    if not 0 < top_p <= 1:
-        raise ValueError(f"top_p is {top_p}; it must be above 0, and at most 1")
+            raise TypeError(f"{name} is {value!r:.80}; it must be a number")
+        if name == "top_p" and not least < value <= most:
+            raise ValueError(f"top_p is {value}; it must be above 0, and at most 1")
+        if not least <= value <= most:
+            raise ValueError(f"{name} is {value}; it must be from {least:g} to {most:g}")
     top_k = vocabulary if top_k is None else check_integer(top_k, "top_k", 1)
-    return Sampling(
-        seed=check_integer(seed, "seed", 0, 2**64 - 1),
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k if top_k < vocabulary else 0,
-    )
+    seed = check_integer(seed, "seed", 0, 2**64 - 1)
+    return Sampling(seed=seed, top_k=top_k if top_k < vocabulary else 0, **numbers)

@@ -1,79 +1,123 @@
-"""A network with its arrays, and the operations of each kind of pass."""
+"""A network with its drafter and its arrays, and the operations of each kind of pass."""
 
-import ctypes
-from bisect import bisect_left
 from collections.abc import Iterator
-from typing import NamedTuple
-
-import numpy as np
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from cuqmv._arrays import FLOAT32, Array
 from cuqmv._backends.operations.base import Operation
-from cuqmv._backends.operations.sample import MAILBOX_TOKENS, Sample, Sampling
+from cuqmv._models.drafters import Drafter, DraftModel, MtpHead, TextLookUp
+from cuqmv._models.layers.mtp import MtpLayer
 from cuqmv._models.layers.network import Network
-from cuqmv._models.passes import Memory, Pass
-from cuqmv._models.state import SLOTS, Store, make_stores
-from cuqmv._runtime.device import Device, Gpu
-from cuqmv._runtime.queue import Queue
-
-CHUNK_TOKENS = 1024  # The most in one pass. It bounds the memory, and fills the GEMM.
-STEP_TOKENS = 4  # The most in a pass that gives logits for all of its tokens.
-
-# On a GPU a pass is padded to one of these sizes, each of which is one graph. Above 32 they follow
-# the GEMM's tiles, so the padding costs little.
-_SIZES = 1, 2, 3, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, *range(256, CHUNK_TOKENS + 1, 128)
+from cuqmv._models.memory import Memory, Room
+from cuqmv._models.passes import Pass
+from cuqmv._models.payoff import predicted_cost
+from cuqmv._models.sampler import Filters, Sampler
 
 
-class PassKind(NamedTuple):
-    rows: int  # The padding comes first, so the last row is always a token.
-    runs_layers: bool = True  # Otherwise the pass only ends the one before it.
-    logit_rows: int = 0  # So many of the last rows get logits.
-    samples: bool = False
-    cuts_off: bool = False
+@dataclass(frozen=True)
+class Prefill:
+    """A chunk of a prompt, for the model, the drafter or both."""
+
+    rows: int
+    by_model: bool = True
+    by_drafter: bool = True
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """A few tokens that all get logits."""
+
+    rows: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """It samples a token for each sequence, and leaves the next step its input on the device.
+
+    With drafts it is a round of speculation: it checks some, and makes those of the next round.
+    """
+
+    filters: Filters
+    sequences: int = 1
+    checks: int = 0
+    drafts: int = 0
+    is_read: bool = False  # Whether the drafter reads the new tokens though it makes no drafts.
+    runs_layers: bool = True  # Otherwise it only ends a prompt, whose last row is in `hidden[0]`.
+
+    @property
+    def feeds_drafter(self) -> bool:
+        return self.drafts > 0 or self.is_read
+
+
+PassKind: TypeAlias = Prefill | Scoring | Step
 
 
 class Decoder:
-    def __init__(self, network: Network, context: int, device: Device, queue: Queue) -> None:
-        self._network, self.context, self.vocabulary = network, context, network.vocabulary
-        longest = min(context, CHUNK_TOKENS)
-        self.sizes = _SIZES if isinstance(device, Gpu) else range(1, longest + 1)
-        self.sizes = self.sizes[: bisect_left(self.sizes, longest) + 1]
-        stores = make_stores(network.states, context, device, queue)
-        self.stores: list[Store] = list(stores.values())
-        self._memory = Memory(stores, self.sizes[-1], device)
-        # This pass is never run. It allocates the buffers that later ones borrow.
-        self._x = network(Pass(self._memory, self._memory.rows))
-        self.input = self._memory.input
-        self.logits = device.empty((STEP_TOKENS, self.vocabulary), FLOAT32)
-        self.sampling = device.empty((SLOTS, ctypes.sizeof(Sampling)), np.uint8)
-        self.mailboxes = queue.mailbox((SLOTS, MAILBOX_TOKENS))
-        self._sample_counters = device.upload(np.zeros(STEP_TOKENS + 1, np.uint64))
-
-    def rows_for(self, tokens: int) -> int:
-        return self.sizes[bisect_left(self.sizes, tokens)]
+    def __init__(self, network: Network, draft: Network | MtpLayer | None, room: Room) -> None:
+        self._network, self.room, self.vocabulary = network, room, network.vocabulary
+        self.memory = memory = Memory(network.states, room)
+        self.sampler = Sampler(memory, self.vocabulary, room)
+        self.logits = room.device.empty((memory.step_rows, self.vocabulary), FLOAT32)
+        self._costs: dict[PassKind, float] = {}
+        self.drafter: Drafter
+        if isinstance(draft, MtpLayer):
+            self.drafter = MtpHead(draft, room, memory)
+        else:
+            self.drafter = DraftModel(draft, room) if draft else TextLookUp(self.vocabulary, room)
+        # These passes are never run. They allocate the buffers that later ones borrow.
+        self.hidden = network(Pass(memory, memory.rows))
+        list(self.operations(Step(Filters(), drafts=1, runs_layers=False)))
 
     def operations(self, kind: PassKind) -> Iterator[Operation]:
-        memory, logits = self._memory, self.logits[: kind.logit_rows]
-        if kind.runs_layers:
-            self._network(p := Pass(memory, kind.rows))
-            yield from p.operations
-        if kind.logit_rows:
-            yield from self.head(kind.rows, logits)
-        if kind.samples:
-            yield Sample(
-                logits=logits[None],
-                sampling=self.sampling,
-                starts=memory.starts,
-                seats=memory.seats,
-                ids=memory.ids,
-                tokens=kind.rows,
-                cuts_off=kind.cuts_off,
-                state=(self._sample_counters,),
-                results=(self.mailboxes,),
-            )
+        if isinstance(kind, Step):
+            yield from self._step(kind)
+        elif isinstance(kind, Scoring):
+            yield from self._layers(kind.rows)
+            yield from self.head(kind.rows, self.logits[: kind.rows])
+        else:
+            if kind.by_model:
+                yield from self._layers(kind.rows)
+            if kind.by_drafter:
+                yield from self.drafter.read(self.hidden[: kind.rows])
 
-    def head(self, rows: int, logits: Array) -> list[Operation]:
+    def cost(self, kind: PassKind) -> float:
+        if kind not in self._costs:
+            self._costs[kind] = predicted_cost(self.operations(kind))
+        return self._costs[kind]
+
+    def head(self, rows: int, logits: Array, sequences: int = 1) -> list[Operation]:
         """For as many of the pass's last rows as `logits` has."""
-        p = Pass(self._memory, len(logits))
-        self._network.logits(p, self._x[rows - len(logits) : rows], logits)
+        p = Pass(self.memory, len(logits) // sequences, sequences)
+        self._network.logits(p, self.hidden[rows - len(logits) : rows], logits)
         return p.operations
+
+    def _layers(self, tokens: int, sequences: int = 1) -> list[Operation]:
+        self._network(p := Pass(self.memory, tokens, sequences))
+        return p.operations
+
+    def _step(self, step: Step) -> Iterator[Operation]:
+        drafter, sequences, tokens = self.drafter, step.sequences, 1 + step.checks
+        logits, hidden = (
+            self.logits[: sequences * tokens],
+            self.hidden[: min(tokens, drafter.most_rows)],
+        )
+        if step.runs_layers:
+            yield from self._layers(tokens, sequences)
+        yield from self.head(len(logits), logits, sequences)
+        follower: dict[str, Any] = {}
+        if step.feeds_drafter:
+            follower = {
+                "follower": tuple(drafter.memory.input.of(1, len(hidden))),
+                "follower_lag": drafter.lag,
+                "follower_vocabulary": drafter.vocabulary,
+            }
+        input, logits = (
+            self.memory.input.of(sequences, tokens),
+            logits.reshape(sequences, tokens, -1),
+        )
+        yield from self.sampler.sample(logits, input, step.filters, **follower)
+        if step.drafts:
+            yield from drafter.draft(hidden, step.drafts, self.sampler, step.filters)
+        elif step.is_read:
+            yield from drafter.read(hidden)

@@ -12,8 +12,9 @@ from cuqmv._models.architectures.base import Architecture, Progress
 from cuqmv._models.decoder import Decoder
 from cuqmv._models.engine import Engine
 from cuqmv._models.layers.network import Network
+from cuqmv._models.memory import Room
 from cuqmv._models.runner import GpuRunner, Runner
-from cuqmv._runtime.device import Device, Gpu
+from cuqmv._runtime.device import Gpu
 
 
 class Source(NamedTuple):
@@ -37,14 +38,14 @@ def describe(checkpoint: Checkpoint, path: Path, context: int | None) -> Source:
     return Source(folder, settings, architecture, context)
 
 
-def start(checkpoint: Checkpoint, source: Source, progress: Progress) -> Engine:
+def start(checkpoint: Checkpoint, source: Source, sequences: int, progress: Progress) -> Engine:
     device = contents(checkpoint).device
     try:
         network = source.architecture.read(checkpoint, progress)
         if isinstance(device, Gpu):
             device.synchronize()
             device.free_idle_memory()  # Loading has left pieces of every size in CuPy's pool.
-        return _start(network, source.context, device, progress)
+        return _start(network, Room(device, device.queue(), source.context, sequences), progress)
     except MemoryError:
         network = None  # The traceback must not keep its weights.
     size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
@@ -55,10 +56,9 @@ def start(checkpoint: Checkpoint, source: Source, progress: Progress) -> Engine:
 
 
 @making_room
-def _start(network: Network, context: int, device: Device, progress: Progress) -> Engine:
-    queue = device.queue()
-    with queue.active():
-        decoder = Decoder(network, context, device, queue)
-        if isinstance(device, Gpu):
-            return Engine(decoder, GpuRunner(decoder, device, queue, progress), queue)
-        return Engine(decoder, Runner(decoder), queue)
+def _start(network: Network, room: Room, progress: Progress) -> Engine:
+    with room.queue.active():
+        decoder = Decoder(network, None, room)
+        if isinstance(room.device, Gpu):
+            return Engine(decoder, GpuRunner(decoder, room.device, progress))
+        return Engine(decoder, Runner(decoder))

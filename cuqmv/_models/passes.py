@@ -1,7 +1,6 @@
 """A pass over some tokens: all that a layer talks to. It lends buffers, and lists operations."""
 
 import math
-from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -9,37 +8,33 @@ import numpy as np
 from cuqmv._arrays import FLOAT32, Array, DType, named_dtype
 from cuqmv._backends.operations.attend import Attend
 from cuqmv._backends.operations.base import Operation
+from cuqmv._backends.operations.blend import Blend
+from cuqmv._backends.operations.delta import Delta
+from cuqmv._backends.operations.logits import Cap
 from cuqmv._backends.operations.product import Mixture, Product
 from cuqmv._backends.operations.route import Route
 from cuqmv._backends.operations.rows import Rows
 from cuqmv._models.layers.records import Heads, Norm, Projection
 from cuqmv._models.layers.rope import Rope
+from cuqmv._models.memory import STEP_TOKENS, Memory
+from cuqmv._models.recurrent import DeltaState
 from cuqmv._models.state import KvState
-from cuqmv._plan.attention import INVARIANT_TOKENS
-from cuqmv._runtime.device import Device, Gpu
+from cuqmv._runtime.device import Gpu
 from cuqmv._weights.handle import handle
 from cuqmv._weights.weight import QuantizedWeight
 
 
-class Memory:
-    """The arrays that all passes of a model share. A pass has at most `rows` tokens."""
-
-    def __init__(self, stores: dict[Hashable, Any], rows: int, device: Device) -> None:
-        self.stores, self.rows, self.device = stores, rows, device
-        # One copy fills all three. See Attend for what the first two mean.
-        self.input = device.empty((3 + rows,), np.int32)
-        self.starts, self.seats, self.ids = self.input[:1], self.input[None, 1:3], self.input[3:]
-        self._made: dict[Hashable, Array] = {}
-
-    def once(self, key: Hashable, make: Callable[[], Array]) -> Array:
-        if key not in self._made:
-            self._made[key] = make()
-        return self._made[key]
-
-
 class Pass:
-    def __init__(self, memory: Memory, tokens: int) -> None:
-        self._memory, self._device, self._tokens = memory, memory.device, tokens
+    """A step's rows are the tokens of each of its sequences in turn. A prompt has one sequence."""
+
+    def __init__(
+        self, memory: Memory, tokens: int, sequences: int = 1, is_tentative: bool = False
+    ) -> None:
+        """A later pass may go back to before a tentative one: see Delta."""
+        self._memory, self._device, self._is_tentative = memory, memory.device, is_tentative
+        self._shape, self._rows = (sequences, tokens), sequences * tokens
+        self._input = memory.input.of(sequences, tokens)
+        self._is_step = tokens <= STEP_TOKENS
         self.operations: list[Operation] = []
 
     def buffer(self, name: str, width: int, dtype: DType | None = None) -> Array:
@@ -48,11 +43,41 @@ class Pass:
             dtype = named_dtype("bfloat16") if isinstance(self._device, Gpu) else FLOAT32
         shape = self._memory.rows, width
         whole = self._memory.once((name, width, dtype), lambda: self._device.empty(shape, dtype))
-        return whole[: self._tokens]
+        return whole[: self._rows]
 
     def embed(self, weight: QuantizedWeight, out: Array) -> None:
-        ids = self._memory.ids[: self._tokens]
-        self.operations.append(Rows(weights=(handle(weight).stored,), ids=ids, results=(out,)))
+        stored = handle(weight).stored
+        self.operations.append(Rows(weights=(stored,), ids=self._input.ids, results=(out,)))
+
+    def blend(
+        self,
+        out: Array,
+        *terms: tuple[Array, Norm | None],
+        norm: Norm | None = None,
+        residual: Array | None = None,
+        scale: float = 1,
+        pads: bool = False,
+    ) -> None:
+        """`scale * (residual + norm(sum of one or two terms, each with its norm))`.
+
+        With `pads`, the first term lacks this pass's padding, and so starts with the first token.
+        """
+        gains, eps = zip(
+            *(each or (None, 0) for each in (*(n for _, n in terms), norm)), strict=True
+        )
+        blend = Blend(
+            terms=tuple(x for x, _ in terms),
+            gains=gains,
+            eps=eps,
+            residual=residual,
+            scale=scale,
+            seats=self._input.seats if pads else None,
+            results=(out,),
+        )
+        self.operations.append(blend)
+
+    def cap(self, logits: Array, limit: float) -> None:
+        self.operations.append(Cap(limit=limit, results=(logits,)))
 
     def linear(
         self,
@@ -62,13 +87,15 @@ class Pass:
         norm: Norm | None = None,
         residual: Array | None = None,
     ) -> None:
-        self.operations.append(Product(**_operands(x, w, norm), results=outs, residual=residual))
+        self.operations.append(
+            Product(**self._operands(x, w, norm), results=outs, residual=residual)
+        )
 
     def glu(
         self, x: Array, w: Projection, out: Array, activation: str, norm: Norm | None = None
     ) -> None:
         gated = Product(
-            **_operands(x, w, norm), results=(out,), activation=activation, is_gated=True
+            **self._operands(x, w, norm), results=(out,), activation=activation, is_gated=True
         )
         self.operations.append(gated)
 
@@ -80,6 +107,9 @@ class Pass:
         expert_weights: Array,
         normalize: bool,
         norm: Norm | None = None,
+        bias: Array | None = None,
+        scales: Array | None = None,
+        shared_ids: range = range(0),
     ) -> None:
         (gain, eps), results = norm or (None, 0), (ids, expert_weights)
         self.operations.append(
@@ -90,6 +120,9 @@ class Pass:
                 eps=eps,
                 is_settled=True,
                 normalizes=normalize,
+                bias=bias,
+                scales=scales,
+                shared_ids=shared_ids,
                 results=results,
             )
         )
@@ -108,7 +141,7 @@ class Pass:
     ) -> None:
         experts = Projection(gate_up.parts + down.parts, gate_up.biases + down.biases)
         mixture = Mixture(
-            **_operands(x, experts, norm),
+            **self._operands(x, experts, norm),
             ids=ids,
             expert_weights=expert_weights,
             activation=activation,
@@ -120,50 +153,100 @@ class Pass:
     def attend(
         self,
         state: KvState,
-        qkv: Array,
+        q: Array,
+        k: Array,
+        v: Array,
         out: Array,
         heads: Heads,
         rope: Rope,
+        *,
         norms: tuple[Norm, Norm] | None = None,
+        scale: float | None = None,
+        sinks: Array | None = None,
+        gate: Array | None = None,
+        value_eps: float | None = None,
     ) -> None:
-        """`qkv` has the heads of Q, then K, then V. `norms` are those of Q's heads and of K's."""
-        memory, by_head = self._memory, qkv.reshape(1, self._tokens, -1, heads.size)
+        """q, k, v and the gate are (rows, heads, size). `norms` are those of Q's heads and of K's.
+
+        With `value_eps`, V's heads get a norm without a gain.
+        """
+        memory = self._memory
         layout, arrays = memory.stores[state.kind].caches[state]
         (q_gain, q_eps), (k_gain, k_eps) = norms or [(None, 0)] * 2
         attention = Attend(
             cache=layout,
             state=arrays,
-            q=by_head[:, :, : heads.q_heads],
-            k=by_head[:, :, heads.q_heads : -heads.kv_heads],
-            v=by_head[:, :, -heads.kv_heads :],
-            results=(out.reshape(1, self._tokens, -1, heads.size),),
-            starts=memory.starts,
-            seats=memory.seats,
-            scale=heads.size**-0.5,
+            q=self._by_sequence(q),
+            k=self._by_sequence(k),
+            v=self._by_sequence(v),
+            gate=None if gate is None else self._by_sequence(gate),
+            results=(out.reshape(*self._shape, -1, heads.size),),
+            starts=self._input.starts,
+            seats=self._input.seats,
+            scale=heads.size**-0.5 if scale is None else scale,
+            sinks=sinks,
             q_gain=q_gain,
             q_eps=q_eps,
             k_gain=k_gain,
             k_eps=k_eps,
+            v_eps=value_eps,
             frequencies=memory.once(rope, lambda: self._device.upload(_in_fixed_point(rope))),
             magnitude=rope.magnitude,
             interleaved=rope.interleaved,
+            planned_sequences=memory.sequences if self._is_step else None,
             is_settled=True,  # Only earlier passes have written this layer's cache.
         )
         self.operations.append(attention)
 
+    def delta(
+        self,
+        state: DeltaState,
+        qkv: Array,
+        gate: Array,
+        beta: Array,
+        alpha: Array,
+        out: Array,
+        *,
+        conv: Array,
+        rates: Array,
+        dt_bias: Array,
+        norm: Norm,
+    ) -> None:
+        delta = Delta(
+            layout=state.layout,
+            state=self._memory.stores[state.kind].arrays[state],
+            qkv=self._by_sequence(qkv),
+            gate=self._by_sequence(gate),
+            beta=self._by_sequence(beta),
+            alpha=self._by_sequence(alpha),
+            results=(self._by_sequence(out),),
+            conv=conv,
+            rates=rates,
+            dt_bias=dt_bias,
+            gain=norm.gain,
+            eps=norm.eps,
+            starts=self._input.starts,
+            seats=self._input.seats,
+            is_tentative=self._is_tentative,
+        )
+        self.operations.append(delta)
 
-def _operands(x: Array, w: Projection, norm: Norm | None) -> dict[str, Any]:
-    gain, eps = norm or (None, 0)
-    return {
-        "x": x,
-        "weights": tuple(handle(part).stored for part in w.parts),
-        "biases": w.biases,
-        "gain": gain,
-        "eps": eps,
-        "is_settled": True,
-        # A token must get the same bits whether or not guessed ones come with it.
-        "invariant_up_to": INVARIANT_TOKENS if len(x) <= INVARIANT_TOKENS else None,
-    }
+    def _by_sequence(self, rows: Array) -> Array:
+        """A view, since splitting one axis never takes a copy."""
+        return rows.reshape(*self._shape, *rows.shape[1:])
+
+    def _operands(self, x: Array, w: Projection, norm: Norm | None) -> dict[str, Any]:
+        gain, eps = norm or (None, 0)
+        return {
+            "x": x,
+            "weights": tuple(handle(part).stored for part in w.parts),
+            "biases": w.biases,
+            "gain": gain,
+            "eps": eps,
+            "is_settled": True,
+            # A token must get the same bits whatever drafts or other sequences come with it.
+            "invariant_up_to": self._memory.step_rows if self._is_step else None,
+        }
 
 
 def _in_fixed_point(rope: Rope) -> Array:

@@ -21,7 +21,7 @@ from cuqmv._models.architectures.base import Progress
 from cuqmv._models.decoder import Decoder, PassKind
 from cuqmv._runtime.device import Gpu
 from cuqmv._runtime.jit import Kernel
-from cuqmv._runtime.queue import Queue, Work
+from cuqmv._runtime.queue import Work
 
 # Planning holds the GIL, and would starve a decode loop. So the background plans only once the
 # model has been quiet for so long.
@@ -50,9 +50,9 @@ class Runner:
 class GpuRunner(Runner):
     """Each kind of pass is planned once, and then replayed as a graph. The queue must be active."""
 
-    def __init__(self, decoder: Decoder, gpu: Gpu, queue: Queue, progress: Progress) -> None:
+    def __init__(self, decoder: Decoder, gpu: Gpu, progress: Progress) -> None:
         super().__init__(decoder)
-        self._gpu, self._queue, self._progress = gpu, queue, progress
+        self._gpu, self._queue, self._progress = gpu, decoder.room.queue, progress
         self._graphs: dict[PassKind, Work] = {}
         self._compiled: set[Kernel] = set()
         self._scratches = [gpu.empty((1 << 20,), np.uint8)]  # Graphs may still use the older ones.

@@ -24,6 +24,10 @@ class Queue:
         """Puts a NumPy array's bytes at the start of a contiguous array of the device."""
         array.reshape(-1).view(np.uint8)[: values.nbytes] = values.reshape(-1).view(np.uint8)
 
+    def copy(self, to: Array, source: Array) -> None:
+        """Between contiguous arrays of the device, of one shape and type."""
+        to[...] = source
+
     def mailbox(self, shape: Shape) -> Array:
         """A NumPy array of int32 that the device can write to."""
         return np.zeros(shape, np.int32)

@@ -38,6 +38,9 @@ class StreamQueue(Queue):
         array.data.copy_from_host_async(source.ctypes.data, source.nbytes, self._stream)
         self._sources.append((self._record(), source))
 
+    def copy(self, to: Array, source: Array) -> None:
+        to.data.copy_from_device_async(source.data, source.nbytes, self._stream)
+
     def mailbox(self, shape: Shape) -> Array:
         self._mailboxes.append(cupyx.zeros_pinned(shape, np.int32))
         return self._mailboxes[-1]

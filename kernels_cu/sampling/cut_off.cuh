@@ -1,4 +1,4 @@
-// Top-k and then top-p: finds the least logit of each row that they keep. Equal logits all stay.
+// Top-k, top-p and then min-p: finds the least logit of each row that stays. Equal logits all do.
 //
 // Nothing is sorted. A logit's distance is the number of floats between it and the row's peak, and
 // histograms of distances close in on the one at which the count or the probability is reached.
@@ -56,7 +56,9 @@ struct CutOff {
     u32 limit = peak;
     if (sampling.top_k) limit = keep_top_k(sampling.top_k, limit);
     if (sampling.top_p < 1) limit = keep_top_p(sampling.top_p, sampling.temperature, limit);
-    if (threadIdx.x == 0) a.least[row] = value_of(peak - limit);
+    // With a min-p of 0, the second term is minus infinity.
+    const float least = value_of(peak) + sampling.temperature * logf(sampling.min_p);
+    if (threadIdx.x == 0) a.least[row] = fmaxf(value_of(peak - limit), least);
   }
 
   DEVICE void find_run_peak(int run) const {

@@ -1,28 +1,26 @@
-// Samples the next token from each row of logits, and moves each sequence on.
+// Samples the next token from each row of logits. The last block then moves each sequence on.
 //
 // A sample is the largest logit after adding Gumbel noise. The noise is a hash of the seed, the
-// position and the token, so a sample does not depend on how the text was cut into steps.
+// position and the token, so a sample does not depend on how the text was cut into steps. A
+// drafter gets the same noise as the model, so that the two agree wherever their logits are close.
 #pragma once
 #include "common/last_block.cuh"
 #include "pipeline/cards.cuh"
-#include "sampling/settings.cuh"
+#include "sampling/accept.cuh"
 
 constexpr int kSampleThreads = 256;
 constexpr int kThreadLogits = 8;
-constexpr int kMailboxTokens = 64;
 
 // The settings, starts and seats must have been written before the last launch without PDL.
 struct SampleArguments {
   const float* logits;  // They belong to the last `sequence_rows` of each sequence's tokens.
   const float* least;   // For each row, the least logit that may be sampled. It may be null.
   const Sampling* sampling;
-  // These three become the input of a step that has each sequence's last sample as its one token.
-  int *starts, *seats, *ids;
-  // [slot][position % kMailboxTokens], on the host. -1 says that a logit was not finite.
-  int* mailboxes;
+  Acceptance acceptance;
   u64* best;  // For each row. It is 0 before a launch, and after it.
   u32* finished;
   int tokens, rows, sequence_rows, vocabulary;
+  int lag;  // As in Follower, if this is a drafter's pass.
 };
 
 // The finalizer of SplitMix64.
@@ -46,23 +44,25 @@ DEVICE int id_of(u64 candidate) {
   return candidate >> 32 > kMinusInfinity && candidate >> 32 < kInfinity ? ~u32(candidate) : -1;
 }
 
-// Which sequence a row of logits belongs to, and the position of the token that it gives.
-struct SampledRow {
-  int sequence, slot, position;
-  bool is_last;
+// A sequence's slot, and the position of its first sample.
+struct SampledSequence {
+  int slot, position;
+  bool is_idle;
 
-  DEVICE SampledRow(const SampleArguments& a, int row) : sequence(row / a.sequence_rows) {
-    const int later_rows = (sequence + 1) * a.sequence_rows - 1 - row;
-    slot = a.seats[2 * sequence], is_last = later_rows == 0;
-    position = a.starts[sequence] + a.tokens - a.seats[2 * sequence + 1] - later_rows;
+  DEVICE SampledSequence(const SampleArguments& a, int index) {
+    const PassInput& input = a.acceptance.input;
+    slot = input.seats[2 * index], is_idle = input.starts[index] == -1;
+    position = input.starts[index] + a.tokens - input.seats[2 * index + 1] - a.sequence_rows + 1;
   }
 };
 
 // A block takes kSampleThreads * kThreadLogits of one row, and has a word of shared memory.
 template <class Card>
 __global__ void sample(const __grid_constant__ SampleArguments a) {
-  const int row = blockIdx.x % a.rows;
-  const SampledRow own(a, row), reported(a, math::min<int>(threadIdx.x, a.rows - 1));
+  const int row = blockIdx.x % a.rows, sequences = a.rows / a.sequence_rows;
+  const SampledSequence own(a, row / a.sequence_rows);
+  const SampledSequence moved(a, math::min<int>(threadIdx.x, sequences - 1));
+  const int position = own.position + row % a.sequence_rows + a.lag;
   const Sampling sampling = a.sampling[own.slot];
   const int first = blockIdx.x / a.rows * kSampleThreads * kThreadLogits + threadIdx.x;
   const auto id = [&](int i) { return math::min(first + i * kSampleThreads, a.vocabulary - 1); };
@@ -70,7 +70,7 @@ __global__ void sample(const __grid_constant__ SampleArguments a) {
   if (sampling.temperature > 0)
 #pragma unroll
     for (int i = 0; i < kThreadLogits; ++i)
-      noise[i] = sampling.temperature * gumbel(sampling.seed, own.position, id(i));
+      noise[i] = sampling.temperature * gumbel(sampling.seed, position, id(i));
   Card::pdl_wait();  // The previous kernel may still be writing the logits.
 
   const float least = a.least ? a.least[row] : not_a_number();  // No logit is less than a NaN.
@@ -86,11 +86,10 @@ __global__ void sample(const __grid_constant__ SampleArguments a) {
   if (threadIdx.x % kLanes == 0 && best) atomicMax(a.best + row, best);
 
   if (!is_last_block(a.finished, gridDim.x, ptx::pointer<u32>(ptx::shared_start()))) return;
-  if (threadIdx.x >= a.rows) return;
-  const int token = id_of(a.best[threadIdx.x]), sequence = reported.sequence;
-  a.best[threadIdx.x] = 0;
-  a.mailboxes[reported.slot * kMailboxTokens + reported.position % kMailboxTokens] = token;
-  if (!reported.is_last) return;
-  a.starts[sequence] = reported.position, a.seats[2 * sequence + 1] = 0;
-  a.ids[sequence] = math::max(token, 0);
+  if (threadIdx.x >= sequences) return;
+  u64* const winners = a.best + threadIdx.x * a.sequence_rows;
+  const auto sample_of = [&](int i) { return id_of(winners[i]); };
+  if (!moved.is_idle)
+    a.acceptance.run(threadIdx.x, moved.slot, moved.position, a.sequence_rows, sample_of);
+  for (int i = 0; i < a.sequence_rows; ++i) winners[i] = 0;
 }

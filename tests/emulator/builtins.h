@@ -30,6 +30,7 @@
 #define expf __builtin_expf
 #define fabsf __builtin_fabsf
 #define rsqrt(value) (1 / __builtin_sqrt(value))
+#define tanhf __builtin_tanhf
 #define logf __builtin_logf
 #define log1pf __builtin_log1pf
 #define fmaxf __builtin_fmaxf

@@ -12,29 +12,40 @@ from tests.support import gaussian
 from tests.support.attention import run
 
 
-def sample(device, logits, start=7, temperature=0.0, top_k=0, top_p=1.0, seed=0):
-    """The samples of one sequence, which has slot 1 and two rows of padding."""
+def sample(device, logits, start=7, temperature=0.0, top_k=0, top_p=1.0, seed=0, min_p=0.0):
+    """Each row is a sequence with two rows of padding, and is one position further on."""
     rows, queue = len(logits), device.queue()
-    settings = Sampling(seed=seed, temperature=temperature, top_p=top_p, top_k=top_k)
-    state, counters = map(device.upload, (np.int32([start, 1, 2, 9]), np.zeros(1 + rows, "u8")))
-    mailboxes = queue.mailbox((2, MAILBOX_TOKENS))
+    settings = Sampling(seed=seed, temperature=temperature, top_p=top_p, top_k=top_k, min_p=min_p)
+    positions, slots = start + np.arange(rows, dtype="i4"), np.arange(rows, 0, -1, dtype="i4")
+    starts, seats, ids, counters = map(
+        device.upload,
+        (
+            positions.copy(),
+            np.int32([*zip(slots, [2] * rows, strict=True)]),
+            np.zeros(3 * rows, "i4"),
+            np.zeros(1 + rows, "u8"),
+        ),
+    )
+    mailboxes = queue.mailbox((rows + 1, MAILBOX_TOKENS))
     operation = Sample(
-        logits=device.upload(logits[None]),
-        sampling=device.upload(np.uint8([[0] * len(bytes(settings)), list(bytes(settings))])),
-        starts=state[:1],
-        seats=state[None, 1:3],
-        ids=state[3:],
-        tokens=rows + 2,
-        cuts_off=bool(top_k or top_p < 1),
+        logits=device.upload(logits[:, None]),
+        sampling=device.upload(
+            np.uint8([[0] * len(bytes(settings))] + [list(bytes(settings))] * rows)
+        ),
+        starts=starts,
+        seats=seats,
+        mailboxes=mailboxes,
+        cuts_off=bool(top_k or top_p < 1 or min_p),
         state=(counters,),
-        results=(mailboxes,),
+        results=(ids,),
     )
     run(device, operation)
-    state = to_numpy(state).tolist()  # This waits for the kernels.
-    tokens = mailboxes[1, (start + 1 + np.arange(rows)) % MAILBOX_TOKENS].tolist()
-    assert state == [start + rows, 1, 0, max(tokens[-1], 0)]
+    assert (to_numpy(starts) == positions + 1).all()  # This waits for the kernels.
+    tokens = mailboxes[slots, (positions + 1) % MAILBOX_TOKENS]
+    assert (to_numpy(ids)[:rows] == np.maximum(tokens, 0)).all()
+    assert not to_numpy(seats)[:, 1].any()
     assert not to_numpy(counters).any()
-    return tokens
+    return tokens.tolist()
 
 
 def luckiest(seed, count):
@@ -91,6 +102,16 @@ def test_one_token_too_many_is_noticed():
     faulty = Emulator(lambda text: text.replace("reach(k, limit, 1,", "reach(k + 1, limit, 1,"))
     with pytest.raises(AssertionError):
         check_the_edge(faulty, 40, 1, 0.8)
+
+
+@pytest.mark.parametrize("temperature", [0.5, 3])
+@pytest.mark.parametrize("share", [0.899, 0.901])
+def test_min_p_keeps_what_has_that_share_of_the_likeliest(device, temperature, share):
+    lucky, other = luckiest(1, 3000)[[0, -1]]
+    logits = np.full((1, 3000), -50, np.float32)
+    logits[0, [lucky, other]] = 2 + temperature * np.log(share), 2
+    tokens = sample(device, logits, temperature=temperature, min_p=0.9, seed=1)
+    assert tokens == [lucky if share > 0.9 else other]
 
 
 def test_equal_logits_all_stay(device):

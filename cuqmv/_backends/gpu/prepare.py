@@ -8,16 +8,20 @@ from cuqmv._arrays import ceil_div, number
 from cuqmv._backends.gpu import arguments as structs
 from cuqmv._backends.gpu import grouping
 from cuqmv._backends.gpu.attention import add_attention
+from cuqmv._backends.gpu.blend import add_blend
 from cuqmv._backends.gpu.layouts import Placement, merged_axes
 from cuqmv._backends.gpu.mixture import add_mixture
 from cuqmv._backends.gpu.product import Part, ProductSteps, Routed, plain_work
 from cuqmv._backends.gpu.router import add_routing
-from cuqmv._backends.gpu.sampling import add_sampling
+from cuqmv._backends.gpu.sampling import add_cap, add_look_up, add_penalties, add_sampling
 from cuqmv._backends.gpu.staging import Staging, strided
 from cuqmv._backends.gpu.steps import StepList, Steps
 from cuqmv._backends.gpu.tiled import ORDER_AT
 from cuqmv._backends.operations.attend import Attend
 from cuqmv._backends.operations.base import Operation
+from cuqmv._backends.operations.blend import Blend
+from cuqmv._backends.operations.logits import Cap, Penalize
+from cuqmv._backends.operations.look_up import LookUp
 from cuqmv._backends.operations.product import Mixture, Product
 from cuqmv._backends.operations.route import Route
 from cuqmv._backends.operations.rows import Rows
@@ -103,5 +107,9 @@ _ADDING: dict[type[Operation], Callable[[Any, Placement, Facts, StepList], None]
     Route: add_routing,
     Rows: _add_rows,
     Attend: add_attention,
+    Blend: add_blend,
+    Cap: add_cap,
+    Penalize: add_penalties,
     Sample: add_sampling,
+    LookUp: add_look_up,
 }

@@ -1,0 +1,40 @@
+"""A layer for multi-token prediction (MTP), as Qwen3.5 has it.
+
+Its row i takes the model's hidden state i and token i + 1, and predicts token i + 2.
+"""
+
+from cuqmv._arrays import Array
+from cuqmv._models.layers.network import Network
+from cuqmv._models.layers.records import MtpParts, Norm
+from cuqmv._models.passes import Pass
+
+
+class MtpLayer:
+    def __init__(self, parts: MtpParts, model: Network) -> None:
+        self.states, self.vocabulary = parts.block.states, model.vocabulary
+        self._parts, self._model = parts, model
+
+    def read(self, p: Pass, hidden: Array) -> None:
+        """Only fills the cache."""
+        self._parts.block.attention(p, self._join(p, hidden, self._model.norm))
+
+    def predict(self, p: Pass, hidden: Array | None, logits: Array) -> None:
+        """`hidden` has no padding. Without it, the layer goes on from its own last prediction."""
+        parts, last = self._parts, p.buffer("mtp last", self._model.width)[:1]
+        if hidden is None:
+            x = self._join(p, last, parts.norm)
+        else:
+            x = self._join(p, hidden, self._model.norm, pads=True)
+        parts.block(p, x)
+        p.blend(last, (x[-1:], None))
+        p.linear(last, parts.head or self._model.head, logits, norm=parts.norm)
+
+    def _join(self, p: Pass, hidden: Array, last_norm: Norm, pads: bool = False) -> Array:
+        """The layer sees a hidden state as a head does: after its last norm."""
+        parts, width = self._parts, self._model.width
+        x, joined = p.buffer("mtp x", width), p.buffer("mtp joined", 2 * width)
+        p.embed(parts.embedding or self._model.embedding, x)
+        p.blend(joined[:, :width], (x, parts.embedding_norm))
+        p.blend(joined[:, width:], (hidden, last_norm), norm=parts.hidden_norm, pads=pads)
+        p.linear(joined, parts.projection, x)
+        return x
