@@ -71,7 +71,6 @@ def _gemma4(keys: Keys) -> None:
         )
     config["num_key_value_heads"] = by_kind.get(SLIDING, kv_heads[0])
     config["num_global_key_value_heads"] = by_kind.get(FULL, kv_heads[0])
-    keys.origins["num_global_key_value_heads"] = keys.origins["num_key_value_heads"]
     config["attention_k_eq_v"] = not any(
         f"blk.{index}.attn_{role}.weight" in keys.checkpoint
         for index, kind in enumerate(kinds)

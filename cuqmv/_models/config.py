@@ -61,6 +61,9 @@ class Section(Settings):
     def section(self, key: str) -> "Section":
         return Section(self.file, self.get(key, dict, {}), self._origins)
 
+    def changed(self, values: Mapping[str, Any]) -> "Section":
+        return Section(self.file, {**self.as_written, **values}, self._origins)
+
     def within(self, key: str, least: float, most: float, *default: float) -> float:
         value: float = self.get(key, float, *default)
         if not least <= value <= most:

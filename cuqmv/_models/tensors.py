@@ -6,25 +6,23 @@ A tensor that is missing, misshapen or left over is an error.
 import copy
 import re
 from collections.abc import Iterable, Mapping
-from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from cuqmv._arrays import Array, Shape, is_float, number
-from cuqmv._checkpoints.checkpoint import Checkpoint, Entry, contents
-from cuqmv._checkpoints.experts import is_expert, stack_entries
+from cuqmv._checkpoints.checkpoint import Checkpoint, contents
 from cuqmv._checkpoints.files import CheckpointError, File, quoted
-from cuqmv._checkpoints.gguf_config import ROPE_DIVISORS, tensor_namer
+from cuqmv._checkpoints.gguf_config import ROPE_DIVISORS, find_model_type, tensor_namer
+from cuqmv._checkpoints.tools.settings import Settings
 from cuqmv._models.config import Config
 from cuqmv._models.layers.records import Norm, Projection
+from cuqmv._models.preparing import as_weight, prepared
 from cuqmv._ops.rows import dequantize
-from cuqmv._quantize.quantize import quantize
-from cuqmv._runtime.device import Device
+from cuqmv._weights.appending import as_expert
 from cuqmv._weights.weight import QuantizedWeight
 
-# Tables that follow from the settings. Early releases of transformers saved theirs.
-_DERIVED = r".*rotary_emb\.inv_freq"
 # Where one of these is left to its default, that may be why the tensors do not fit.
 _SHAPING = re.compile(r".*_size|num_.*(layers|heads|experts)|head_dim|tie_word_embeddings")
 
@@ -36,16 +34,20 @@ class Tensors:
         config: Config,
         renamed: Mapping[str, str],
         passed_over: Iterable[str],
+        gain_offset: float,
     ) -> None:
-        """`renamed` and `passed_over` are those of an Architecture."""
-        self._config, self._prefix = config, ""
-        self._device = contents(checkpoint).device
-        self._checkpoint = _prepared(checkpoint, config.file, renamed, [_DERIVED, *passed_over])
-        self._left = set(self._checkpoint) - ({ROPE_DIVISORS} if config.is_gguf else set())
+        """The last three are an Architecture's. An MTP head may have a checkpoint of its own."""
+        self._config, self._prefix, self._device = config, "", contents(checkpoint).device
+        is_own = config.file.path in checkpoint.files
+        self._file = config.file if is_own else File(min(checkpoint.files))
+        self.is_gguf = "general.architecture" in checkpoint.metadata
+        self._gain_offset = 0 if self.is_gguf else gain_offset  # llama.cpp's converter adds it.
+        self._checkpoint = prepared(checkpoint, self._file, renamed, passed_over)
+        self._left = set(self._checkpoint) - ({ROPE_DIVISORS} if self.is_gguf else set())
         self._gguf_name = None
-        if config.is_gguf:
-            layers = config.count("num_hidden_layers")
-            self._gguf_name = tensor_namer(config.get("model_type", str), layers)
+        if self.is_gguf:
+            model_type = find_model_type(Settings(self._file, checkpoint.metadata))
+            self._gguf_name = tensor_namer(model_type, config.count("num_hidden_layers"))
         # This comes first, so that gigabytes are not read in vain.
         if problem := next((t.problem for t in self._checkpoint.tensors.values() if t.problem), ""):
             raise CheckpointError(problem)
@@ -57,11 +59,17 @@ class Tensors:
         return inner
 
     def has(self, module: str) -> bool:
-        return f"{self._spell(module)}.weight" in self._checkpoint
+        return self._find(module) in self._checkpoint
+
+    def floats(self, module: str, *shape: int) -> Array:
+        """A module's weight, or a parameter, as float32 on the host."""
+        return self._floats(name := self._find(module), self._take(name), shape)
+
+    def upload(self, floats: Array) -> Array:
+        return self._device.upload(floats)
 
     def norm(self, module: str, size: int, eps: float) -> Norm:
-        name = f"{self._spell(module)}.weight"
-        return Norm(self._device.upload(self._floats(name, self._take(name), size)), eps)
+        return Norm(self.upload(self.floats(module, size) + self._gain_offset), eps)
 
     def matrix(self, module: str, rows: int | None, columns: int) -> QuantizedWeight:
         """With None, it may have any number of rows."""
@@ -69,52 +77,58 @@ class Tensors:
         shape = (*tensor.shape[:1], columns) if rows is None else (rows, columns)
         return self._weight(name, tensor, shape)
 
-    def bias(self, module: str, size: int, expected: bool | None) -> Array | None:
+    def bias(self, module: str, size: int | Shape, expected: bool | None) -> Array | None:
         """`expected` is whether the settings call for it, or None if they allow it."""
         name = f"{self._spell(module)}.bias"
         tensor = self._take(name) if expected or name in self._checkpoint else None
-        return self._bias(name, tensor, size, expected)
+        return self._bias(name, tensor, (size,) if isinstance(size, int) else size, expected)
 
     def projection(
-        self, rows: Mapping[str, int], columns: int, bias: bool | None, group: str | None = None
+        self, rows: Mapping[str, Any], columns: int, bias: bool | None, group: str | None = None
     ) -> Projection:
-        """Modules that share an input. A file from `save` may hold them fused, as `group`."""
-        stem = self._spell(group) if group else ""
-        info = self._checkpoint.tensors.get(f"{stem}.weight")
-        if not (info and info.format == "fused"):
-            return Projection(
-                tuple(self.matrix(module, n, columns) for module, n in rows.items()),
-                tuple(self.bias(module, n, bias) for module, n in rows.items()),
-            )
-        parts = self._parts(f"{stem}.weight", [(n, columns) for n in rows.values()])
-        name = f"{stem}.bias"
-        tensors = self._take(name) if bias or name in self._checkpoint else [None] * len(rows)
-        each = zip(tensors, rows.values(), strict=True)
-        return Projection(parts, tuple(self._bias(name, tensor, n, bias) for tensor, n in each))
+        """Modules that share an input. A file may hold them as `group`, fused or in one matrix."""
+        if not (group and self.has(group)):
+            parts = tuple(self.matrix(module, n, columns) for module, n in rows.items())
+            each = zip(rows, parts, strict=True)
+            return Projection(parts, tuple(self.bias(m, part.shape[0], bias) for m, part in each))
+        stem, sizes = self._spell(group), list(rows.values())
+        if self._checkpoint.tensors[name := self._find(group)].format == "fused":
+            parts = self._parts(name, [(n, columns) for n in sizes])
+            return Projection(parts, self._biases(f"{stem}.bias", [(n,) for n in sizes], bias))
+        matrix, biases = self.matrix(group, sum(sizes), columns), self.bias(group, sum(sizes), bias)
+        pieces = [slice(*edges) for edges in pairwise(accumulate(sizes, initial=0))]
+        return Projection(
+            tuple(matrix[piece] for piece in pieces),
+            tuple(None if biases is None else biases[piece] for piece in pieces),
+        )
 
     def experts(
-        self, module: str, count: int, hidden: int, width: int
+        self, module: str, count: int, hidden: int, width: int, bias: bool
     ) -> tuple[Projection, Projection]:
         """Their gate and up, and their down."""
-        # transformers holds them as parameters, so `save_pretrained` gives them no `.weight`.
-        gate_up, down = (
-            stem if stem in self._checkpoint else f"{stem}.weight"
-            for stem in (self._spell(f"{module}.{role}_proj") for role in ("gate_up", "down"))
-        )
-        parts = self._parts(gate_up, [(count, hidden, width)] * 2)
-        last = self._weight(down, self._take(down), (count, width, hidden))
-        return Projection(parts, (None, None)), Projection((last,), (None,))
+        gate_up, down = f"{module}.gate_up_proj", f"{module}.down_proj"
+        parts = self._parts(self._find(gate_up), [(count, hidden, width)] * 2)
+        biases = self._biases(f"{self._spell(gate_up)}.bias", [(count, hidden)] * 2, bias)
+        last = self._weight(name := self._find(down), self._take(name), (count, width, hidden))
+        last_bias = self.bias(down, (count, width), bias)
+        return Projection(parts, biases), Projection((last,), (last_bias,))
 
-    def router(self, module: str, experts: int, width: int) -> Array:
-        tensor = self._take(name := f"{self._spell(module)}.weight")
-        self._check_shape(name, tensor.shape, (experts, width))
-        if isinstance(tensor, QuantizedWeight):
-            return dequantize(tensor)
-        if not number(tensor.dtype):
-            raise self._config.file.error(
-                f"tensor {name!r} is {tensor.dtype}; it must be 16- or 32-bit floats"
-            )
-        return tensor
+    def as_expert(self, matrices: Projection) -> Projection:
+        try:
+            parts = tuple(map(as_expert, matrices.parts))
+        except ValueError as error:
+            problem = f"the shared expert of {self._prefix[:-1]!r} is not supported: {error}"
+            raise self._file.error(problem) from error
+        return Projection(parts, tuple(b if b is None else b[None] for b in matrices.biases))
+
+    def router(self, module: str, experts: int, width: int, last_row: str | None = None) -> Array:
+        """`last_row` is a module that gives one more logit."""
+        matrix = self._router_rows(module, experts, width)
+        if last_row:
+            row = self._router_rows(last_row, 1, width)
+            dtype = matrix.dtype if row.dtype == matrix.dtype else np.float32
+            matrix = np.vstack([matrix.astype(dtype), row.astype(dtype)])
+        return self.upload(matrix)
 
     def refuse_left_overs(self) -> None:
         if self._left:
@@ -128,6 +142,11 @@ class Tensors:
         name = self._prefix + module
         return (self._gguf_name and self._gguf_name(name)) or name
 
+    def _find(self, module: str) -> str:
+        """The name of its weight. A parameter, such as all experts of a layer, has no `.weight`."""
+        stem = self._spell(module)
+        return stem if stem in self._checkpoint else f"{stem}.weight"
+
     def _take(self, name: str) -> Any:
         if name not in self._checkpoint:
             raise self._misfit(f"the model has no tensor {name!r}, which its settings call for")
@@ -136,20 +155,43 @@ class Tensors:
 
     def _weight(self, name: str, tensor: Any, shape: Shape) -> QuantizedWeight:
         self._check_shape(name, tensor.shape, shape)
-        return _as_weight(name, tensor, self._device, self._config.file)
+        return as_weight(name, tensor, self._device, self._file)
 
     def _parts(self, name: str, shapes: list[Shape]) -> tuple[QuantizedWeight, ...]:
         parts = getattr(self._take(name), "parts", ())
         self._check_shape(name, [part.shape for part in parts], shapes)
         return parts
 
-    def _bias(self, name: str, tensor: Any, size: int, expected: bool | None) -> Array | None:
+    def _router_rows(self, module: str, rows: int, width: int) -> Array:
+        tensor = self._take(name := self._find(module))
+        self._check_size(name, tensor.shape, (rows, width))
+        if isinstance(tensor, QuantizedWeight):
+            tensor = dequantize(tensor)
+        if not number(tensor.dtype):
+            raise self._file.error(
+                f"tensor {name!r} is {tensor.dtype}; it must be 16- or 32-bit floats"
+            )
+        return self._device.download(tensor).reshape(rows, width)
+
+    def _biases(
+        self, name: str, shapes: list[Shape], expected: bool | None
+    ) -> tuple[Array | None, ...]:
+        """Those of a fused weight."""
+        tensors = self._take(name) if expected or name in self._checkpoint else [None] * len(shapes)
+        if not isinstance(tensors, tuple | list) or len(tensors) != len(shapes):
+            raise self._misfit(f"{name!r} must be {len(shapes)} biases, one for each part")
+        return tuple(
+            self._bias(name, tensor, shape, expected)
+            for tensor, shape in zip(tensors, shapes, strict=True)
+        )
+
+    def _bias(self, name: str, tensor: Any, shape: Shape, expected: bool | None) -> Array | None:
         if tensor is None:
             return None
-        bias = self._floats(name, tensor, size)
+        bias = self._floats(name, tensor, shape)
         # llama.cpp adds the biases that a file has. transformers adds those that the settings give.
-        if expected is not False or self._config.is_gguf:
-            return self._device.upload(bias)
+        if expected is not False or self.is_gguf:
+            return self.upload(bias)
         if bias.any():  # AutoGPTQ gave every layer a bias of zeros.
             raise self._misfit(
                 f"the model has a bias {name!r} that its settings do not call for, and that would "
@@ -157,12 +199,18 @@ class Tensors:
             )
         return None
 
-    def _floats(self, name: str, tensor: Any, size: int) -> Array:
+    def _floats(self, name: str, tensor: Any, shape: Shape) -> Array:
         """As float32 on the host. Converting it there spares a GPU the compiling of a kernel."""
-        self._check_shape(name, tensor.shape, (size,))
-        if not is_float(tensor.dtype):
-            raise self._config.file.error(f"tensor {name!r} is {tensor.dtype}; it must hold floats")
-        return self._device.download(tensor).astype(np.float32)
+        self._check_size(name, tensor.shape, shape)
+        if isinstance(tensor, QuantizedWeight) or not is_float(tensor.dtype):
+            type = self._checkpoint.tensors[name].format
+            raise self._file.error(f"tensor {name!r} is {type}; it must hold floats")
+        return self._device.download(tensor).astype(np.float32, order="C").reshape(shape)
+
+    def _check_size(self, name: str, shape: Shape, wanted: Shape) -> None:
+        """Tools differ in where they put axes of length 1, so those do not count."""
+        if [n for n in shape if n != 1] != [n for n in wanted if n != 1]:
+            self._check_shape(name, shape, wanted)
 
     def _check_shape(self, name: str, shape: object, wanted: object) -> None:
         if shape != wanted:
@@ -176,36 +224,4 @@ class Tensors:
             for key, value in self._config.defaulted.items()
             if _SHAPING.fullmatch(key)
         )
-        return self._config.file.error(problem + "".join(hints))
-
-
-def _as_weight(name: str, tensor: Any, device: Device, file: File) -> QuantizedWeight:
-    if isinstance(tensor, QuantizedWeight):
-        return tensor
-    format = "bfloat16" if tensor.dtype.name == "bfloat16" else "float16"
-    try:
-        return quantize(tensor, format).to(device)
-    except (TypeError, ValueError) as error:
-        raise file.error(f"tensor {quoted(name)} cannot be a weight: {error}") from error
-
-
-def _prepared(
-    checkpoint: Checkpoint, file: File, renamed: Mapping[str, str], passed_over: list[str]
-) -> Checkpoint:
-    """With the new names, and with experts stacked. Float experts become 16-bit weights."""
-
-    def read(name: str, entry: Entry, device: Device) -> QuantizedWeight:
-        return _as_weight(name, entry.read(device), device, file)
-
-    entries: dict[str, Entry] = {}
-    for name, entry in contents(checkpoint).entries.items():
-        if any(re.fullmatch(pattern, name) for pattern in passed_over):
-            continue
-        if is_expert(name, entry) and not entry.problem:
-            entry = entry._replace(quantized=True, read=partial(read, name, entry))
-        new_name = name
-        for old, new in renamed.items():
-            new_name = new_name.replace(old, new)
-        entries[name if new_name in checkpoint else new_name] = entry
-    stacked = stack_entries(entries, checkpoint.metadata)
-    return Checkpoint(contents(checkpoint)._replace(entries=stacked))
+        return self._file.error(problem + "".join(hints))

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from cuqmv._arrays import Array
+from cuqmv._checkpoints.gguf_layers import SLIDING
 from cuqmv._models.architectures.base import Architecture
 from cuqmv._models.config import Config
-from cuqmv._models.layers.attention import Attention, read_heads, read_sliding
+from cuqmv._models.layers.attention import Attention, read_heads, read_layer_types
 from cuqmv._models.layers.experts import Experts
 from cuqmv._models.layers.mlp import GatedMlp, read_activation
 from cuqmv._models.layers.records import Norm
@@ -47,8 +48,8 @@ class Llama(Architecture):
         super().__init__(c)
         self.heads = read_heads(c)
         interleaved = c.is_gguf and self.INTERLEAVED_IN_GGUF
-        self.rope, self.trained_length = read_rope(c, self.heads.size, interleaved)
-        self.windows = self.read_windows(c, read_sliding(c, self.layers))
+        self.rope, self.trained_length = read_rope(c, self.heads.size, interleaved=interleaved)
+        self.windows = self.read_windows(c, read_layer_types(c, self.layers, SLIDING))
         self.hidden: int = c.count("intermediate_size")
         self.activation = read_activation(c)
         self.qkv_bias, self.o_bias, self.mlp_bias = self.read_biases(c)

@@ -1,6 +1,6 @@
-"""What layers hand to a pass, beside arrays."""
+"""The records that layers hand to a pass and to each other, beside arrays."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cuqmv._arrays import Array
 from cuqmv._weights.weight import QuantizedWeight
@@ -25,8 +25,14 @@ class Heads(NamedTuple):
     kv_heads: int
     size: int
 
-    @property
-    def widths(self) -> tuple[int, int, int]:
-        """The widths of Q, K and V."""
-        kv = self.kv_heads * self.size
-        return self.q_heads * self.size, kv, kv
+
+class MtpParts(NamedTuple):
+    """A head that predicts the token after the next, from that one and the model's hidden state."""
+
+    embedding_norm: Norm
+    hidden_norm: Norm
+    projection: Projection  # It reads the two normed vectors side by side, in that order.
+    block: Any  # A Block, whose `attention` is all that is needed to fill its cache.
+    norm: Norm
+    embedding: QuantizedWeight | None = None  # With None, it is the model's. So is the head.
+    head: Projection | None = None

@@ -1,6 +1,7 @@
 """Rotary position embeddings, and the ways of stretching them over a longer context."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +11,13 @@ from cuqmv._checkpoints.gguf_config import ROPE_DIVISORS, yarn_magnitude
 from cuqmv._models.config import NEUTRAL, Config, Section
 
 _LONGEST, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
+_SHARE = "partial_rotary_factor"
 _COMMON_KEYS = {"rope_type", "type", "rope_theta", "factor", "finetuned", _ORIGINAL}
 _KEYS = {
     "default": set(),
     "linear": set(),
     "dynamic": set(),
+    "proportional": {_SHARE},
     "llama3": {"low_freq_factor", "high_freq_factor"},
     "yarn": {"beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"}
     | {"attention_factor", "attn_factor"},
@@ -25,9 +28,23 @@ _FACTORS, _MAGNITUDES, _MSCALES = (1e-6, 1e9), (1e-3, 100), (0, 100)
 
 
 class Rope(NamedTuple):
-    frequencies: tuple[float, ...]  # In radians for each position, one for each pair of a head.
+    frequencies: tuple[float, ...]  # In radians for each position, one for each pair that turns.
     magnitude: float = 1  # It multiplies cos and sin.
-    interleaved: bool = False  # Whether a pair is (2i, 2i + 1), or else (i, i + size / 2).
+    interleaved: bool = False  # Whether a pair is (2i, 2i + 1), or else (i, i + pairs).
+
+
+class RopeSection(NamedTuple):
+    """The settings of one RoPE."""
+
+    settings: Section
+    base: float
+
+    @classmethod
+    def of(cls, own: Section, outer: Section, key: str = "rope_theta") -> "RopeSection":
+        """Without a base of its own, it has the one that `outer` gives under that key."""
+        if "rope_theta" in own:
+            return cls(own, own.positive("rope_theta", above=1))
+        return cls(own, outer.positive(key, above=1))
 
 
 def plain(size: int, base: float) -> Array:
@@ -53,12 +70,32 @@ def yarn(
     return plain(size, base) * (1 - ramp + ramp / factor)
 
 
-def read_rope(c: Config, size: int, interleaved: bool) -> tuple[Rope, int]:
-    """The RoPE, and the length of text that it is meant for."""
-    own, base = _find_section(c)
+def read_partial_rope(c: Config, size: int, ignored: Iterable[str]) -> tuple[Rope, int]:
+    """Like `read_rope`, for one that turns only the first values of a head."""
+    section = _find_section(c)
+    source = section.settings if _SHARE in section.settings else c
+    turned = int(size * source.within(_SHARE, 0, 1))
+    if turned % 2 or not turned:
+        raise c.unsupported(
+            f"{c.name(_SHARE)} makes RoPE turn {turned} of a head's {size} values; that number "
+            "must be even, and above 0"
+        )
+    return read_rope(c, turned, section=section, ignored=[_SHARE, *ignored])
+
+
+def read_rope(
+    c: Config,
+    size: int,
+    *,
+    interleaved: bool = False,
+    section: RopeSection | None = None,
+    ignored: Iterable[str] = (),
+) -> tuple[Rope, int]:
+    """The RoPE, and the length of text that it is meant for. Unknown keys are refused."""
+    own, base = section or _find_section(c)
     key = "rope_type" if "rope_type" in own else "type"
     kind = own.choice(key, [k for k in _KEYS if k != "longrope" or _is_one_list(own)], "default")
-    known = set(map(own.name, _COMMON_KEYS | _KEYS[kind]))
+    known = set(map(own.name, _COMMON_KEYS | _KEYS[kind] | set(ignored)))
     own.refuse(set(map(str.lower, own.as_written)) - known, NEUTRAL)
     frequencies, magnitude, length = plain(size, base), 1.0, c.count(_LONGEST)
     # In transformers, a value at the top overrules the section's.
@@ -71,6 +108,9 @@ def read_rope(c: Config, size: int, interleaved: bool) -> tuple[Rope, int]:
     elif kind == "linear":
         # Some models give the stretched length and some the original, so it is not multiplied.
         frequencies = frequencies / own.within("factor", *_FACTORS)
+    elif kind == "proportional":
+        frequencies = frequencies / own.within("factor", *_FACTORS, 1)
+        frequencies[int(own.within(_SHARE, 0, 1, 1) * size // 2) :] = 0
     elif kind == "llama3":
         low = own.positive("low_freq_factor")
         laps = low, own.positive("high_freq_factor", above=low)
@@ -94,17 +134,17 @@ def read_rope(c: Config, size: int, interleaved: bool) -> tuple[Rope, int]:
     return Rope(tuple(frequencies.tolist()), magnitude, interleaved), length
 
 
-def _find_section(c: Config) -> tuple[Section, float]:
+def _find_section(c: Config) -> RopeSection:
     """The section that counts, and the base. `rope_scaling` replaces all of `rope_parameters`."""
     newer = c.section("rope_parameters")
     own = c.section("rope_scaling") if c.get("rope_scaling", dict, {}) else newer
-    base = (own if "rope_theta" in own else c).positive("rope_theta", above=1)
+    base = RopeSection.of(own, c).base
     if (replaced := newer.get("rope_theta", float, base)) != base:
         c.warn(
             f"rope_scaling replaces rope_parameters, as it does in transformers, so rope_theta is "
             f"{base}, and not {replaced}; give it in rope_scaling too"
         )
-    return own, base
+    return RopeSection(own, base)
 
 
 def _read_yarn(
