@@ -6,6 +6,13 @@ from cuqmv._checkpoints.gguf_tokens import GgufTokens
 from cuqmv._checkpoints.tokenizer_files import TokenizerFiles
 from cuqmv._checkpoints.tools.settings import Settings
 
+# A reply ends at these, but many copies of the models have no generation_config.json that says so.
+_FAMILY_ENDS = {
+    "gpt_oss": ("<|return|>", "<|call|>"),
+    "gemma3": ("<end_of_turn>",),
+    "gemma4": ("<turn|>", "<|tool_response>"),
+}
+
 
 def end_tokens(settings: Settings, folder: Path) -> frozenset[int]:
     """`settings` are the keys of a GGUF, or else those of config.json or of a saved file."""
@@ -17,10 +24,11 @@ def end_tokens(settings: Settings, folder: Path) -> frozenset[int]:
     # A single file carries its own end tokens, whatever folder it has been put in.
     if not ends or settings.file.path.name.lower() != "config.json":
         ends |= own or _listed(settings.section("text_config"))
-    eos = files.named().get("eos_token")
-    if eos and (id := files.id_of(eos["content"])) is not None:
-        ends.add(id)
-    return frozenset(ends)
+    family = settings.get("model_type", str, "").removesuffix("_text")
+    words = [*_FAMILY_ENDS.get(family, ())]
+    if eos := files.named().get("eos_token"):
+        words.append(eos["content"])
+    return frozenset(ends | {id for word in words if (id := files.id_of(word)) is not None})
 
 
 def _listed(settings: Settings | None) -> set[int]:

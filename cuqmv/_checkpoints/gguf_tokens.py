@@ -29,12 +29,12 @@ _END_WORDS = (
     "<|endoftext|> <|end_of_text|> <|eot|> <|eot_id|> <|eom_id|> <|im_end|> <|ifm|im_end|> "
     f"<|return|> <|call|> <|calls|> <|flush|> <|tool_response> <{_BAR}end▁of▁sentence{_BAR}>"
 )
-# These divide a reply of gpt-oss into its channels, so its reader has to see them.
+# These divide a reply of gpt-oss into its channels, and are control tokens too.
 _CHANNEL_WORDS = "<|start|> <|channel|> <|constrain|> <|message|>"
 
 
 class GgufTokens:
-    """`named` gives ids by purpose, such as "bos". `shown` are control tokens that are printed."""
+    """`named` gives ids by purpose, such as "bos"."""
 
     def __init__(self, keys: Settings) -> None:
         self.words = [word or f"[EMPTY_{id}]" for id, word in enumerate(keys.names(f"{KEY}tokens"))]
@@ -45,17 +45,16 @@ class GgufTokens:
             if purpose not in self.named and (found := self._find(words)):
                 self.named[purpose] = min(found)
                 self.types[min(found)] = TokenType.CONTROL
-        self.ends, self.shown = self._find(_END_WORDS), self._find(_CHANNEL_WORDS)
+        self.ends = self._find(_END_WORDS)
         if keys.get(f"{KEY}pre", str, None) == "flint":
             self.ends |= self._find("<|user|> <|observation|>")
-        for id in self.ends | self.shown:
+        for id in self.ends | self._find(_CHANNEL_WORDS):
             self.types[id] = TokenType.CONTROL
         self.ends |= {self.named[each] for each in _ENDING_PURPOSES if each in self.named}
 
         # Where other tokens end a reply, <|end|> only ends one of its messages.
         if self._find("<|call|> <|calls|>") and self._find("<|return|> <|flush|>"):
             self.ends -= self._find("<|end|>")
-            self.shown |= self._find("<|end|>")
         # In Gemma 4, PLaMo and Beam, </s> is the HTML tag.
         is_html = self.ends & self._find("<|tool_response> <|plamo:eos|>")
         if (is_html or '<rfl:parameter name="' in self.ids) and "</s>" in self.ids:

@@ -18,7 +18,7 @@ _DEFAULT_TOKENS = {
 # For these model types transformers overrules the class that the files name.
 _FORCED_CLASSES = {"mistral": "", "mixtral": "", "qwen2": "Qwen2"}
 _FORCED_CLASSES |= dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5")
-_DEFAULT_CLASSES = {"qwen3": "Qwen2", "qwen3_moe": "Qwen2"}
+_DEFAULT_CLASSES = {"qwen3": "Qwen2", "qwen3_moe": "Qwen2", "qwen3_5_text": "Qwen3_5"}
 _DEFAULT_CLASSES |= {"gemma3": "Gemma", "gemma3_text": "Gemma"}
 
 Token = dict[str, Any]  # An added token as the files hold it: its `content`, and its flags.

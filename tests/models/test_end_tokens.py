@@ -39,6 +39,7 @@ def test_a_gguf_ends_where_llama_cpp_does(words, keys, wanted):
 
 
 END = {"eos_token": "<end>"}
+TURNS = {"<|end|>": 2, "<|return|>": 3, "<|call|>": 4, "<turn|>": 5}
 VOCABULARY = {"model": {"vocab": {"<end>": 7, "</s>": 8}}}
 
 
@@ -52,6 +53,11 @@ VOCABULARY = {"model": {"vocab": {"<end>": 7, "</s>": 8}}}
         ({"tokenizer_config": END | {"added_tokens_decoder": {"5": {"content": "<end>"}}}}, {1, 5}),
         ({"special_tokens_map": END, "added_tokens": {"<end>": 6}}, {1, 6}),
         ({"tokenizer_config": END, "tokenizer": VOCABULARY}, {1, 7}),
+        ({"config": {"model_type": "gpt_oss"}, "added_tokens": TURNS}, {3, 4}),
+        (
+            {"config": {"model_type": "gemma4_text", "eos_token_id": 1}, "added_tokens": TURNS},
+            {1, 5},
+        ),
         ({"tokenizer_config": END, "tokenizer": {"model": {"vocab": [["<end>", 0]]}}}, {0, 1}),
         (
             {"tokenizer_config": {"tokenizer_class": "LlamaTokenizer"}, "tokenizer": VOCABULARY},

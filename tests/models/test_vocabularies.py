@@ -3,9 +3,12 @@
 import itertools
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import cuqmv
 from tests.support.vocabularies import (
@@ -106,6 +109,38 @@ def test_a_stream_holds_back_no_more_than_a_character():
         assert len([*ids]) == 90 * len(data)
 
 
+@given(st.text("abé ", max_size=12), st.lists(st.text("abé ", min_size=1, max_size=4), max_size=3))
+def test_a_stream_ends_before_the_first_stop_string(text, stop):
+    tokenizer = of_keys({"ab": NORMAL, "aba": NORMAL}, merges=["a b", "ab a"])
+    end = min((text.find(word) for word in stop if word in text), default=len(text))
+    assert "".join(tokenizer.stream(tokenizer.encode(text), stop)) == text[:end]
+
+
+def test_a_stop_string_holds_back_and_takes_no_more_than_it_must():
+    tokenizer = of_keys(LETTERS | {"<s>": CONTROL}, "llama")
+    ids = iter(b"a#b##c")
+    assert ([*tokenizer.stream(ids, "##")], bytes(ids)) == (["a", "#b"], b"c")
+    assert [*tokenizer.stream(tokenizer.encode("a<s>a", bos=False), ["<s>"])] == ["a"]
+    assert "".join(tokenizer.stream(tokenizer.encode("a", bos=False), continues=True)) == " a"
+    for stop, error in ([2], TypeError), (None, TypeError), (["a", ""], ValueError):
+        with pytest.raises(error, match="stop"):
+            tokenizer.stream([], stop)
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("<|channel|>a<|message|>b<|end|><|return|>", "<|channel|>a<|message|>b<|end|>"),
+        ("<|channel>a<channel|>b<turn|><|end|>", "<|channel>a<channel|>b"),
+    ],
+)
+def test_a_folders_stream_shows_what_divides_a_reply(tmp_path, text, shown):
+    made = byte_level()
+    made.add_special_tokens(re.findall("<.+?>", text))
+    tokenizer = of_files(tmp_path, tokenizer=made)
+    assert "".join(tokenizer.stream(tokenizer.encode(text))).replace(" ", "") == shown
+
+
 @pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "gemma3", "gemma4", "gptoss"])
 def test_newer_models(name):
     folder = Path(os.environ.get("CUQMV_TEST_DATA", ""), "models", "newer")
@@ -163,6 +198,13 @@ OLDER["added_tokens"] = {"<x>": 260, "<y>": 261}
         (byte_level, "llama", {"tokenizer_class": "GPT2Tokenizer"}, {}),
         (byte_level, "qwen2", {"tokenizer_class": "PreTrainedTokenizerFast"}, {}),
         (byte_level, "qwen3", {"tokenizer_class": "PreTrainedTokenizerFast"}, {}),
+        (llama2, "gemma4", {"tokenizer_class": "GemmaTokenizer"}, {}),
+        (llama2, "gemma4_text", {}, {}),
+        (byte_level, "gpt_oss", {"tokenizer_class": "PreTrainedTokenizerFast"}, {}),
+        (byte_level, "qwen3_5", {"tokenizer_class": "Qwen2Tokenizer"}, {}),
+        (byte_level, "qwen3_5_text", {"tokenizer_class": "Qwen2Tokenizer"}, {}),
+        (byte_level, "qwen3_5_text", {}, {}),
+        (byte_level, "qwen3_5_moe", {"tokenizer_class": "TokenizersBackend"}, {}),
         (byte_level, "qwen3_moe", {"pad_token": None}, {}),
         (byte_level, "llama", {"added_tokens_decoder": LISTED, "bos_token": None}, OLDER),
         (byte_level, "llama", {"bos_token": "<s>"}, OLDER),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from cuqmv._checkpoints.files import CheckpointError, quoted
 from cuqmv._checkpoints.gguf_tokens import KEY
 from cuqmv._checkpoints.tools.settings import Settings
 from cuqmv._models.arguments import check_ids, check_integer
+from cuqmv._models.tokenizer.stopping import check_stop, cut_at
 from cuqmv._models.tokenizer.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -35,10 +37,21 @@ class Tokenizer:
         """The text, with its special tokens."""
         return "".join(self._vocabulary.decode(check_ids(ids, "ids", self._size), special=True))
 
-    def stream(self, ids: Iterable[int]) -> Iterator[str]:
-        """The text as its tokens come: in whole characters, and without special tokens."""
+    def stream(
+        self, ids: Iterable[int], stop: Iterable[str] = (), *, continues: bool = False
+    ) -> Iterator[str]:
+        """The text as its tokens come: in whole characters, and without special tokens.
+
+        It ends before the first of the strings in `stop`, and then takes no more of `ids`. If the
+        text `continues` another, its first token keeps the space that SentencePiece gives it.
+        """
+        words, vocabulary = check_stop(stop), self._vocabulary
+        # The text has no special tokens, so a stop string that spells one is found by its id.
+        ends = vocabulary.hidden & {vocabulary.added[w].id for w in words if w in vocabulary.added}
         checked = (check_integer(id, "an id in ids", 0, self._size - 1) for id in ids)
-        return self._vocabulary.decode(checked, special=False)
+        kept = takewhile(lambda id: id not in ends, checked)
+        pieces = vocabulary.decode(kept, special=False, continues=continues)
+        return cut_at(pieces, words) if words else pieces
 
     def chat(
         self,

@@ -46,7 +46,6 @@ class FolderVocabulary(Vocabulary):
             token.content: Added(id, token.special, token.lstrip, token.rstrip)
             for id, token in self._added.items()
         }
-        self.hidden = frozenset(id for id, token in self._added.items() if token.special)
         self.words = {name: token["content"] for name, token in files.named().items()}
         self.templates = _templates(files, path)
 
@@ -75,8 +74,9 @@ class FolderVocabulary(Vocabulary):
             return b""
         if "ByteLevel" in self._decoding:
             # A word that merges can make is spelled in bytes, also if it has been added again.
-            is_text = id in self._added and self._whole.model.token_to_id(word) is None
-            return word.encode() if is_text or id in self.hidden else byte_level_piece(word)
+            token = self._added.get(id)
+            is_text = token and (token.special or self._whole.model.token_to_id(word) is None)
+            return word.encode() if is_text else byte_level_piece(word)
         if "ByteFallback" in self._decoding and word in BYTE_TOKENS:
             return BYTE_TOKENS[word]
         # Decoders treat the first and the last token differently, so it stands between two.

@@ -60,7 +60,6 @@ class GgufVocabulary(Vocabulary):
 
         self.opening, self.opens_chats = [tokens.named["bos"]] if bos else [], True
         self.added = _added(tokens, keys.get("general.name", str, ""))
-        self.hidden = frozenset(a.id for a in self.added.values() if a.special) - tokens.shown
         self.words = {
             f"{_WORDS[key]}_token": tokens.words[id]
             for key, id in tokens.named.items()

@@ -3,6 +3,7 @@
 import codecs
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 SPACE = "▁"  # SentencePiece writes a space so.
@@ -11,6 +12,11 @@ _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {chr(byte): byte for byte in _VISIBLE}
 _BYTES |= {chr(0x100 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
 BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+# These special tokens divide a reply into thinking, tool calls and the answer, so a stream shows
+# them. The first line is gpt-oss's, and the second Gemma 4's.
+_DIVIDING = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"}
+_DIVIDING |= {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'}
+_DIVIDING |= {"<think>", "</think>", "[THINK]", "[/THINK]"}
 
 
 class Added(NamedTuple):
@@ -24,13 +30,20 @@ class Added(NamedTuple):
 
 class Vocabulary(ABC):
     added: dict[str, Added]
-    hidden: frozenset[int]  # A stream leaves these out.
     opening: list[int]  # The BOS, if texts start with one.
     opens_chats: bool  # Whether a chat gets `opening` where its template has not written it.
     adds_space: bool  # Whether encoding puts a space before a text, which decoding then drops.
     adds_space_after_special: bool
     templates: dict[str, str]  # By name: "default", and perhaps "tool_use".
     words: dict[str, str]  # What a template may name, such as `eos_token`.
+
+    @cached_property
+    def hidden(self) -> frozenset[int]:
+        """A stream leaves these out."""
+        # Where other tokens end a reply, <|end|> only ends one of its messages.
+        divides = self.added.keys() & {"<|return|>", "<|flush|>"}
+        shown = _DIVIDING | ({"<|end|>"} if divides else set())
+        return frozenset(a.id for word, a in self.added.items() if a.special and word not in shown)
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -48,9 +61,10 @@ class Vocabulary(ABC):
     def piece(self, id: int) -> bytes:
         """What a token stands for in the middle of a text. Padding stands for nothing."""
 
-    def decode(self, ids: Iterable[int], special: bool) -> Iterator[str]:
+    def decode(self, ids: Iterable[int], special: bool, continues: bool = False) -> Iterator[str]:
         """Whole characters as soon as they are known. `special` keeps the hidden tokens."""
-        utf8, drops_space = codecs.getincrementaldecoder("utf-8")("replace"), self.adds_space
+        utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        drops_space = self.adds_space and not continues
         for id in ids:
             is_hidden = id in self.hidden
             if (is_hidden and not special) or not (piece := self.piece(id)):
