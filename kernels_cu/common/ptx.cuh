@@ -178,14 +178,29 @@ DEVICE void load_matrices(TokenFragment& first, TokenFragment& second, Shared ro
                : "r"(row));
 }
 
+// A whole warp calls this. Word i is of matrix i, whose 8 rows of 16 bytes are given by lanes 8 * i
+// on. Lane 4 * pair + quad gets word `quad` of row `pair`, of the matrix or else of its transpose.
+#define CUQMV_LOAD_FOUR(name, option)                                                           \
+  DEVICE WeightFragment name(Shared row) {                                                      \
+    WeightFragment to;                                                                          \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];"   \
+                 : "=r"(to.word[0]), "=r"(to.word[1]), "=r"(to.word[2]), "=r"(to.word[3])       \
+                 : "r"(row) : "memory");                                                        \
+    return to;                                                                                  \
+  }
+CUQMV_LOAD_FOUR(load_four, "")
+CUQMV_LOAD_FOUR(load_four_transposed, ".trans")
+
 // ---- Tensor cores, for a warpgroup: four warps, from a multiple of four on. sm_90a.
 
-// Describes B: rows of 128 bytes in the 128-byte swizzle, from an address aligned to 1024. The
-// product starts `bytes` further on.
+// Describes an operand: rows of 128 bytes in the 128-byte swizzle, from an address aligned to 1024.
+// The product starts `bytes` further on. Groups of 8 rows lie kGroupBytes apart. Only a transposed
+// operand reads past the end of a row, which goes on kLeadingBytes later.
+template <int kGroupBytes = 1024, int kLeadingBytes = 16>
 DEVICE u64 describe(Shared rows, int bytes) {
-  // The descriptor's fields count 16 bytes. With a swizzle, the leading offset is not used.
-  constexpr u32 kAddressMask = 0x3ffff, kLeadingOffset = 1 << 16;
-  constexpr u64 kEightRows = (1024ull / 16) << 32, kSwizzle128 = 1ull << 62;
+  // The descriptor's fields count 16 bytes.
+  constexpr u32 kAddressMask = 0x3ffff, kLeadingOffset = kLeadingBytes / 16 << 16;
+  constexpr u64 kEightRows = u64(kGroupBytes / 16) << 32, kSwizzle128 = 1ull << 62;
   return kSwizzle128 | kEightRows | ((rows & kAddressMask) / 16 + (kLeadingOffset + bytes / 16));
 }
 
@@ -221,19 +236,22 @@ DEVICE u64 describe(Shared rows, int bytes) {
 #define CUQMV_SUMS_192 CUQMV_SUMS_160, CUQMV_TWO(20), CUQMV_TWO(22)
 #define CUQMV_SUMS_224 CUQMV_SUMS_192, CUQMV_TWO(24), CUQMV_TWO(26)
 #define CUQMV_SUMS_256 CUQMV_SUMS_224, CUQMV_TWO(28), CUQMV_TWO(30)
-#define CUQMV_WGMMA_OF(type, n, operands)                                                       \
+#define CUQMV_WGMMA_OF(name, type, n, operands)                                                 \
   template <bool kAdds>                                                                         \
-  DEVICE void wgmma_##type(SumFragment (&d)[n / 8], WeightFragment a, u64 b) {                  \
+  DEVICE void wgmma_##name(SumFragment (&d)[n / 8], WeightFragment a, u64 b) {                  \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." #type "." #type              \
-                 " {" CUQMV_LIST_##n "}, " operands ", 1, 1, 0;"                                \
+                 " {" CUQMV_LIST_##n "}, " operands ";"                                         \
                  : CUQMV_SUMS_##n                                                               \
                  : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]),              \
                    "l"(b), "n"(int(kAdds)));                                                    \
   }
-#define CUQMV_WGMMA(n, operands) CUQMV_WGMMA_OF(f16, n, operands) CUQMV_WGMMA_OF(bf16, n, operands)
+#define CUQMV_WGMMA(n, operands)                                                                \
+  CUQMV_WGMMA_OF(f16, f16, n, operands ", 1, 1, 0")                                             \
+  CUQMV_WGMMA_OF(bf16, bf16, n, operands ", 1, 1, 0")                                           \
+  CUQMV_WGMMA_OF(bf16_transposed, bf16, n, operands ", 1, 1, 1")
 
 // A whole warpgroup calls these. wgmma_f16 and wgmma_bf16 start D += A * B, for n rows of B in
-// shared memory. Without kAdds, D = A * B.
+// shared memory. Without kAdds, D = A * B. A transposed B has a row of n values for each k.
 CUQMV_WGMMA(16, "{%8, %9, %10, %11}, %12, %13")
 CUQMV_WGMMA(32, "{%16, %17, %18, %19}, %20, %21")
 CUQMV_WGMMA(48, "{%24, %25, %26, %27}, %28, %29")
@@ -247,6 +265,21 @@ CUQMV_WGMMA(160, "{%80, %81, %82, %83}, %84, %85")
 CUQMV_WGMMA(192, "{%96, %97, %98, %99}, %100, %101")
 CUQMV_WGMMA(224, "{%112, %113, %114, %115}, %116, %117")
 CUQMV_WGMMA(256, "{%128, %129, %130, %131}, %132, %133")
+
+#define CUQMV_WGMMA_OF_SHARED(n, operands)                                                      \
+  template <bool kAdds>                                                                         \
+  DEVICE void wgmma_f16(SumFragment (&d)[n / 8], u64 a, u64 b) {                                \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16"                       \
+                 " {" CUQMV_LIST_##n "}, " operands ", 1, 1, 0, 0;"                             \
+                 : CUQMV_SUMS_##n : "l"(a), "l"(b), "n"(int(kAdds)));                           \
+  }
+
+// In these, the 64 rows of A are in shared memory too.
+CUQMV_WGMMA_OF_SHARED(32, "%16, %17, %18")
+CUQMV_WGMMA_OF_SHARED(64, "%32, %33, %34")
+CUQMV_WGMMA_OF_SHARED(80, "%40, %41, %42")
+CUQMV_WGMMA_OF_SHARED(128, "%64, %65, %66")
+CUQMV_WGMMA_OF_SHARED(160, "%80, %81, %82")
 
 // A whole warpgroup calls these. A batch is a fence, some wgmmas and a commit. wgmma_wait waits for
 // all but the last kRunning batches.
@@ -278,9 +311,14 @@ DEVICE void grow_registers() {
 
 // ---- Barriers
 
-// Like __syncthreads, for only this many of the block's warps.
-DEVICE void sync_warps(int warps) {
-  asm volatile("bar.sync 1, %0;" ::"r"(warps * kLanes) : "memory");
+// Like __syncthreads, for only this many of the block's warps. `name` is from 1 to 15.
+DEVICE void sync_warps(int warps, int name = 1) {
+  asm volatile("bar.sync %1, %0;" ::"r"(warps * kLanes), "r"(name) : "memory");
+}
+
+// A whole warp calls this. It counts as one of those warps, but does not wait for the others.
+DEVICE void signal_warps(int warps, int name) {
+  asm volatile("bar.arrive %1, %0;" ::"r"(warps * kLanes), "r"(name) : "memory");
 }
 
 // Like __syncthreads, for warps that reach it in different branches.

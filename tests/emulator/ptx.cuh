@@ -76,25 +76,43 @@ inline SumFragment mma_tf32(WeightFragment a, TokenFragment b, SumFragment c) {
 
 inline void load_matrices(TokenFragment& first, TokenFragment& second, Shared row) {
   u32 words[4];
-  emulator::load_matrices(words, pointer(row));
+  emulator::load_matrices(words, pointer(row), false);
   first = {{words[0], words[1]}}, second = {{words[2], words[3]}};
 }
 
-inline u64 describe(Shared rows, int bytes) { return rows + bytes; }
+inline WeightFragment load_four(Shared row, bool transposes = false) {
+  WeightFragment to;
+  emulator::load_matrices(to.word, pointer(row), transposes);
+  return to;
+}
+inline WeightFragment load_four_transposed(Shared row) { return load_four(row, true); }
+
+template <int kGroupBytes = 1024, int kLeadingBytes = 16>
+u64 describe(Shared rows, int bytes) {
+  return __builtin_bit_cast(u64, emulator::Descriptor{rows + bytes, kGroupBytes, kLeadingBytes});
+}
 
 // Each warp's share of a wgmma is a row of mma. It runs as late as it may, at the wait.
-inline void wgmma(emulator::Operand type, SumFragment* d, int n8s, WeightFragment a, Shared b,
-                  bool adds) {
-  for (int n8 = 0; n8 < n8s && !adds; ++n8) d[n8] = {};
-  emulator::start_wgmma(type, a.word, pointer(b), d->value, n8s);
+template <bool kAdds, int kN8s, class A>
+void wgmma(emulator::Operand type, SumFragment (&d)[kN8s], A a, u64 b, bool transposes) {
+  using emulator::Descriptor;
+  for (int n8 = 0; n8 < kN8s && !kAdds; ++n8) d[n8] = {};
+  emulator::Wgmma work{type, __builtin_bit_cast(Descriptor, b), transposes, d->value, kN8s};
+  if constexpr (kSame<A, u64>) work.shared_a = __builtin_bit_cast(Descriptor, a);
+  else __builtin_memcpy(work.a, &a, sizeof(a));
+  emulator::start_wgmma(work);
+}
+template <bool kAdds, int kN8s, class A>
+void wgmma_f16(SumFragment (&d)[kN8s], A a, u64 b) {
+  wgmma<kAdds>(emulator::kF16, d, a, b, false);
 }
 template <bool kAdds, int kN8s>
-void wgmma_f16(SumFragment (&d)[kN8s], WeightFragment a, Shared b) {
-  wgmma(emulator::kF16, d, kN8s, a, b, kAdds);
+void wgmma_bf16(SumFragment (&d)[kN8s], WeightFragment a, u64 b) {
+  wgmma<kAdds>(emulator::kBF16, d, a, b, false);
 }
 template <bool kAdds, int kN8s>
-void wgmma_bf16(SumFragment (&d)[kN8s], WeightFragment a, Shared b) {
-  wgmma(emulator::kBF16, d, kN8s, a, b, kAdds);
+void wgmma_bf16_transposed(SumFragment (&d)[kN8s], WeightFragment a, u64 b) {
+  wgmma<kAdds>(emulator::kBF16, d, a, b, true);
 }
 inline void wgmma_fence() {}
 using emulator::wgmma_commit;
@@ -109,7 +127,7 @@ void shrink_registers() {}
 template <int>
 void grow_registers() {}
 
-using emulator::sync_warps;
+using emulator::sync_warps, emulator::signal_warps;
 inline void sync_roles() { emulator::sync_block(); }
 inline void init_barrier(Shared at, int arrivals) { emulator::init_barrier(pointer(at), arrivals); }
 inline void arrive(Shared at) { emulator::arrive(pointer(at), 0); }

@@ -21,7 +21,7 @@ Thread* running;
 namespace {
 
 using Byte = unsigned char;
-constexpr int kStackBytes = 1 << 17, kGuardBytes = 1 << 14;
+constexpr int kStackBytes = 1 << 17, kGuardBytes = 1 << 14, kBarrierNames = 16;
 
 struct Copy {
   Byte* to;
@@ -35,14 +35,6 @@ struct Barrier;
 struct Phase {
   Barrier* barrier;
   unsigned number;
-};
-
-struct Wgmma {
-  Operand type;
-  unsigned a[4];
-  const Byte* b;
-  float* d;
-  int n8s, batch;
 };
 
 // For __builtin_setjmp, which is several times faster than the C library's.
@@ -87,7 +79,7 @@ struct {
   std::vector<Fiber> fibers;
   std::vector<Warp> warps;
   std::map<void*, Barrier> barriers;
-  std::vector<Meeting> blocks, parts_of_blocks;
+  std::vector<Meeting> blocks, parts_of_blocks;  // A block has a part for each barrier's name.
   Grid grid;
   int arrivals;
   bool progressed;
@@ -294,6 +286,34 @@ void multiply(Operand type, const Halves<128>& a, Warp& w, int n8) {
   each_pair([](float* ours, float* theirs) { memcpy(theirs, ours, 8); });
 }
 
+// Value `column` of a row of an operand in the 128-byte swizzle.
+const unsigned short* swizzled(Descriptor operand, int row, int column) {
+  const unsigned at = operand.start + row / 8 * operand.group_bytes + row % 8 * 128 +
+                      column / 64 * operand.leading_bytes + column % 64 * 2;
+  return (const unsigned short*)(running->shared + (at ^ at / 128 % 8 * 16));
+}
+
+void require_operand(Descriptor operand, int rows, int columns) {
+  require_shared(running->shared + operand.start / 128 * 128, 128, 1024);
+  require_shared(swizzled(operand, rows - 1, columns - 1), 2, 2);
+}
+
+// Puts 8 of B's n into w.b. The swizzle keeps runs of 16 bytes together.
+void gather_b(const Wgmma& wgmma, int n8, Warp& w) {
+  for (int run = 0; run < 16; ++run)
+    if (wgmma.transposes_b) {
+      const unsigned short* values = swizzled(wgmma.b, run, 8 * n8);
+      for (int n = 0; n < 8; ++n) memcpy((Byte*)&w.b[run / 2][n] + run % 2 * 2, values + n, 2);
+    } else {
+      const auto* words = (const unsigned*)swizzled(wgmma.b, 8 * n8 + run % 8, run / 8 * 8);
+      for (int quad = 0; quad < 4; ++quad) w.b[run / 8 * 4 + quad][run % 8] = words[quad];
+    }
+}
+
+Meeting& part_of_block(int name) {
+  return cluster.parts_of_blocks[fiber().index / cluster.grid.threads * kBarrierNames + name];
+}
+
 }  // namespace
 
 void launch(void (*body)(const void*), const void* arguments, const Grid& grid) {
@@ -309,7 +329,7 @@ void launch(void (*body)(const void*), const void* arguments, const Grid& grid) 
                std::vector<Warp>(threads / 32),
                {},
                std::vector<Meeting>(grid.cluster),
-               std::vector<Meeting>(grid.cluster),
+               std::vector<Meeting>(kBarrierNames * grid.cluster),
                grid};
     for (unsigned i = 0; i < threads; ++i) {
       const unsigned rank = i / grid.threads;
@@ -354,8 +374,13 @@ Byte* in_block(unsigned rank, Byte* at) {
 void sync_block() {
   meet(cluster.blocks[fiber().index / cluster.grid.threads], cluster.grid.threads, [] {});
 }
-void sync_warps(int warps) {
-  meet(cluster.parts_of_blocks[fiber().index / cluster.grid.threads], 32 * warps, [] {});
+void sync_warps(int warps, int name) {
+  meet(part_of_block(name), 32 * warps, [] {});
+}
+void signal_warps(int warps, int name) {
+  Meeting& meeting = part_of_block(name);
+  cluster.progressed = true;
+  if (++meeting.present == 32 * warps) meeting.present = 0, ++meeting.number;
 }
 void sync_warp() {
   meet(warp().meeting, 32, [] {});
@@ -378,10 +403,13 @@ void mma(Operand type, const unsigned* a, const unsigned* b, float* c) {
   meet(w.meeting, 32, [&] { multiply(type, {type, (unsigned*)w.a}, w, 0); });
 }
 
-void start_wgmma(Operand type, const unsigned* a, const Byte* b, float* d, int n8s) {
-  require_shared(b - (uintptr_t)b % 128, 1024 * n8s, 1024);
-  fiber().b_history = fiber().b_history * 31 + (uintptr_t)b;
-  fiber().wgmmas.push_back({type, {a[0], a[1], a[2], a[3]}, b, d, n8s, fiber().batches});
+void start_wgmma(Wgmma wgmma) {
+  if (wgmma.shared_a.group_bytes) require_operand(wgmma.shared_a, 64, 16);
+  if (wgmma.transposes_b) require_operand(wgmma.b, 16, 8 * wgmma.n8s);
+  else require_operand(wgmma.b, 8 * wgmma.n8s, 16);
+  fiber().b_history = fiber().b_history * 31 + wgmma.b.start;
+  wgmma.batch = fiber().batches;
+  fiber().wgmmas.push_back(wgmma);
 }
 
 void wgmma_commit() { ++fiber().batches; }
@@ -391,17 +419,17 @@ void wgmma_wait(int running) {
   Warp& w = warp();
   auto next = waiting.begin();
   for (; next != waiting.end() && next->batch < fiber().batches - running; ++next) {
-    for (int i = 0; i < 4; ++i) w.a[i][lane()] = next->a[i];
+    const int row = fiber().thread.x % 128 / 32 * 16 + lane() / 4, k = lane() % 4 * 2;
+    for (int i = 0; i < 4; ++i)
+      w.a[i][lane()] =
+          next->shared_a.group_bytes
+              ? *(const unsigned*)swizzled(next->shared_a, row + i % 2 * 8, k + i / 2 * 8)
+              : next->a[i];
     w.sums[lane()] = next->d;
     meet(w.meeting, 32, [&] {
       const Halves<128> a(next->type, (unsigned*)w.a);
       for (int n8 = 0; n8 < next->n8s; ++n8) {
-        for (int i = 0; i < 2; ++i)
-          for (int row = 0; row < 8; ++row) {
-            const auto at = (uintptr_t)next->b + (8 * n8 + row) * 128 + 16 * i;
-            const auto* words = (const unsigned*)(at ^ at / 128 % 8 * 16);
-            for (int quad = 0; quad < 4; ++quad) w.b[4 * i + quad][row] = words[quad];
-          }
+        gather_b(*next, n8, w);
         multiply(next->type, a, w, n8);
       }
     });
@@ -409,14 +437,19 @@ void wgmma_wait(int running) {
   waiting.erase(waiting.begin(), next);
 }
 
-void load_matrices(unsigned* words, const Byte* row) {
+void load_matrices(unsigned* words, const Byte* row, bool transposes) {
   require_shared(row, 16, 16);
   Warp& w = warp();
   w.given[lane()][0] = (uintptr_t)row;
   meet(w.meeting, 32, [&] {
     for (int l = 0; l < 32; ++l)
-      for (int i = 0; i < 4; ++i)
-        w.taken[l][i] = ((const unsigned*)w.given[8 * i + l / 4][0])[l % 4];
+      for (int i = 0; i < 4; ++i) {
+        const auto value = [&](int row, int column) -> unsigned {
+          if (transposes) std::swap(row, column);
+          return ((const unsigned short*)w.given[8 * i + row][0])[column];
+        };
+        w.taken[l][i] = value(l / 4, l % 4 * 2) | value(l / 4, l % 4 * 2 + 1) << 16;
+      }
   });
   for (int i = 0; i < 4; ++i) words[i] = w.taken[lane()][i];
 }

@@ -22,14 +22,29 @@ unsigned char* in_block(unsigned rank, unsigned char* at);
 
 void sync_block();
 void sync_warp();
-void sync_warps(int warps);
+void sync_warps(int warps, int name = 1);
+void signal_warps(int warps, int name);
 unsigned long long shuffle(unsigned long long value, int lane);
 enum Operand { kF16, kBF16, kTF32 };
 void mma(Operand type, const unsigned* a, const unsigned* b, float* c);
-void start_wgmma(Operand type, const unsigned* a, const unsigned char* b, float* d, int n8s);
+struct Descriptor {
+  unsigned start;
+  unsigned short group_bytes, leading_bytes;
+};
+struct Wgmma {
+  Operand type;
+  Descriptor b;
+  bool transposes_b;
+  float* d;
+  int n8s;
+  Descriptor shared_a;  // It is all zeros if A is in registers.
+  unsigned a[4];
+  int batch;
+};
+void start_wgmma(Wgmma wgmma);
 void wgmma_commit();
 void wgmma_wait(int running);
-void load_matrices(unsigned* words, const unsigned char* row);
+void load_matrices(unsigned* words, const unsigned char* row, bool transposes);
 
 void init_barrier(void* barrier, int arrivals);
 void arrive(void* barrier, int expected_bytes);
