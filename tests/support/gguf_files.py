@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-U16, U32, I32, FLOAT, STRING, ARRAY = 2, 4, 5, 6, 8, 9
+U16, U32, I32, FLOAT, BOOL, STRING, ARRAY = 2, 4, 5, 6, 7, 8, 9
 F32, Q8_0, Q8_K, NVFP4 = 0, 8, 15, 40
 
 
@@ -22,11 +22,14 @@ def words(*texts):
 
 
 def typed(metadata):
-    """Keys with text or numbers, each in its usual type."""
+    """Keys with text, numbers or lists of integers, each in its usual type."""
 
     def encoded(value):
         if isinstance(value, str):
             return struct.pack("<I", STRING) + string(value)
+        if isinstance(value, list):
+            type, letter = (BOOL, "?") if isinstance(value[0], bool) else (I32, "i")
+            return struct.pack(f"<IIQ{len(value)}{letter}", ARRAY, type, len(value), *value)
         return number(FLOAT if isinstance(value, float) else U32, value)
 
     return [(key, encoded(value)) for key, value in metadata.items()]
