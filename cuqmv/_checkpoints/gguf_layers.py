@@ -79,6 +79,13 @@ def _gemma4(keys: Keys) -> None:
     )
 
     hidden = keys.by_layer("feed_forward_length")
+    shared = settings.get(keys.name("attention.shared_kv_layers"), int, 0)
+    doubled = [hidden[0] * (1 + (index >= len(kinds) - shared)) for index in range(len(kinds))]
+    if len(set(hidden)) > 1 and hidden != doubled:
+        raise settings.unsupported(
+            f"{keys.name('feed_forward_length')} is {quoted(hidden)}; it must be the same in all "
+            "layers, or else doubled in those that share a cache"
+        )
     config |= {"intermediate_size": hidden[0], "use_double_wide_mlp": hidden[-1] != hidden[0]}
     config["enable_moe_block"] = bool(config.get("num_experts"))
     config.setdefault("hidden_size_per_layer_input", 0)

@@ -157,7 +157,7 @@ def test_gguf_keys(tmp_path, keys, settings):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gemma3"}, "model_type is 'gemma3'"),
+        ({"model_type": "gemma2"}, "model_type is 'gemma2'"),
         ({"num_experts": 4}, "'num_experts' is 4"),
         (QWEN_MOE | {"moe_intermediate_size": 64}, r"gate_up_proj.weight' has shape"),
         (QWEN_MOE | {"decoder_sparse_step": 2}, "no tensor 'model.layers.0.mlp.gate_proj"),

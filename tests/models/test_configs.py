@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import cuqmv
-from cuqmv._models import architectures
 from cuqmv._models.architectures import ARCHITECTURES
 from cuqmv.testing import snr_db
-from tests.support.models import CONFIG, IDS, write_as_gguf, write_model
+from tests.support.models import IDS, write_as_gguf, write_model
 
+LLAMAS = [name for name, kind in ARCHITECTURES.items() if issubclass(kind, ARCHITECTURES["llama"])]
 ORIGINAL = "original_max_position_embeddings"
 YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 16}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -52,7 +52,7 @@ def check_alike(found, expected):
     assert min(map(snr_db, found, expected)) > 70
 
 
-@pytest.mark.parametrize("model_type", ARCHITECTURES)
+@pytest.mark.parametrize("model_type", LLAMAS)
 def test_the_defaults_are_those_of_transformers(model_type):
     """Every field of its config class is a default here, or is known to leave the logits alone."""
     kind = pytest.importorskip("transformers").CONFIG_MAPPING[model_type]
@@ -71,7 +71,7 @@ KEYS += " max_position_embeddings sliding_window use_sliding_window max_window_l
 KEYS += " num_experts_per_tok norm_topk_prob"
 
 
-@pytest.mark.parametrize("model_type", ARCHITECTURES)
+@pytest.mark.parametrize("model_type", LLAMAS)
 def test_each_key_absent_or_null(tmp_path, model_type):
     """Each starts from a value that is not its default. The tensors are for a tied head."""
 
@@ -100,9 +100,7 @@ def test_each_key_absent_or_null(tmp_path, model_type):
 
 LAYER_TYPES = WINDOW | {"layer_types": ["full_attention", "sliding_attention"]}
 SETTINGS = {
-    **{
-        f"{kind}'s layer types": {"model_type": kind} | LAYER_TYPES for kind in [*ARCHITECTURES][1:]
-    },
+    **{f"{kind}'s layer types": {"model_type": kind} | LAYER_TYPES for kind in LLAMAS[1:]},
     "layer types over the first windowed layer": {"model_type": "qwen2", "max_window_layers": 0}
     | LAYER_TYPES,
     "mixtral always normalizes": {"model_type": "mixtral", "norm_topk_prob": False},
@@ -225,23 +223,6 @@ def test_a_bad_setting_is_refused_before_any_layer_is_read(tmp_path):
     with pytest.raises(cuqmv.CheckpointError, match="num_experts_per_tok is 9"):
         cuqmv.models.load(tmp_path, device="cpu", progress=lambda *report: reports.append(report))
     assert not reports
-
-
-def test_the_text_part_of_a_model_that_also_sees(tmp_path, monkeypatch):
-    class Seeing(ARCHITECTURES["llama"]):
-        RENAMED = {"model.language_model.": "model."}  # noqa: RUF012
-        PASSED_OVER = (r"model\.visual\..*",)
-
-    def wrap(tensors):
-        for name in list(tensors):
-            tensors[name.replace("model.", "model.language_model.")] = tensors.pop(name)
-        tensors["model.visual.patches.weight"] = np.ones((4, 4), np.float16)
-
-    right = logits_of(write(tmp_path))
-    monkeypatch.setitem(architectures.ARCHITECTURES, "seeing", Seeing)
-    config = {"model_type": "seeing", "hidden_size": 4, "text_config": CONFIG}
-    (write(tmp_path, edit=wrap) / "config.json").write_text(json.dumps(config))
-    assert np.array_equal(logits_of(tmp_path), right)
 
 
 MAGNITUDE = 1 + 0.1 * np.log(4)

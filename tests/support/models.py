@@ -184,10 +184,10 @@ def worst_db(logits, expected):
     return min(map(snr_db, logits, expected))
 
 
-def check_rows(logits, expected, device):
+def check_rows(logits, expected, device, median=35, worst=27):
     """NumPy keeps float32 throughout. In bfloat16, single rows scatter round the typical one."""
-    assert worst_db(logits, expected) >= (80 if device == "cpu" else 27)
-    assert np.median(list(map(snr_db, logits, expected))) >= 35
+    assert worst_db(logits, expected) >= (80 if device == "cpu" else worst)
+    assert np.median(list(map(snr_db, logits, expected))) >= median
 
 
 def check_logits(model, expected, ids=IDS):
