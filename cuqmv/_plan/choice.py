@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from cuqmv._formats.tile_layout import tile_bytes
 from cuqmv._plan import gemm, gemm_kernels, grouped, matvec, traits
-from cuqmv._plan.work import Work, XSource
+from cuqmv._plan.work import Bound, Work, XSource
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel, Launch
 
@@ -83,9 +83,9 @@ def with_tokens(choice: Choice, tokens: int, facts: Facts) -> Choice:
     if isinstance(first, matvec.MatvecPlan):
         plans = [p.with_tokens(tokens) for p in choice.plans if isinstance(p, type(first))]
         return Choice(_together(plans[0], plans), tuple(plans), choice.cost)
-    # The order of a GEMM's sums depends only on its split-K, and a grouped matvec's is fixed.
-    splits = (first.warp_splits, first.block_splits) if isinstance(first, gemm.GemmPlan) else None
-    works = tuple(plan.work._replace(tokens=tokens, splits=splits) for plan in choice.plans)
+    # A grouped matvec has only one order of its sums.
+    bound = Bound(first.work.tokens, first.splits) if isinstance(first, gemm.GemmPlan) else None
+    works = tuple(plan.work._replace(tokens=tokens, bound=bound) for plan in choice.plans)
     smaller = choose(works, facts)
     assert smaller, "the smallest output tile fits wherever a larger one does"
     return smaller
@@ -103,7 +103,7 @@ def kernels(works: Sequence[Work], facts: Facts) -> list[Kernel]:
         matvec.kernel([w._replace(tokens=tokens) for w in works], facts)
         for tokens in range(1, min(work.tokens, most) + 1)
     ]
-    if work.tokens > most or work.splits:
+    if work.tokens > most or work.bound:
         found += [gemm_kernels.kernel(works, tiling, facts) for tiling in gemm.tilings(work, facts)]
     return list(dict.fromkeys(found))
 
@@ -121,7 +121,7 @@ def _as_one(works: Sequence[Work]) -> Work:
 
 def _planner(work: Work) -> ModuleType:
     if not work.experts:
-        return gemm if work.splits or work.tokens > matvec.most_tokens(work.dtype) else matvec
+        return gemm if work.bound or work.tokens > matvec.most_tokens(work.dtype) else matvec
     if not work.batch_tokens:
         return matvec
     return grouped if work.batch_tokens * work.terms == grouped.ROWS else gemm

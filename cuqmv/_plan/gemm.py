@@ -100,6 +100,11 @@ class GemmPlan:
         return self.consumers // self.warp_splits * self.tiling.warp_strips
 
     @property
+    def splits(self) -> tuple[int, ...]:
+        """All that decides the order of the sums."""
+        return self.warp_splits, self.block_splits
+
+    @property
     def strip_tiles(self) -> int:
         return ceil_div(self.work.strips, self.block_strips)
 
@@ -329,7 +334,7 @@ def plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
         for size in sizes:
             if warp_splits * size > 1 and not may_split(work, tiling):
                 break
-            if work.splits not in (None, (warp_splits, size)):
+            if work.bound and work.bound.splits != (warp_splits, size):
                 continue
             if plan := _fit(work, facts, tiling, consumers, warp_splits, size):
                 yield plan

@@ -83,12 +83,20 @@ def uses_wgmma(work: Work, facts: Facts) -> bool:
 def is_bare(work: Work, tiling: Tiling, facts: Facts) -> bool:
     if not (uses_wgmma(work, facts) and traits.can_be_bare(work)):
         return False
-    return tiling.rows <= (64 if work.format.tile_groups < 8 else 32)
+    return _deciding_rows(work, tiling) <= (64 if work.format.tile_groups < 8 else 32)
 
 
 def is_factored(work: Work, tiling: Tiling) -> bool:
     """is_bare takes precedence. Above 160 rows, rescaling the sums costs more than it saves."""
-    return traits.can_be_factored(work) and tiling.rows <= 160
+    return traits.can_be_factored(work) and _deciding_rows(work, tiling) <= 160
+
+
+def _deciding_rows(work: Work, tiling: Tiling) -> int:
+    """The main loops round differently, so all tilings of an invariant call take the loop of its
+    most tokens. Invariant experts have only one tiling."""
+    if work.is_invariant and not work.experts:
+        return (work.bound or work).tokens
+    return tiling.rows
 
 
 def x_by_tma(work: Work, facts: Facts) -> bool:

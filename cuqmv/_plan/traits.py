@@ -25,7 +25,7 @@ def in_pairs(work: Work) -> bool:
 def can_be_bare(work: Work) -> bool:
     """Whether kernels_cu/gemm/bare_loop.cuh can run it. Smaller groups would gain nothing."""
     is_plain = in_pairs(work) and not work.format.is_float
-    return is_plain and work.format.tile_groups <= 8 and not work.is_invariant
+    return is_plain and work.format.tile_groups <= 8
 
 
 def bare_instructions(work: Work, rows: float, c: GemmCosts) -> float:
@@ -37,7 +37,7 @@ def bare_instructions(work: Work, rows: float, c: GemmCosts) -> float:
 def can_be_factored(work: Work) -> bool:
     """Whether kernels_cu/gemm/factored.cuh can run it, and saves instructions."""
     format = work.format
-    if work.terms > 1 or work.is_invariant or format.is_float:
+    if work.terms > 1 or format.is_float:
         return False
     if not isinstance(format.scales, Stepped):
         return in_pairs(work) and format.tile_groups <= 2 and work.dtype != FLOAT16

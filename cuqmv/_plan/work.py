@@ -28,6 +28,13 @@ class Store(StrEnum):
     MIXED = "Mixed"  # See kernels_cu/matvec/choices.cuh.
 
 
+class Bound(NamedTuple):
+    """What a GEMM keeps from the plan of an invariant call's most tokens."""
+
+    tokens: int
+    splits: tuple[int, ...]  # See GemmPlan.splits.
+
+
 class Work(NamedTuple):
     """The source of x, the routing (`experts`) and the store are independent choices."""
 
@@ -48,8 +55,7 @@ class Work(NamedTuple):
     is_invariant: bool = False  # If so, the GEMM's tilings or the matvec's folds give equal bits.
     # These two fix the order of the sums to that of a call with more tokens.
     folds: int | None = None  # Forces the matvec's folds: see kernels_cu/matvec/rows.cuh.
-    # Forces the GEMM, with this split-K across warps and across blocks.
-    splits: tuple[int, int] | None = None
+    bound: Bound | None = None  # Forces the GEMM, with this order of its sums.
 
     @property
     def joined(self) -> int:

@@ -43,7 +43,7 @@ def loss(device, format, dtype):
     dense = np.random.default_rng(1).standard_t(5, (256, K)).astype(FLOAT32) / 50
     w, x = cuqmv.quantize(dense, format), gaussian((TOKENS, K), dtype)
     x[TOKENS // 2 :] = x[TOKENS // 2 :, ::32].repeat(32, axis=1)
-    results = product(device, w, x, invariant_up_to=TOKENS), product(device, w, x), exact(x, w)
+    results = product(device, w, x, invariant_up_to=200), product(device, w, x), exact(x, w)
     halves = zip(*(np.split(y, 2) for y in results), strict=True)
     return max(snr_db(whole, right) - snr_db(factored, right) for whole, factored, right in halves)
 

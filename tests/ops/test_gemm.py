@@ -75,7 +75,7 @@ def test_each_weight_is_rounded_once(kernels, scheme, dtype):
     bits = WIDTHS[list(SCHEMES).index(scheme) % len(WIDTHS)]
     w, dense = packed(kernels, **pack_arguments(48, 96, bits, 32, scheme))
     x = kernels.upload(np.eye(96, dtype=dtype))
-    operands = to_numpy(cuqmv.linear(x, w, invariant_up_to=96)).T.astype(float)  # Never bare.
+    operands = to_numpy(cuqmv.linear(x, w, invariant_up_to=200)).T.astype(float)  # Never bare.
     half_step = 2.0 ** (np.frexp(dense)[1] - (9 if dtype == BFLOAT16 else 12))
     assert (np.abs(operands - dense) <= 1.02 * half_step + 3e-7).all()
 

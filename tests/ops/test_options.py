@@ -191,6 +191,7 @@ def check_invariance(device, w, dtype, bound, counts, call=cuqmv.linear, **optio
         ("q4_k", BFLOAT16, 3),
         ("int4", FLOAT32, 4),
         ("act-order", FLOAT16, 13),
+        ("q4_0", BFLOAT16, 40),  # Up to 32 rows alone would take the bare loop.
         ("q6_k", BFLOAT16, 10**12),
     ],
     ids=str,
