@@ -64,10 +64,9 @@ def run_views(op: Operation, caller: Caller, given: Operation | None = None) -> 
         return None
     brought = [slot for slot, out in given.outputs.items() if out is not None] if given else []
     launcher, stream = Launcher(gpu, op, brought, caller.scratch_allocator()), gpu.stream()
-    if gpu.is_capturing(stream):
+    if is_captured := gpu.is_capturing(stream):
         inputs = (given or op).inputs.values()
         launcher.keep_for_graph([*inputs, *map(caller.owner_of, op.results)], stream)
-    launcher.run(
-        [0 if array is None else gpu.address(array) for array in op.arrays.values()], stream
-    )
+    addresses = [0 if array is None else gpu.address(array) for array in op.arrays.values()]
+    launcher.run(addresses, stream, is_captured)
     return launcher

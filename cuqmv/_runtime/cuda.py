@@ -261,8 +261,10 @@ class CudaGpu(Gpu):
         with self.current():
             self._weights.drop(blocks)
 
-    def take_scratch(self, size: int, stream: int, allocate: Callable[[], Scratch]) -> Scratch:
-        if _captures(stream):
+    def take_scratch(
+        self, size: int, stream: int, allocate: Callable[[], Scratch] | None
+    ) -> Scratch:
+        if not allocate:
             return None, self._graph_memory.take_scratch(size, stream)
         with despite_capture():  # The library may have to ask the driver for more.
             return allocate()

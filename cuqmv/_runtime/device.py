@@ -122,8 +122,11 @@ class Gpu(Device, ABC):
         """Bytes that nothing else gets while work on any stream still reads them."""
 
     @abstractmethod
-    def take_scratch(self, size: int, stream: int, allocate: Callable[[], Scratch]) -> Scratch:
-        """Memory for launches on the stream. `allocate` gives some from the caller's library."""
+    def take_scratch(
+        self, size: int, stream: int, allocate: Callable[[], Scratch] | None
+    ) -> Scratch:
+        """Memory for launches on the stream. `allocate` gives some from the caller's library.
+        Without it, the memory belongs to the graph that the stream is capturing."""
 
     def return_scratch(self, scratch: Scratch) -> None:
         """After the launches. A real GPU's is freed with its last reference."""

@@ -49,8 +49,9 @@ class Launcher:
         ]
         self._bound: dict[Placement, _Bound] = {}
 
-    def run(self, addresses: list[int], stream: int) -> None:
-        """`addresses` are in the order of Operation.arrays."""
+    def run(self, addresses: list[int], stream: int, is_captured: bool) -> None:
+        """`addresses` are in the order of Operation.arrays. `is_captured` says whether the stream
+        is capturing a graph."""
         placement = _USUAL
         for slot in self._aligned:
             if addresses[slot] % 16:
@@ -65,7 +66,7 @@ class Launcher:
         program, launches, size, allocate = self._bound.get(placement) or self._bind(placement)
         scratch = None
         if allocate:
-            scratch = self.gpu.take_scratch(size, stream, allocate)
+            scratch = self.gpu.take_scratch(size, stream, None if is_captured else allocate)
             addresses = [*addresses, scratch[1]]
         try:
             program.fill(addresses)

@@ -37,7 +37,7 @@ class Replay:
                 return self.run(arrays, addresses)
         self._check_not_traced()
         stream = self._stream(gpu)
-        if stream and gpu.is_capturing(stream):
+        if is_captured := stream != 0 and gpu.is_capturing(stream):
             with gpu.despite_capture():
                 results = self._results(arrays, addresses)
             launcher.keep_for_graph([*arrays, *results], stream)
@@ -45,9 +45,9 @@ class Replay:
             results = self._results(arrays, addresses)
         if self._guests and (homes := {guest.stream(gpu) for guest in self._guests} - {stream}):
             with gpu.borrowing(stream, homes, arrays):
-                launcher.run(addresses, stream)
+                launcher.run(addresses, stream, is_captured)
         else:
-            launcher.run(addresses, stream)
+            launcher.run(addresses, stream, is_captured)
         return results
 
     def _results(self, arrays: Sequence[Any], addresses: list[int]) -> list[Any]:
