@@ -53,15 +53,12 @@ class Sequences:
         sequence.ids, sequence.claim = list(prompt), claim
         for store in self._stores:
             store.resume(sequence.slot, sequence.chunked)
+        self._keep_if_last(sequence)
         return sequence
 
     def note_chunk(self, sequence: Sequence) -> None:
-        """Another whole chunk has been read. The next prompt will likely go on from the last."""
         sequence.chunked += CHUNK_TOKENS
-        if 0 <= len(sequence.ids) - _UNSETTLED_TOKENS - sequence.chunked < CHUNK_TOKENS:
-            with suppress(MemoryError):  # That prompt is then read from its start.
-                for store in self._stores:
-                    store.keep(sequence.slot, sequence.chunked)
+        self._keep_if_last(sequence)
 
     def reserve(self, sequence: Sequence, stores: Iterable[Store], start: int, end: int) -> None:
         """If memory runs out, the other sequences give theirs up. Their texts start again."""
@@ -74,6 +71,13 @@ class Sequences:
                         "shorten the text, or load the model in a smaller format"
                     )
                 self._drop(next(iter(self._held.values())))
+
+    def _keep_if_last(self, sequence: Sequence) -> None:
+        """The next prompt will likely go on from this one's last whole chunk."""
+        if 0 <= len(sequence.ids) - _UNSETTLED_TOKENS - sequence.chunked < CHUNK_TOKENS:
+            with suppress(MemoryError):  # That prompt is then read from its start.
+                for store in self._stores:
+                    store.keep(sequence.slot, sequence.chunked)
 
     @staticmethod
     def _has_reserved(store: Store, slot: int, start: int, end: int) -> bool:

@@ -12,8 +12,7 @@ import pytest
 import cuqmv
 from cuqmv._arrays import to_numpy
 from cuqmv._models import sequences
-from cuqmv._models.decoder import CHUNK_TOKENS
-from cuqmv._models.drafting import Lookup
+from cuqmv._models.memory import CHUNK_TOKENS
 from cuqmv._models.engine import Engine
 from cuqmv._models.runner import GpuRunner
 from cuqmv._models.state import KvPages
@@ -36,7 +35,7 @@ def model(library, folder):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The lengths of those that the host has given ids."""
+    """The lengths of the chunks that the model has read."""
     found, run = [], Engine._run
     monkeypatch.setattr(Engine, "_run", lambda *a: (found.append(len(a[4])), run(*a)))
     return found
@@ -64,28 +63,28 @@ def model_after(model, prompt, tokens):
     return to_numpy(model.forward(tokens[-1:])).argmax()
 
 
-@pytest.mark.parametrize("options", [{}, SAMPLING])
-@pytest.mark.parametrize("speculate", [1, 2, 3, 50])
-def test_guessing_changes_no_token(device, folder, monkeypatch, passes, options, speculate):
-    model, count = cuqmv.models.load(folder, device=device), 15 if device.name == "emulator" else 60
-    right = list(model.generate(IDS, max_tokens=count, **options))
-    assert list(model.generate(IDS, max_tokens=count, speculate=speculate, **options)) == right
-
-    def mostly_right(text, count):
-        return [
-            0 if at % 7 == 0 else (IDS + right)[at] for at in range(len(text), len(text) + count)
-        ]
-
-    monkeypatch.setattr(Lookup, "guess", mostly_right)
-    passes.clear()
-    assert list(model.generate(IDS, max_tokens=count, speculate=speculate, **options)) == right
-    assert len(passes) < 0.7 * count
+def test_penalties_count_the_prompt_and_the_reply(device, folder):
+    model, prompt = cuqmv.models.load(folder, device=device), IDS[:4]
+    options = {"max_tokens": 20, "repetition_penalty": 1.2, "presence_penalty": -1.5}
+    tokens = list(model.generate(prompt, **options))
+    assert len(set(tokens)) < len(tokens)
+    logits = logits_in_chunks(model, prompt + tokens[:-1], range(4, 23))[3:]
+    for count, (row, token) in enumerate(zip(logits, tokens, strict=True)):
+        seen = list({*prompt, *tokens[:count]})
+        row[seen] *= np.float32(1.2) ** -np.sign(row[seen])
+        row[list({*tokens[:count]})] += 1.5
+        assert row.argmax() == token
 
 
-def test_guesses_come_from_the_longest_ending():
-    assert Lookup([1, 2, 3, 4, 5, 9, 3, 7, 2, 3]).guess(2) == [4, 5]
-    assert Lookup([5, 6, 5]).guess(3) == [6, 5, 6]
-    assert Lookup([1, 2, 3]).guess(3) == []
+def test_why_a_text_has_ended(model):
+    tokens = model.generate(IDS, max_tokens=3, **SAMPLING)
+    first = next(tokens)
+    assert (tokens.reason, len(list(tokens)), tokens.reason) == (None, 2, "length")
+    stopped = model.generate(IDS, stop=[first], **SAMPLING)
+    assert (list(stopped), stopped.reason) == ([], "stop")
+    next(closed := model.generate(IDS))
+    closed.close()
+    assert (list(closed), closed.reason) == ([], None)
 
 
 def test_seeds(model):
@@ -123,7 +122,7 @@ def test_generators_take_turns_without_starting_again(
     passes.clear()
     turns = zip(*(model.generate(prompt, **own) for prompt, own in calls), strict=True)
     assert list(turns) == list(zip(*right, strict=True))
-    assert [length for length in passes if length > 4] == [9, 11]
+    assert passes == [9, 11]
 
 
 def test_a_generator_that_has_lost_its_sequence_gives_the_same_text(model, monkeypatch):
@@ -173,14 +172,15 @@ def test_forward_goes_on_from_before_a_stop_token(model, count):
     check_rows(continued, logits_in_chunks(model, text, [])[-1:], model.device)
 
 
-def test_a_window_is_reused_only_while_its_ring_holds_it(library, tmp_path, passes):
+def test_a_window_is_kept_for_the_next_prompt(library, tmp_path, passes):
     write_model(tmp_path, model_type="mistral", sliding_window=9, max_position_embeddings=4096)
     model, prompt = cuqmv.models.load(tmp_path, device=library), LONG[: CHUNK_TOKENS + 5]
     right = list(model.generate(prompt, max_tokens=4, **SAMPLING))
     assert list(model.generate(prompt, max_tokens=4, **SAMPLING)) == right
     next(model.generate(LONG[: CHUNK_TOKENS + 600]))
     assert list(model.generate(prompt, max_tokens=4, **SAMPLING)) == right
-    assert passes == [CHUNK_TOKENS, 5, 5, 600, CHUNK_TOKENS, 5]
+    assert passes == [CHUNK_TOKENS, 5, 5, 600, 5]
+    assert len(model._engine._stores[0]._free) <= 3  # Pages that left the window were used again.
 
 
 def test_the_cache_takes_memory_as_the_text_grows(model, monkeypatch):
@@ -217,7 +217,7 @@ def test_prompts_are_prepared_in_the_background(kernels, folder, monkeypatch, pr
     for length in 5, 17, 23:
         assert len(list(model.generate(IDS[:length], max_tokens=2))) == 2
     assert "Compiling" not in stages
-    assert [len(each) for each in plans] == [2, 2]  # Only the head and the sampling of two sizes.
+    assert [len(each) for each in plans] == [2]  # Only the head and the sampling.
 
 
 def test_stopping(tmp_path):
@@ -285,6 +285,9 @@ def test_a_damaged_weight_is_reported(library, tmp_path):
         ({"temperature": "hot"}, TypeError, "temperature is 'hot'"),
         ({"top_k": 0}, ValueError, "top_k is 0"),
         ({"top_p": 0}, ValueError, "top_p is 0"),
+        ({"min_p": 1.5}, ValueError, "min_p is 1.5; it must be from 0 to 1"),
+        ({"repetition_penalty": 0}, ValueError, "repetition_penalty is 0"),
+        ({"presence_penalty": None}, TypeError, "presence_penalty is None"),
         ({"seed": -1}, ValueError, "seed is -1"),
         ({"stop": 2}, TypeError, "stop is a int"),
         ({"speculate": True}, TypeError, "speculate is True"),
