@@ -1,23 +1,20 @@
-"""Whole language models: Llama, Mistral, Mixtral, Qwen2, Qwen3 and Qwen3-MoE."""
+"""Whole language models: Llama, Mistral, Qwen, Gemma and gpt-oss."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from cuqmv._arrays import FLOAT32, Array
 from cuqmv._backends.operations.sample import Sampling
-from cuqmv._checkpoints import loading
 from cuqmv._checkpoints.end_tokens import end_tokens
-from cuqmv._checkpoints.hub import locate
 from cuqmv._checkpoints.sampling import read_sampling
 from cuqmv._interop.memory import making_room
-from cuqmv._models import opening
 from cuqmv._models.arguments import check_ids, check_integer, check_sampling
 from cuqmv._models.batch import Batch
 from cuqmv._models.config import MOST_CONTEXT
 from cuqmv._models.engine import Engine
+from cuqmv._models.opening import Source, start
 from cuqmv._models.state import SLOTS
 from cuqmv._models.text import Request
 from cuqmv._models.tokenizer import Tokenizer
@@ -35,34 +32,38 @@ def load(
     device: DeviceLike = None,
     context: int | None = None,
     sequences: int = 1,
+    draft: str | os.PathLike[str] | None = None,
     progress: Callable[[str, int, int], object] | None = None,
 ) -> "Model":
     """Open a model from anything that `cuqmv.load` reads, or by its Hugging Face name.
 
     Float matrices are quantized to `format`, or else kept in 16 bits. `context` is the most tokens
     of a text, and defaults to the length that the model was trained for. The cache takes memory as
-    the text grows. `progress(what, done, total)` is called while loading, and whenever a call has
-    to wait for kernels. Another architecture, or a setting that would be ignored, raises
-    CheckpointError.
+    the text grows. `sequences` is the most texts that `generate_many` runs at once, up to 64. Steps
+    are planned for that many, so a single text is fastest with 1. `draft` is a smaller model with
+    the same vocabulary, or a file with the model's MTP head.
+
+    `progress(what, done, total)` is called while loading, and whenever a call has to wait for
+    kernels. Another architecture, or a setting that would be ignored, raises CheckpointError.
     """
     if context is not None:
         context = check_integer(context, "context", 1, MOST_CONTEXT)
     sequences = check_integer(sequences, "sequences", 1, SLOTS)
     if not (progress is None or callable(progress)):
         raise TypeError(f"progress is {progress!r}; it must be a function, or None")
-    path = locate(path)
-    checkpoint = loading.load(path, device=device, format=format)
-    source = opening.describe(checkpoint, Path(path).absolute(), context)
-    engine = opening.start(checkpoint, source, sequences, progress or (lambda *_: None))
-    return Model(engine, source)
+    if not (draft is None or isinstance(draft, str | os.PathLike)):
+        raise TypeError(f"draft is {draft!r:.80}; it must be a path, a name or None")
+    source = Source(path, device=device, format=format)
+    drafts = None if draft is None else Source(draft, device=device, format=format)
+    return Model(start(source, drafts, context, sequences, progress or (lambda *_: None)), source)
 
 
 class Model:
     """A decoder with its cache, from `load`. Threads and generators are served in turn."""
 
-    def __init__(self, engine: Engine, source: opening.Source) -> None:
+    def __init__(self, engine: Engine, source: Source) -> None:
         self._engine, self._device, self._source = engine, engine.room.device, source
-        self._tokenizer = Tokenizer(source.settings, source.folder, engine.decoder.vocabulary)
+        self._tokenizer = source.tokenizer(engine.decoder.vocabulary)
         self._end_tokens = end_tokens(source.settings, source.folder)
 
     @property

@@ -12,8 +12,8 @@ import pytest
 import cuqmv
 from cuqmv._arrays import to_numpy
 from cuqmv._models import sequences
-from cuqmv._models.memory import CHUNK_TOKENS
 from cuqmv._models.engine import Engine
+from cuqmv._models.memory import CHUNK_TOKENS
 from cuqmv._models.runner import GpuRunner
 from cuqmv._models.state import KvPages
 from cuqmv._runtime.queue import Queue
