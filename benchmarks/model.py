@@ -1,5 +1,6 @@
 """Time whole models, through the public API and by the host's clock: python -m benchmarks.model"""
 
+import gc
 import statistics
 import tempfile
 import time
@@ -13,8 +14,10 @@ from benchmarks.first_call import cold_and_warm
 from benchmarks.loading import free_gpu_bytes
 from benchmarks.timing import read_bandwidth
 
-SHORT, LONG, NEW = 32, 4096, 128
-CONTEXT = LONG + 2 * NEW
+SHORT, LONG, LONGEST, NEW = 32, 4096, 32768, 128
+BATCH_PROMPT = 256
+BATCHES = {"Llama-3-8B": (16, 64), "Qwen3.5-27B": (32,)}
+DRAFTS = {"Llama-3-8B": "Llama-3.2-1B"}
 FIRST_TOKEN = """
 import time
 start = time.perf_counter()
@@ -40,11 +43,46 @@ def decode(model, length, **options):
     """Tokens a second, from the first new one to the last."""
 
     def measure():
-        tokens = model.generate(prompt(length), max_tokens=NEW + 1, stop=(), **options)
+        tokens = model.generate(prompt(length), max_tokens=NEW + 1, stop=(), speculate=0, **options)
         times = [time.perf_counter() for _ in tokens]
         return NEW / (times[-1] - times[0])
 
+    return median_of(measure) if length < LONGEST else measure()
+
+
+def round_of_drafts(model):
+    """The seconds of a round of three. Random weights accept next to no draft."""
+
+    def measure():
+        tokens = model.generate(prompt(SHORT), max_tokens=NEW + 1, stop=(), speculate=3)
+        times = [time.perf_counter() for _ in tokens]
+        return (times[-1] - times[0]) / (tokens.rounds - 1)
+
     return median_of(measure)
+
+
+def while_not_paying(model, tokens=900):
+    """The time by default over that of plain steps, once the drafter's first trial is over."""
+
+    def seconds(speculate):
+        written = model.generate([1], max_tokens=tokens, stop=(), speculate=speculate)
+        times = [time.perf_counter() for _ in written]
+        return times[-1] - times[SHORT]
+
+    return min(seconds(None), seconds(None)) / seconds(0)
+
+
+def batch(model, count):
+    """Tokens a second of all sequences together, from when each has its first."""
+
+    def measure():
+        prompts = [prompt(BATCH_PROMPT) for _ in range(count)]
+        times = [
+            time.perf_counter() for _ in model.generate_many(prompts, max_tokens=NEW + 1, stop=())
+        ]
+        return count * NEW / (times[-1] - times[count - 1])
+
+    return median_of(measure, runs=1)
 
 
 def prefill(model, length):
@@ -53,7 +91,7 @@ def prefill(model, length):
     def measure():
         ids = prompt(length)
         start = time.perf_counter()
-        next(model.generate(ids, max_tokens=1, stop=()))
+        next(model.generate(ids, max_tokens=1, stop=(), speculate=0))
         return length / (time.perf_counter() - start)
 
     return median_of(measure)
@@ -74,29 +112,51 @@ def step(model, tokens):
     return median_of(measure)
 
 
-def measure_model(path, shape):
-    read = random_models.write(path, shape)
-    bandwidth, free = 1e6 * read_bandwidth(), free_gpu_bytes()
-    model = cuqmv.models.load(path, device="cuda", context=CONTEXT)
-    return {
-        "floors": [bandwidth / (read + shape.cache_bytes(length)) for length in (0, LONG)],
-        "decode": [decode(model, length) for length in (1, LONG)],
+def load(path, **options):
+    gc.collect()
+    return cuqmv.models.load(path, device="cuda", **options)
+
+
+def measure_alone(path, shape):
+    bandwidth, free, lengths = 1e6 * read_bandwidth(), free_gpu_bytes(), (1, LONG, LONGEST)
+    model = load(path)
+    found = {
+        "floors": [bandwidth / (shape.step_bytes() + shape.cache_bytes(n)) for n in lengths],
+        "decode": [decode(model, length) for length in lengths[:2]],
         "sampled": decode(model, 1, temperature=0.8, top_k=40, top_p=0.95),
         "four_over_one": step(model, 4) / step(model, 1),
         "prompts": [prefill(model, length) for length in (512, LONG)],
         "short_prompt_seconds": SHORT / prefill(model, SHORT),
-        "spare_bytes": free - free_gpu_bytes() - path.stat().st_size - shape.cache_bytes(CONTEXT),
     }
+    cache = shape.cache_bytes(LONG + NEW)
+    found["spare_bytes"] = free - free_gpu_bytes() - path.stat().st_size - cache
+    found["decode"].append(decode(model, LONGEST))
+    return found | (measure_drafts(model) if shape.mtp else {})
 
 
-def measure():
+def measure_drafts(model):
+    return {"round_seconds": round_of_drafts(model), "not_paying": while_not_paying(model)}
+
+
+def measure_model(name, folder):
+    path, shape = Path(folder, "model.gguf"), random_models.MODELS[name]()
+    random_models.write(path, shape)
+    found = measure_alone(path, shape)
+    found["batches"] = [[n, batch(load(path, sequences=n), n)] for n in BATCHES.get(name, ())]
+    if name in DRAFTS:
+        random_models.write(
+            draft := Path(folder, "draft.gguf"), random_models.MODELS[DRAFTS[name]]()
+        )
+        found |= measure_drafts(load(path, draft=draft))
+        found["first_token"] = cold_and_warm(FIRST_TOKEN, path)
+    return found
+
+
+def measure(names=tuple(random_models.MODELS)):
     found = {}
-    for name, shape in random_models.SHAPES.items():
+    for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "model.gguf")
-            found[name] = measure_model(path, shape)
-            if len(found) == 1:
-                found[name]["first_token"] = cold_and_warm(FIRST_TOKEN, path)
+            found[name] = measure_model(name, folder)
         print(name, found[name], flush=True)
     return found
 

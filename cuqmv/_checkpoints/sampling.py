@@ -16,7 +16,7 @@ _NEUTRAL = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _GGUF_LACKING = {f"{_GGUF}mirostat": 0, f"{_GGUF}xtc_probability": 0}
 _LACKING: dict[str, Any] = {"num_beams": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "top_h": 1}
 _LACKING |= dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "min_length", "min_new_tokens"), 0)
-_LACKING |= {key: [] for key in ("bad_words_ids", "suppress_tokens", "begin_suppress_tokens")}
+_LACKING |= {key: [] for key in ("bad_words_ids", "begin_suppress_tokens")}
 
 
 def read_sampling(settings: Settings, folder: Path) -> dict[str, Any]:
@@ -46,6 +46,14 @@ def read_sampling(settings: Settings, folder: Path) -> dict[str, Any]:
     if found.get("top_k", 0) < 0:  # llama.cpp and vLLM take that for no limit.
         del found["top_k"]
     return {name: value for name, value in found.items() if value != _NEUTRAL.get(name)}
+
+
+def suppressed_tokens(settings: Settings, folder: Path) -> list[int]:
+    """Those that the model must never write. The arguments are those of `read_sampling`."""
+    key = "tokenizer.ggml.suppress_tokens"
+    if "general.architecture" not in settings:
+        settings, key = Folder(folder).read("generation_config.json") or settings, "suppress_tokens"
+    return [settings.overridden({key: id}).get(key, int) for id in settings.get(key, list, [])]
 
 
 def _read(settings: Settings, keys: dict[str, str]) -> dict[str, Any]:

@@ -132,4 +132,4 @@ class Batch:
 
     @property
     def _filters(self) -> Filters:
-        return Filters.of(self._texts[0].request.sampling)
+        return self._engine.decoder.sampler.filters(self._texts[0].request.sampling)

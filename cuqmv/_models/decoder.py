@@ -1,6 +1,6 @@
 """A network with its drafter and its arrays, and the operations of each kind of pass."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -54,10 +54,17 @@ PassKind: TypeAlias = Prefill | Scoring | Step
 
 
 class Decoder:
-    def __init__(self, network: Network, draft: Network | MtpLayer | None, room: Room) -> None:
+    def __init__(
+        self,
+        network: Network,
+        draft: Network | MtpLayer | None,
+        room: Room,
+        suppressed: Iterable[int],
+    ) -> None:
+        """No text gets a token that is `suppressed`."""
         self._network, self.room, self.vocabulary = network, room, network.vocabulary
         self.memory = memory = Memory(network.states, room)
-        self.sampler = Sampler(memory, self.vocabulary, room)
+        self.sampler = Sampler(memory, self.vocabulary, room, suppressed)
         self.logits = room.device.empty((memory.step_rows, self.vocabulary), FLOAT32)
         self._costs: dict[PassKind, float] = {}
         self.drafter: Drafter

@@ -9,6 +9,7 @@ from cuqmv._checkpoints import loading
 from cuqmv._checkpoints.checkpoint import contents
 from cuqmv._checkpoints.files import CheckpointError, File, quoted
 from cuqmv._checkpoints.hub import locate
+from cuqmv._checkpoints.sampling import suppressed_tokens
 from cuqmv._checkpoints.tools.settings import Settings
 from cuqmv._interop.memory import making_room
 from cuqmv._models.architectures import check_architecture, read_architecture
@@ -43,8 +44,6 @@ class Source:
         settings = self.settings
         if not (self._configs or "model_type" in settings or "general.architecture" in settings):
             raise settings.file.error("no config.json beside it says what kind of model it is")
-        if settings.get(key := "tokenizer.ggml.suppress_tokens", list, []):
-            raise settings.unsupported(f"{key} lists tokens that must never be written")
         return read_architecture(self.checkpoint, settings)
 
     def tokenizer(self, vocabulary: int) -> Tokenizer:
@@ -59,6 +58,7 @@ def start(
     context = architecture.config.choose_context(context, architecture.trained_length)
     is_head = draft and has_mtp(draft.checkpoint) and not has_trunk(draft.checkpoint)
     of_draft = draft.architecture() if draft and not is_head else None
+    suppressed = suppressed_tokens(source.settings, source.folder)
     drafter: Network | MtpLayer | None
     try:
         network = architecture.read(source.checkpoint, progress)
@@ -74,7 +74,8 @@ def start(
         if isinstance(device, Gpu):
             device.synchronize()
             device.free_idle_memory()  # Loading has left pieces of every size in CuPy's pool.
-        return _start(network, drafter, Room(device, device.queue(), context, sequences), progress)
+        room = Room(device, device.queue(), context, sequences)
+        return _start(network, drafter, room, suppressed, progress)
     except MemoryError:
         network = drafter = None  # The traceback must not keep their weights.
     sources = [source, draft] if draft else [source]
@@ -123,10 +124,14 @@ def _check_vocabulary(source: Source, size: int, draft: Source, draft_size: int)
 
 @making_room
 def _start(
-    network: Network, drafter: Network | MtpLayer | None, room: Room, progress: Progress
+    network: Network,
+    drafter: Network | MtpLayer | None,
+    room: Room,
+    suppressed: list[int],
+    progress: Progress,
 ) -> Engine:
     with room.queue.active():
-        decoder = Decoder(network, drafter, room)
+        decoder = Decoder(network, drafter, room, suppressed)
         if isinstance(room.device, Gpu):
             return Engine(decoder, GpuRunner(decoder, room.device, progress))
         return Engine(decoder, Runner(decoder))

@@ -6,6 +6,7 @@ from cuqmv._backends.operations.base import Operation
 from cuqmv._backends.operations.product import Mixture, Product
 
 _LAUNCH_BYTES = 8e6  # A launch delays a step as long as reading so many bytes would.
+_ROW_SHARE = 0.03  # Each further row of x adds so much to a product.
 # These two are in plain steps.
 _FIRST_CREDIT, _MOST_CREDIT = 2, 8
 _TRIALS_SHARE = 0.0125  # Of the time, while drafting does not pay.
@@ -19,7 +20,7 @@ def predicted_cost(operations: Iterable[Operation]) -> float:
         if isinstance(op, Mixture):
             total += _LAUNCH_BYTES + size * min(op.ids.size / op.weights[0].shape[0], 1)
         elif isinstance(op, Product):
-            total += size
+            total += size * (1 + _ROW_SHARE * (len(op.x) - 1))
         total += _LAUNCH_BYTES
     return total
 

@@ -1,7 +1,7 @@
 """From logits to tokens: each sequence's settings, and the operations that end a step."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from cuqmv._backends.operations.sample import (
     IN_PROMPT,
     MAILBOX_TOKENS,
     NOT_FINITE,
+    SUPPRESSED,
     Sample,
     Sampling,
 )
@@ -27,14 +28,12 @@ class Filters(NamedTuple):
     penalizes: bool = False
     cuts_off: bool = False
 
-    @classmethod
-    def of(cls, s: Sampling) -> "Filters":
-        penalizes = s.repetition_penalty != 1 or s.presence_penalty != 0
-        return cls(penalizes, s.temperature > 0 and (s.top_k > 0 or s.top_p < 1 or s.min_p > 0))
-
 
 class Sampler:
-    def __init__(self, memory: Memory, vocabulary: int, room: Room) -> None:
+    def __init__(
+        self, memory: Memory, vocabulary: int, room: Room, suppressed: Iterable[int]
+    ) -> None:
+        self._suppressed = [id for id in suppressed if 0 <= id < vocabulary]
         device, self._queue, self.vocabulary = room.device, room.queue, vocabulary
         self.drafts = memory.input.of(1, STEP_TOKENS).ids[1:]  # They follow a step's token.
         self._settings = device.empty((SLOTS, ctypes.sizeof(Sampling)), np.uint8)
@@ -42,11 +41,15 @@ class Sampler:
         self._mailboxes = room.queue.mailbox((SLOTS, MAILBOX_TOKENS))
         self._counters = device.upload(np.zeros(memory.step_rows + 1, np.uint64))
 
+    def filters(self, s: Sampling) -> Filters:
+        penalizes = s.repetition_penalty != 1 or s.presence_penalty != 0 or bool(self._suppressed)
+        return Filters(penalizes, s.temperature > 0 and (s.top_k > 0 or s.top_p < 1 or s.min_p > 0))
+
     def begin(self, slot: int, sampling: Sampling, prompt: Sequence[int]) -> None:
         self._queue.write(self._settings[slot], np.frombuffer(bytes(sampling), np.uint8))
-        if Filters.of(sampling).penalizes:
+        if self.filters(sampling).penalizes:
             seen = np.zeros(self.vocabulary, np.uint8)
-            seen[prompt] = IN_PROMPT
+            seen[prompt], seen[self._suppressed] = IN_PROMPT, SUPPRESSED
             self._queue.write(self._seen[slot], seen)
 
     def collect(self, slot: int, position: int) -> list[int]:

@@ -11,7 +11,6 @@ from cuqmv._models.decoder import Step
 from cuqmv._models.engine import Engine
 from cuqmv._models.memory import STEP_TOKENS
 from cuqmv._models.payoff import Payoff
-from cuqmv._models.sampler import Filters
 from cuqmv._models.text import Text
 from cuqmv._runtime.queue import Work
 
@@ -23,7 +22,8 @@ class Writer:
 
     def __init__(self, engine: Engine, text: Text, speculate: int | None) -> None:
         self._engine, self._text, self._queue = engine, text, engine.room.queue
-        self._plain, drafter = Step(Filters.of(text.request.sampling)), engine.decoder.drafter
+        self._plain = Step(engine.decoder.sampler.filters(text.request.sampling))
+        drafter = engine.decoder.drafter
         self._drafts = _MOST_DRAFTS * drafter.is_default if speculate is None else speculate
         self._drafts = min(self._drafts, _MOST_DRAFTS)
         full = replace(self._plain, checks=self._drafts, drafts=self._drafts)

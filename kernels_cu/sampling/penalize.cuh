@@ -23,10 +23,11 @@ __global__ void penalize(const __grid_constant__ PenalizeArguments a) {
   const int slot = a.seats[row / a.sequence_rows * 2];
   Seen seen = a.seen[(i64)slot * a.seen_stride + token];
   for (int i = 0; i < a.first_drafts + row % a.sequence_rows; ++i)
-    if (a.drafts[i] == token) seen = kInReply;
+    if (a.drafts[i] == token) seen = math::max(seen, kInReply);
   if (seen == kUnseen) return;
   const Sampling& sampling = a.sampling[slot];
   float& logit = a.logits[(i64)row * a.vocabulary + token];
   logit = logit > 0 ? logit / sampling.repetition_penalty : logit * sampling.repetition_penalty;
   if (seen == kInReply) logit -= sampling.presence_penalty;
+  if (seen == kSuppressed) logit = __uint_as_float(0xff800000);  // That is minus infinity.
 }

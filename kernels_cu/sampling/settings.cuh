@@ -10,8 +10,9 @@ struct Sampling {
   int top_k;
 };
 
-// Where a token has occurred in a text. The penalties go by this.
-enum Seen : u8 { kUnseen, kInPrompt, kInReply };
+// Where a token has occurred in a text. The penalties go by this. A model's files may also name
+// tokens that it must never write.
+enum Seen : u8 { kUnseen, kInPrompt, kInReply, kSuppressed };
 
 // What a pass runs on: see Attention for the first two. Each sequence's padding comes first.
 struct PassInput {

@@ -43,6 +43,7 @@ def check(model, prompts, **options):
     return batch
 
 
+@pytest.mark.take_turns(among=2)
 @pytest.mark.parametrize("order", [1, -1])
 def test_texts_start_and_end_at_different_times(device, folder, order):
     model = cuqmv.models.load(folder, device=device, sequences=3)

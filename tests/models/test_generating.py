@@ -76,6 +76,14 @@ def test_penalties_count_the_prompt_and_the_reply(device, folder):
         assert row.argmax() == token
 
 
+def test_suppressed_tokens_are_never_written(device, tmp_path):
+    likeliest = np.argsort(-cuqmv.models.load(write_model(tmp_path), device="cpu").forward([5])[0])
+    config = {"suppress_tokens": [*likeliest[:290].tolist(), 1000]}
+    (tmp_path / "generation_config.json").write_text(json.dumps(config))
+    tokens = cuqmv.models.load(tmp_path, device=device).generate([5], max_tokens=5, speculate=1)
+    assert set(tokens) <= set(likeliest[290:])
+
+
 def test_why_a_text_has_ended(model):
     tokens = model.generate(IDS, max_tokens=3, **SAMPLING)
     first = next(tokens)
@@ -170,6 +178,22 @@ def test_forward_goes_on_from_before_a_stop_token(model, count):
     assert text == IDS + whole[:count]
     continued = to_numpy(model.forward(text[-1:]))
     check_rows(continued, logits_in_chunks(model, text, [])[-1:], model.device)
+
+
+@pytest.mark.parametrize("name", ["qwen35fused", "gemma4moe"])
+def test_a_second_turn_does_not_read_the_whole_chat_again(library, data, passes, name):
+    """Its prompt changes the end of the first one, as templates do."""
+    with pytest.warns(UserWarning, match="trained for"):
+        model = cuqmv.models.load(data / f"models/newer/{name}.gguf", device=library, context=4096)
+    first, options = LONG[: CHUNK_TOKENS + 40], {"max_tokens": 5, "stop": ()} | SAMPLING
+    right = list(model.generate(second := first[:-3] + IDS, **options))
+    next(model.generate(IDS))
+    assert len(list(model.generate(first, **options))) == 5
+    passes.clear()
+    assert list(model.generate(second, **options)) == right
+    assert passes == [len(second) - CHUNK_TOKENS]
+    continued = to_numpy(model.forward(right[-1:]))
+    check_rows(continued, logits_in_chunks(model, second + right, [])[-1:], model.device)
 
 
 def test_a_window_is_kept_for_the_next_prompt(library, tmp_path, passes):

@@ -58,6 +58,7 @@ def both(model, speculate, prompt=PROMPT, **options):
 
 
 @pytest.mark.parametrize(("speculate", "options"), [(1, {}), (3, SAMPLING | PENALTIES), (50, {})])
+@pytest.mark.take_turns(among=3, offset=2)
 def test_a_model_as_its_own_draft_has_every_draft_accepted(device, folder, speculate, options):
     tokens = both(cuqmv.models.load(folder, device=device, draft=folder), speculate, **options)
     assert tokens.accepted == tokens.drafted >= (tokens.rounds - 2) * min(speculate, 3) > 0
@@ -97,6 +98,7 @@ def test_what_the_look_up_drafts(device, text, drafts):
     assert to_numpy(found).tolist() == drafts
 
 
+@pytest.mark.take_turns(among=5, offset=3)
 @pytest.mark.parametrize("count", range(1, 6))
 def test_a_text_may_end_in_the_middle_of_a_round(device, folder, count):
     model = cuqmv.models.load(folder, device=device, draft=folder, context=len(PROMPT) + 5 + count)
@@ -115,7 +117,7 @@ def test_a_text_may_end_in_the_middle_of_a_round(device, folder, count):
 def test_each_count_of_accepted_drafts_leaves_the_bits_of_plain_steps(
     device, newer, monkeypatch, name
 ):
-    """The drafts are planted. After each round, the states must give the next step's very logits."""
+    """The drafts are planted. Each round must give the very logits of plain steps."""
     model, counts = cuqmv.models.load(newer / f"{name}.gguf", device=device), [0, 1, 2, 3, 0, 3, 1]
     decoder, launch, options = model._engine.decoder, Writer._launch, {"stop": (), **SAMPLING}
     monkeypatch.setattr(type(decoder.room.queue), "depth", 1)
@@ -155,10 +157,12 @@ def test_the_logits_of_an_mtp_head(library, newer):
     engine, found = model._engine, {}
     decoder, head = engine.decoder, engine.decoder.drafter
     with engine.active():
-        sequence = engine.sequences.take(ids[:41], None)
-        engine._read(sequence)
-        for start, count in (40, 1), (41, 4), (45, 2), (47, 3), (50, 1):
-            engine._run(Scoring(4), sequence, start, ids[start : start + 4])
+        sequence = engine.sequences.take(ids[:40], None)
+        rows = engine._read(sequence)
+        decoder.room.queue.copy(decoder.hidden[0], decoder.hidden[rows - 1])
+        for start, count in (39, 1), (40, 4), (44, 2), (46, 3), (49, 1):
+            if start > 39:
+                engine._run(Scoring(4), sequence, start, ids[start : start + 4])
             head.memory.input.write([Seat(sequence.slot, start, ids[start + 1 :][:count])], 4)
             head._predict(p := Pass(head.memory, 4), decoder.hidden[:4])
             engine.runner.run(p.operations)
@@ -187,7 +191,7 @@ def test_drafting_rests_while_it_does_not_pay(library, request, folder, monkeypa
     path = folder if kind == "model" else request.getfixturevalue("newer") / "qwen35.gguf"
     model = cuqmv.models.load(path, device=library, draft=folder if kind == "model" else None)
     tokens = both(model, None, max_tokens=100)
-    assert 12 < tokens.drafted < 150 if kind == "head" else 12 < tokens.drafted < 50
+    assert 12 < tokens.drafted < (150 if kind == "head" else 50)
     assert kind == "head" or tokens.accepted == tokens.drafted
 
 
@@ -227,11 +231,13 @@ def test_a_draft_may_differ_in_padding(library, folder, tmp_path, rows):
 
 def test_a_draft_with_another_vocabulary_is_refused(tmp_path):
     own, other = write_model(tmp_path / "own"), write_model(tmp_path / "other", resized(600))
-    with pytest.raises(cuqmv.CheckpointError, match="other.*has 600 tokens, and the model has 300"):
+    with pytest.raises(
+        cuqmv.CheckpointError, match=r"other.*has 600 tokens, and the model has 300"
+    ):
         cuqmv.models.load(own, device="cpu", draft=other)
     cuqmv.models.load(write_tokenizer(own), device="cpu", draft=write_tokenizer(other))
     (path := other / "tokenizer.json").write_text(path.read_text().replace("</s>", "<end>"))
-    with pytest.raises(cuqmv.CheckpointError, match="other.*token 257 is '<end>'.* is '</s>'"):
+    with pytest.raises(cuqmv.CheckpointError, match=r"other.*token 257 is '<end>'.* is '</s>'"):
         cuqmv.models.load(own, device="cpu", draft=other)
     with pytest.raises(TypeError, match="draft is 3"):
         cuqmv.models.load(own, draft=3)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from cuqmv._backends.operations.base import Operation
-from cuqmv._backends.operations.sample import IN_REPLY, Sampling
+from cuqmv._backends.operations.sample import IN_REPLY, SUPPRESSED, Sampling
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +39,8 @@ class Penalize(Operation):
             sampling = Sampling.from_buffer_copy(self.sampling[slot])
             for count, logits in enumerate(rows, self.first_drafts):
                 seen = self.seen[slot].copy()
-                seen[self.drafts[:count]] = IN_REPLY
+                np.maximum.at(seen, self.drafts[:count], IN_REPLY)
                 seen, factor = seen[: len(logits)], np.float32(sampling.repetition_penalty)
                 logits[seen > 0] = np.where(logits > 0, logits / factor, logits * factor)[seen > 0]
                 logits[seen == IN_REPLY] -= np.float32(sampling.presence_penalty)
+                logits[seen == SUPPRESSED] = -np.inf

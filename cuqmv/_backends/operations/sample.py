@@ -13,6 +13,7 @@ NOT_FINITE = -1  # It stands in place of a token.
 MAILBOX_TOKENS = constant("kMailboxTokens", 64)
 ACCEPTED = constant("kAccepted", 1 << 30)
 IN_PROMPT, IN_REPLY = constant("Seen::kInPrompt", 1), constant("Seen::kInReply", 2)
+SUPPRESSED = constant("Seen::kSuppressed", 3)
 
 
 @twin()
