@@ -34,7 +34,8 @@ def quantize_(
     `embeddings`, `conv1d` and `experts` also pack torch's embeddings, and transformers' Conv1D
     layers and experts. Tied layers share one weight. It warns if most of the model stays dense.
 
-    With `fallback`, a layer whose K does not fit the format gets the one that `load` would give it.
+    `format` may be a mix, such as 'q4_k_m'. With one, or with `fallback`, a layer whose K does not
+    fit its format gets the one that `load` would give it.
     With a `device`, the layers go there one at a time to be quantized, and then the rest of the
     model follows. After an error in quantizing, the model is unchanged.
     """
@@ -48,7 +49,7 @@ def quantize_(
             raise TypeError(f"{name} is {flag!r}; it must be True or False")
     target = None if device is None else _lookup.resolve(device).name
     quantizer = _quantizing.make_quantizer(
-        format, target, fallback, group_size=group_size, symmetric=symmetric
+        model, format, target, fallback, group_size=group_size, symmetric=symmetric
     )
     _quantizing.quantize_model(model, quantizer, [kind for kind in kinds if kinds[kind]], skip)
     if target:

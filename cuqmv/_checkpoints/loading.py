@@ -11,6 +11,7 @@ from cuqmv._checkpoints.containers.finding import find_beside, find_files, kind_
 from cuqmv._checkpoints.experts import stack_entries
 from cuqmv._checkpoints.files import File, quoted
 from cuqmv._checkpoints.fusing import fuse_entries
+from cuqmv._checkpoints.hub import locate
 from cuqmv._checkpoints.matrices import find_unknown_experts
 from cuqmv._checkpoints.native import read as saved
 from cuqmv._checkpoints.quantizing import quantized_entries
@@ -31,10 +32,11 @@ def load(
 ) -> Checkpoint:
     """Open a model as a mapping from names to tensors.
 
-    `path` is a GGUF file or any part of a split one, a safetensors file, an index of shards, or a
-    folder. safetensors may be from `save`, GPTQ, AWQ, AutoRound, compressed-tensors, MLX, HQQ,
-    bitsandbytes, modelopt or gpt-oss, or plain; a quantized layer is then `<layer>.weight`. A
-    folder with a LoRA adapter beside its weights is refused.
+    `path` is a GGUF file or any part of a split one, a safetensors file, an index of shards, a
+    folder, or a Hugging Face name. safetensors may be from `save`, GPTQ, AWQ, AutoRound,
+    compressed-tensors, MLX, HQQ, bitsandbytes, modelopt or gpt-oss, or plain, and may hold FP8. A
+    quantized layer is then `<layer>.weight`. A folder with a LoRA adapter beside its weights is
+    refused.
 
     Each look-up reads the file and gives a new QuantizedWeight, or an array for a float tensor,
     on `device`: 'cpu', 'cuda', 'cuda:1', or None for the current GPU if there is one. The keys of a
@@ -61,7 +63,7 @@ def load(
     if format is None and (group_size, symmetric) != (None, None):
         raise ValueError("group_size or symmetric was given without a format; they describe one")
     target = resolve(device)
-    metadata, entries, files = read_model(find_files(Path(path).absolute()))
+    metadata, entries, files = read_model(find_files(Path(locate(path)).absolute()))
     if format is not None:
         options = {"group_size": group_size, "symmetric": symmetric}
         entries |= (quantized := quantized_entries(entries, metadata, format, **options))

@@ -17,6 +17,8 @@ _FILE_ENDINGS = ".safetensors", ".gguf"
 
 def run(source: str, target: str, format: str, device: str | None, **options: Any) -> None:
     original = cuqmv.load(source, device="cpu")
+    # A Hugging Face name stands for the files that were downloaded.
+    local = Path(source) if os.path.lexists(source) else min(original.files)
     is_folder = os.path.isdir(target) or not target.lower().endswith(_FILE_ENDINGS)
     before, is_gguf = original.tensors, not is_folder and target.lower().endswith(".gguf")
     if is_gguf and "general.architecture" not in original.metadata and not _has_gguf(original):
@@ -26,7 +28,7 @@ def run(source: str, target: str, format: str, device: str | None, **options: An
         )
     if problem := next((tensor.problem for tensor in before.values() if tensor.problem), None):
         raise cuqmv.CheckpointError(problem)
-    _check_not_an_input(Path(target), Path(source), original)
+    _check_not_an_input(Path(target), local, original)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* has no float matrix")  # Here that is an error.
         model = cuqmv.load(source, device=device, format=format, **options)
@@ -62,7 +64,7 @@ def run(source: str, target: str, format: str, device: str | None, **options: An
     suspects = [name for name in formats if model.tensors[name].shape[-1] % 256]
     if others := [name for name in suspects if formats[name] != format]:
         out.print(plain(f"Rows such as those of {others[0]} do not fill {format}'s blocks.", out))
-    is_apart = _folder_of(Path(target)) != _folder_of(Path(source))
+    is_apart = _folder_of(Path(target)) != _folder_of(local)
     if not is_folder and is_apart and "model_type" in model.metadata:
         out.print(
             "A single file has no tokenizer. To run it on text, put the model's tokenizer.json, "

@@ -6,6 +6,7 @@ parameters, and its `_apply_gate` is all that it does between its two products.
 
 import inspect
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,8 @@ class Experts(Packed):
 
     def forward(self, hidden_states: Any, *routes: Any, **named_routes: Any) -> Any:
         names = self._route_names[len(routes) :]
-        x, (ids, weights) = hidden_states, (*routes, *(named_routes[name] for name in names))
+        x, routes = hidden_states, (*routes, *(named_routes[name] for name in names))
+        ids, weights = routes or self._routes_by_place(x)
         if self._activation is None:
             return self._step_by_step(x, ids, weights)
         biases = None
@@ -54,6 +56,11 @@ class Experts(Packed):
     def extra_repr(self) -> str:
         return f"{self.gate_up_proj!r}, {self.down_proj!r}"
 
+    def _routes_by_place(self, x: Any) -> tuple[Any, Any]:
+        """Llama 4 gives each expert in turn a row for every token: zeros, if it is not chosen."""
+        ids = torch.arange(len(x), device=x.device)[:, None] * self.num_experts // len(x)
+        return ids.where(x.any(1, keepdim=True), -1), torch.ones_like(x[:, :1])
+
     def _step_by_step(self, x: Any, ids: Any, weights: Any) -> Any:
         """Runs the module's own gate between `gather_linear` calls, when `moe` lacks that gate."""
         gate_up = join(self, *(gather_linear(x, part, ids) for part in self.gate_up_proj.parts))
@@ -65,6 +72,19 @@ class Experts(Packed):
         if self.has_bias:
             y = y + self.down_proj_bias[ids]
         return (y * weights.unsqueeze(-1)).sum(1).to(x.dtype)
+
+
+def add_flags(model: torch.nn.Module) -> None:
+    """Llama 4's experts lack the flags that transformers gives to those of other models."""
+    for module in model.modules():
+        if type(module).__name__ == "Llama4TextExperts":
+            module.is_transposed, module.is_concatenated, module.has_bias = True, True, False
+            module._apply_gate = partial(_gate_halves, module.act_fn)
+
+
+def _gate_halves(activate: Any, gate_up: torch.Tensor) -> torch.Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return activate(gate) * up  # type: ignore[no-any-return]
 
 
 def is_experts(module: torch.nn.Module) -> bool:

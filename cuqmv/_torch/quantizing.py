@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from cuqmv._checkpoints.quantizing import fitting_format
-from cuqmv._quantize.quantize import check_format, quantize
+from cuqmv._checkpoints.mixes import Recipe
+from cuqmv._quantize.quantize import quantize
 from cuqmv._torch import experts, layers, reading, state
 from cuqmv._torch.packed import ANCHOR, Packed, parts_of
 from cuqmv._torch.stand_in import held
 from cuqmv._weights.fused import fuse
 from cuqmv._weights.weight import QuantizedWeight
 
-Quantizer = Callable[[torch.Tensor], QuantizedWeight]
+Quantizer = Callable[[str, torch.Tensor], QuantizedWeight]  # It takes a parameter's name too.
 _LORA = re.compile(r"(^|\.)lora(_\w+)?\.")
 
 
@@ -35,26 +35,33 @@ def kind_of(module: torch.nn.Module) -> str | None:
     return "linear" if isinstance(module, torch.nn.Linear) else None
 
 
-def make_quantizer(format: str, device: Any, fallback: bool, **options: Any) -> Quantizer:
-    format = check_format(format)
+def make_quantizer(
+    model: torch.nn.Module, format: str, device: Any, fallback: bool, **options: Any
+) -> Quantizer:
+    """A mix always falls back on stand-in formats, as it does in llama.cpp."""
+    settings = getattr(getattr(model, "config", None), "__dict__", {})
+    recipe = Recipe(format, model.state_dict(), settings, **options)
 
-    def quantizer(dense: torch.Tensor) -> QuantizedWeight:
+    def quantizer(name: str, dense: torch.Tensor) -> QuantizedWeight:
         dense = dense.detach() if device is None else dense.detach().contiguous().to(device)
-        own = fitting_format(format, dense.shape[-1]) if fallback else format
-        return quantize(dense, own, **(options if own == format else {}))
+        own = recipe.choose(name, dense.shape[-1]) if fallback or recipe.is_mix else recipe.usual
+        return quantize(dense, own, **recipe.options(own))
 
     return quantizer
 
 
 def quantize_experts(module: Any, name: str, dense: torch.Tensor, quantizer: Quantizer) -> Any:
-    parts = [quantizer(part) for part in experts.dense_parts(module, name, dense)]
-    return fuse(*parts) if len(parts) > 1 else parts[0]
+    """`name` is the parameter's, in the whole model."""
+    parts = experts.dense_parts(module, name.rpartition(".")[2], dense)
+    weights = [quantizer(name, part) for part in parts]
+    return fuse(*weights) if len(weights) > 1 else weights[0]
 
 
 def quantize_model(
     model: torch.nn.Module, quantizer: Quantizer, kinds: Collection[str], skip: Collection[str]
 ) -> None:
     """The model changes only after every weight is made."""
+    experts.add_flags(model)
     modules = dict(model.named_modules(remove_duplicate=False))
     left = _find_skipped(modules, skip) + _find_adapters(modules)
     chosen = {
@@ -71,7 +78,7 @@ def quantize_model(
     for name, module in chosen.items():
         try:
             if _key(module) not in weights:
-                weights[_key(module)] = _quantize(module, quantizer)
+                weights[_key(module)] = _quantize(name, module, quantizer)
         except ValueError as error:
             raise ValueError(f"layer {name!r}: {error}") from error
 
@@ -152,12 +159,14 @@ def _key(module: Any) -> Any:
     return id(module) if kind_of(module) in ("experts", "conv1d") else id(module.weight)
 
 
-def _quantize(module: Any, quantizer: Quantizer) -> Any:
+def _quantize(name: str, module: Any, quantizer: Quantizer) -> Any:
     if kind_of(module) == "experts":
         return [
-            quantize_experts(module, n, getattr(module, n), quantizer) for n in experts.MATRICES
+            quantize_experts(module, f"{name}.{own}", getattr(module, own), quantizer)
+            for own in experts.MATRICES
         ]
-    return quantizer(module.weight.T if kind_of(module) == "conv1d" else module.weight)
+    dense = module.weight.T if kind_of(module) == "conv1d" else module.weight
+    return quantizer(f"{name}.weight", dense)
 
 
 def _pack(module: Any, w: Any) -> Any:

@@ -41,9 +41,19 @@ def needs_dense(model: torch.nn.Module, name: str) -> bool:
     for depth in range(len(path) - is_conv1d(model.get_submodule(name))):
         wanted = [step for step in path[depth + 1 :] if not step.isdigit()] + ["weight"]
         owner = model.get_submodule(".".join(path[1 : depth + 1]))
-        if ("self", *wanted) in _tensor_uses(owner.__class__):
+        if ("self", *wanted) in _tensor_uses(owner.__class__) and not _never_reaches(owner):
             return True
     return False
+
+
+def _never_reaches(owner: Any) -> bool:
+    """Gemma 4 reads its huge embedding as a tensor only to make inputs for each layer.
+
+    Its large models have no such inputs, and its text model does so only if it is given no ids.
+    """
+    if type(owner).__name__ == "Gemma4Model":
+        return not owner.config.text_config.hidden_size_per_layer_input
+    return type(owner).__name__ == "Gemma4TextModel"
 
 
 @cache

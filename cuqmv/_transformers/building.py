@@ -1,5 +1,6 @@
 """From a checkpoint's settings to a model whose parameters are on `meta`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedModel
 from cuqmv._checkpoints.end_tokens import end_tokens
 from cuqmv._checkpoints.files import File, quoted
 from cuqmv._checkpoints.tools.settings import Settings
+from cuqmv._torch.experts import add_flags
 
 # These describe the files, or choose code to run, and neither is the model's affair.
 _LEFT_OUT = "quantization_config", "quantization", "compression_config", "format", "auto_map"
@@ -17,7 +19,7 @@ _LEFT_OUT += ("attn_implementation", "experts_implementation", "fusion_config") 
 _BY_TASK = "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ"
 
 
-def make_config(settings: dict[str, Any], file: File) -> Any:
+def find_config_class(settings: Mapping[str, Any], file: File) -> Any:
     model_type = settings.get("model_type")
     if model_type is None:
         raise file.error("no config.json with a model_type says what kind of model it is")
@@ -26,14 +28,24 @@ def make_config(settings: dict[str, Any], file: File) -> Any:
             f"model_type is {quoted(model_type)}, which transformers {transformers.__version__} "
             "does not have; code that comes with a model is never run"
         )
-    if model_type == "mistral" and "layer_types" in settings:  # AutoConfig does the same.
-        model_type = "ministral"
-        settings = settings | {"model_type": model_type, "architectures": None}
-    kind = CONFIG_MAPPING[model_type]
+    return CONFIG_MAPPING[model_type]
+
+
+def make_config(settings: dict[str, Any], changes: Mapping[str, Any], file: File) -> Any:
+    """`changes` are the caller's, and replace settings."""
+    if settings.get("model_type") == "mistral" and "layer_types" in settings:  # As in AutoConfig.
+        settings = settings | {"model_type": "ministral", "architectures": None}
+    kind = find_config_class(settings, file)
     try:
-        return kind.from_dict(kind._decode_special_floats(_cleaned(settings)))
+        config, unknown = kind.from_dict(
+            kind._decode_special_floats(_cleaned(settings)), return_unused_kwargs=True, **changes
+        )
     except Exception as error:  # Its errors have no common base.
         raise file.error(f"transformers refuses its settings: {quoted(str(error))}") from error
+    if unknown:
+        name = next(iter(unknown))
+        raise TypeError(f"{name!r} is no argument of from_pretrained, nor of {kind.__name__}")
+    return config
 
 
 def _cleaned(settings: dict[str, Any]) -> dict[str, Any]:
@@ -44,12 +56,12 @@ def _cleaned(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def build(config: Any, dtype: torch.dtype, file: File) -> Any:
+def build(config: Any, dtype: torch.dtype, attention: str | None, file: File) -> Any:
     """Its buffers, which no file need hold, have their values and are on the CPU."""
     kind = _find_class(config, file)
     try:
         with torch.device("meta"):
-            model = kind._from_config(config, dtype=dtype)
+            model = kind._from_config(config, dtype=dtype, attn_implementation=attention)
     except Exception as error:
         raise file.error(f"its settings make no {kind.__name__}: {quoted(str(error))}") from error
     for module in model.modules():
@@ -59,6 +71,7 @@ def build(config: Any, dtype: torch.dtype, file: File) -> Any:
             )
     with torch.random.fork_rng(devices=[]):
         model.initialize_weights()
+    add_flags(model)
     config.architectures = [kind.__name__]
     return model.eval()
 

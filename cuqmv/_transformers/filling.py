@@ -1,7 +1,7 @@
 """Putting tensors into a model on `meta`, one at a time."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -30,9 +30,11 @@ class Filler:
         self._in_float32 = list(model._get_dtype_plan(model.dtype))
         self._values: dict[str, Any] = {}  # Packed weights, and the model's own tensors.
 
-    def fill(self, jobs: Iterable[Job]) -> None:
+    def fill(self, jobs: Iterable[Job], float_jobs: Iterable[Job]) -> None:
+        """`float_jobs` read the same tensors as `jobs`, but do not quantize them."""
+        in_float = {name: job for job in float_jobs for name in job.targets}
         for job in jobs:
-            self._run(job)
+            self._run(job, in_float)
             if isinstance(self._device, Gpu):  # Reading leaves pieces of every size in CuPy's pool.
                 self._device.free_idle_memory()
         for name, names in self._ties.items():
@@ -45,9 +47,12 @@ class Filler:
         state.accept_arrays(self._model)
         quantizing.anchor(self._model)
 
-    def _run(self, job: Job) -> None:
+    def _run(self, job: Job, in_float: Mapping[str, Job]) -> None:
         for name, value in job.run().items():
             value = self._fit(name, value)
+            # A matrix that stays dense would only lose by having been quantized.
+            if isinstance(value, torch.Tensor) and value.ndim > 1 and name in in_float:
+                value = self._fit(name, in_float[name].run()[name])
             # A file may hold a tied tensor under each name. If they differ, each is meant.
             others = (self._values[other] for other in self._ties[name] if other in self._values)
             self._values[name] = next((v for v in others if tensors.are_equal(v, value)), value)
@@ -75,7 +80,7 @@ class Filler:
                 return self._as_tensor(name, value)
             self._check_shape(name, value.shape, self._places[name].shape)
             try:
-                return quantizing.quantize_experts(module, leaf, value, self._quantizer)
+                return quantizing.quantize_experts(module, name, value, self._quantizer)
             except ValueError as error:
                 raise self._file.error(f"tensor {name!r} cannot be quantized: {error}") from error
         count, n, k = experts.shape_of(module, leaf)
@@ -89,6 +94,8 @@ class Filler:
 
     def _as_tensor(self, name: str, value: torch.Tensor) -> torch.Tensor:
         place = self._places[name]
+        if value.ndim < place.ndim and value.shape == place.squeeze().shape:
+            value = value.reshape(place.shape)  # A GGUF drops axes of length 1.
         self._check_shape(name, value.shape, place.shape)
         if isinstance(value, torch.nn.Parameter):  # It is tied.
             return value

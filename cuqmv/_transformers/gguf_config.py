@@ -22,15 +22,19 @@ _CORRECTIONS = {
 }
 
 
+def check_model_type(keys: Settings) -> str:
+    model_type = find_model_type(keys)
+    if model_type not in SETTINGS | GGUF_CONFIG_MAPPING or model_type not in CONFIG_MAPPING:
+        problem = f"transformers has no table for the architecture {quoted(model_type)}"
+        raise keys.file.error(problem)
+    return model_type
+
+
 def read(checkpoint: Checkpoint, file: File) -> dict[str, Any]:
     """What config.json would hold."""
-    model_type = find_model_type(Settings(file, checkpoint.metadata))
-    is_known = model_type in SETTINGS
-    if not (is_known or model_type in GGUF_CONFIG_MAPPING) or model_type not in CONFIG_MAPPING:
-        raise file.error(f"transformers has no table for the architecture {quoted(model_type)}")
-    config, _, limits, divisors = translate(
-        checkpoint, file, None if is_known else _table(model_type)
-    )
+    model_type = check_model_type(Settings(file, checkpoint.metadata))
+    table = None if model_type in SETTINGS else _table(model_type)
+    config, _, limits, divisors = translate(checkpoint, file, table)
     context = Settings(file, config).count("max_position_embeddings", None)
     for limit in limits:
         if not context or limit.length < context:

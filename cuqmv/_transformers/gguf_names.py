@@ -1,5 +1,6 @@
 """A GGUF's tensors under a model's names, with what llama.cpp's converter did to them undone."""
 
+import math
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -8,9 +9,10 @@ from typing import Any
 import torch
 from transformers.modeling_gguf_pytorch_utils import TENSOR_PROCESSORS, TensorProcessor
 
+from cuqmv._checkpoints.files import File
 from cuqmv._checkpoints.gguf_config import ROPE_DIVISORS, tensor_namer
 from cuqmv._torch import experts, layers
-from cuqmv._transformers import tensors
+from cuqmv._transformers import gguf_qwen3_5, tensors
 from cuqmv._transformers.tensors import Reader
 from cuqmv._weights.weight import QuantizedWeight
 
@@ -18,9 +20,16 @@ _LAYER = re.compile(r"\.(\d+)\.")
 
 
 def rename(
-    model: Any, readers: Mapping[str, Reader], architecture: str, settings: dict[str, Any]
+    model: Any,
+    readers: Mapping[str, Reader],
+    architecture: str,
+    settings: dict[str, Any],
+    file: File,
 ) -> dict[str, Reader]:
     """A tensor that the model has no place for keeps its name."""
+    readers = {name: read for name, read in readers.items() if _is_used(name, settings)}
+    if architecture.startswith("qwen35"):
+        readers = gguf_qwen3_5.undo(readers, model.config, file)
     names, undo = _names(model), _Undo(model, architecture, settings)
     return {
         names.get(name, name): (
@@ -29,8 +38,16 @@ def rename(
             else partial(undo, name, names[name], read)
         )
         for name, read in readers.items()
-        if name != ROPE_DIVISORS
     }
+
+
+def _is_used(name: str, settings: dict[str, Any]) -> bool:
+    """transformers has no MTP head, and no K or V in a layer that reads another's cache."""
+    if not (found := re.match(r"blk\.(\d{1,9})\.(attn_[kv](_norm)?\.)?", name)):
+        return name != ROPE_DIVISORS
+    past_last = int(found[1]) - settings.get("num_hidden_layers", math.inf)
+    is_shared = found[2] and -settings.get("num_kv_shared_layers", 0) <= past_last < 0
+    return not (is_shared or 0 <= past_last < settings.get("mtp_num_hidden_layers", 0))
 
 
 def _names(model: Any) -> dict[str, str]:
@@ -64,7 +81,10 @@ class _Undo:
 
     def __call__(self, name: str, target: str, read: Reader) -> Any:
         value = read()
-        if name in ("output.weight", "token_embd.weight"):
+        if type(self._processor) is TensorProcessor or name in (
+            "output.weight",
+            "token_embd.weight",
+        ):
             return value
         if isinstance(value, QuantizedWeight) and value.ndim == 2:
             key = _LAYER.sub("", name), value.shape

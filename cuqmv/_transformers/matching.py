@@ -11,9 +11,10 @@ import torch
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from cuqmv._checkpoints.checkpoint import Checkpoint
 from cuqmv._checkpoints.files import File, quoted
 from cuqmv._torch import experts
-from cuqmv._transformers import tensors
+from cuqmv._transformers import gguf_names, saving, tensors
 from cuqmv._transformers.tensors import Reader
 from cuqmv._weights.fused import FusedWeight, fuse
 from cuqmv._weights.weight import QuantizedWeight
@@ -29,8 +30,16 @@ class Job(NamedTuple):
     run: Callable[[], Mapping[str, Any]]  # Gives a value for each target.
 
 
-def match(model: Any, readers: Mapping[str, Reader], converts: bool, file: File) -> list[Job]:
-    """`converts` says that the tensors are as first published, and not as the model holds them."""
+def match(model: Any, checkpoint: Checkpoint, settings: dict[str, Any], file: File) -> list[Job]:
+    """`settings` are those of config.json, or what a GGUF's keys have been translated to."""
+    architecture = checkpoint.metadata.get("general.architecture")
+    if architecture or any(map(experts.is_experts, model.modules())):
+        checkpoint = tensors.with_stacked_experts(checkpoint)
+    readers = tensors.readers(checkpoint)
+    if architecture:
+        readers = gguf_names.rename(model, readers, architecture, settings, file)
+    # Only a folder as it was first published has other tensors than the model holds.
+    converts = not architecture and settings.get("quantization_config") != saving.MARK
     jobs, places = [], model.state_dict()
     left: list[str] = []
     for job in _jobs(model, readers, get_model_conversion_mapping(model) if converts else []):

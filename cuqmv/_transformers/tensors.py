@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
@@ -14,10 +15,13 @@ from cuqmv._checkpoints.checkpoint import Checkpoint, TensorInfo, contents
 from cuqmv._checkpoints.experts import stack_entries
 from cuqmv._checkpoints.files import CheckpointError
 from cuqmv._checkpoints.fusing import GROUPS
+from cuqmv._formats.act_order import Order
+from cuqmv._formats.format import FLOAT_NAMES
 from cuqmv._interop import dlpack
+from cuqmv._quantize.quantize import quantize
 from cuqmv._runtime.device import CPU
 from cuqmv._weights.handle import handle
-from cuqmv._weights.weight import QuantizedWeight
+from cuqmv._weights.weight import QuantizedWeight, from_plain
 
 Reader: TypeAlias = Callable[[], Any]
 Conversion: TypeAlias = Callable[[torch.Tensor], Mapping[str, torch.Tensor]]
@@ -108,8 +112,22 @@ def find_rows(shape: tuple[int, ...], convert: Conversion) -> dict[str, Any] | N
     return found
 
 
-def select(w: QuantizedWeight, rows: Any) -> QuantizedWeight:
-    return w if np.array_equal(rows, np.arange(w.shape[0])) else w[rows]
+def select(value: Any, rows: Any) -> Any:
+    """Of a weight or a tensor."""
+    return value if np.array_equal(rows, np.arange(value.shape[0])) else value[rows]
+
+
+def select_columns(value: Any, columns: Any) -> Any:
+    """`columns` is a permutation. It may cut blocks, so a packed weight only notes the order."""
+    if np.array_equal(columns, np.arange(len(columns))):
+        return value
+    if not isinstance(value, QuantizedWeight):
+        return value[:, columns]
+    if value.format in FLOAT_NAMES:
+        return quantize(np.asarray(value.to(CPU))[:, columns], value.format).to(value.device)
+    own = handle(value)
+    with own.device.current():
+        return from_plain(replace(own.plain(), order=Order.of(columns)), own.device)
 
 
 def are_equal(first: Any, second: Any) -> bool:

@@ -32,6 +32,8 @@ def find_piece(
     axis, length, block = int(axis) % len(shape), shape[axis], 1
     if axis == len(shape) - 1 and not stored.order:
         block = block_size(stored.format)
+    elif axis == len(shape) - 1 and not stored.format.name.startswith("int"):
+        raise ValueError(f"a {stored.format.name} weight with act-order cannot be cut along K")
 
     def works(count: int) -> bool:
         return count == 1 or length % (count * block) == 0

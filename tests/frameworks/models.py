@@ -29,12 +29,22 @@ SETTINGS = {
     "mixtral": _DECODER | _ROUTED,
     # Its matrices are square, so that a wrong way round has the right shape.
     "gpt_oss": _DECODER | _ROUTED | {"intermediate_size": 64, "sliding_window": 4},
+    "llama4_text": _DECODER
+    | _ROUTED
+    | {"intermediate_size": 32, "intermediate_size_mlp": 32, "num_experts_per_tok": 1},
+    "gemma4_text": _DECODER
+    | {"sliding_window": 4, "global_head_dim": 32, "hidden_size_per_layer_input": 0}
+    | {"layer_types": ["sliding_attention", "full_attention"]},
+    "qwen3_5_text": _DECODER
+    | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+    | {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16},
     "gpt2": {"vocab_size": 96, "n_embd": 64, "n_layer": 2, "n_head": 2, "n_positions": 32},
     "whisper": _WHISPER | {"max_target_positions": 32, "begin_suppress_tokens": None},
     "olmo": _DECODER | {"head_dim": 16},  # Its norms have no parameters.
     "t5": {"vocab_size": 96, "d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 1, "num_heads": 4}
     | {"decoder_start_token_id": 0, "feed_forward_proj": "gated-gelu"},
 }
+_TRANSPOSED = "Conv1D", "Llama4TextExperts"
 _AUTO = {"whisper": "AutoModelForSpeechSeq2Seq", "t5": "AutoModelForSeq2SeqLM"}
 
 
@@ -68,7 +78,7 @@ def dense_state(packed, dense):
                 value = torch.tensor(np.concatenate(parts, -2))
             else:
                 value = torch.tensor(np.stack(parts, 2)).flatten(1, 2)
-            if getattr(module, "is_transposed", type(module).__name__ == "Conv1D"):
+            if getattr(module, "is_transposed", type(module).__name__ in _TRANSPOSED):
                 value = value.mT
         state[name] = value.cpu()
     return state

@@ -5,6 +5,7 @@ import gc
 import json
 import pickle
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -26,9 +27,10 @@ from tests.frameworks.models import (
 )
 from tests.support.checkpoint_files import gptq, write
 from tests.support.frameworks import compile_options, counting_calls, torch_on
+from tests.support.models import write_tokenizer
 
 from cuqmv.torch import quantize_  # isort: skip
-from cuqmv.transformers import from_pretrained  # isort: skip
+from cuqmv.transformers import from_pretrained, pipeline  # isort: skip
 
 GREEDY = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False}
 # In one forward: for each layer, and for embeddings and the head.
@@ -60,7 +62,9 @@ def test_architectures(library, kind, tmp_path):
     assert all(any(w in n for w in ("conv", "router", "gate.", "positions")) for n in dense), dense
     if library is CPU:
         assert generate(model) == generate(reference)
-    assert generate(model, cache_implementation="static", disable_compile=True) == generate(model)
+    if kind != "llama4_text":  # transformers 5.17 has no static cache for it.
+        static = {"cache_implementation": "static", "disable_compile": True}
+        assert generate(model, **static) == generate(model)
     if kind in CALLS:
         with counting_calls() as calls:
             model(**inputs_of(model))
@@ -256,14 +260,64 @@ def test_what_the_command_writes_of_experts_in_one_tensor_runs(tmp_path):
         assert_snr(own.forward(IDS[0].tolist()), reference(IDS).logits[0], 80)
 
 
-@pytest.mark.filterwarnings("ignore:.*stay dense")
-def test_experts_that_stay_dense_lie_the_right_way_round(tmp_path):
-    sizes = {"intermediate_size": 32, "intermediate_size_mlp": 32, "num_experts_per_tok": 1}
-    config = transformers.AutoConfig.for_model("llama4_text", **SETTINGS["mixtral"] | sizes)
-    (dense := transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
-    state = from_pretrained(tmp_path, format="q8_0", device="cpu", fuse=False).state_dict()
-    name = "model.layers.0.feed_forward.experts.gate_up_proj"
-    assert_snr(state[name], dense.state_dict()[name], 40)
+def test_a_matrix_that_stays_dense_is_not_rounded(tmp_path):
+    (dense := make("whisper")).save_pretrained(tmp_path)
+    state = from_pretrained(tmp_path, format="int4", device="cpu", fuse=False).state_dict()
+    name = "model.decoder.embed_positions.weight"
+    assert state[name].equal(dense.state_dict()[name])
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "mixtral", "qwen3_5_text", "gpt2"])
+def test_a_mix_is_the_same_on_every_way_in(kind, tmp_path):
+    wide = {"n_embd": 256} if kind == "gpt2" else {"hidden_size": 256, "intermediate_size": 256}
+    (dense := make(kind, **wide)).save_pretrained(tmp_path)
+    models = [from_pretrained(tmp_path, format="q4_k_m", device="cpu", fuse=False)]
+    models.append(quantize_(dense, "q4_k_m", embeddings=True, conv1d=True, experts=True))
+    for model in models:
+        state = model.state_dict()
+        finer = {n for n in packed_names(model) if getattr(state[n], "format", "") == "q6_k"}
+        finer -= {"model.embed_tokens.weight", "transformer.wte.weight"}
+        # They are the head, and V and down of the last layer.
+        assert len(finer) == 3, finer
+        assert all(".1." in name for name in finer - {"lm_head.weight"})
+        is_tied = model.get_input_embeddings().weight is model.lm_head.weight
+        assert is_tied == model.config.tie_word_embeddings
+
+
+def test_the_arguments_of_transformers(tmp_path):
+    make("llama").to(torch.bfloat16).save_pretrained(tmp_path)
+    usual = {"revision": "main", "token": False, "cache_dir": tmp_path, "trust_remote_code": True}
+    usual |= {"low_cpu_mem_usage": True, "use_safetensors": True, "quantization_config": None}
+    open_ = partial(from_pretrained, tmp_path, format="int4", fuse=False, device_map={"": "cpu"})
+    model = open_(
+        dtype="auto", group_size=32, attn_implementation="eager", use_cache=False, **usual
+    )
+    assert (model.dtype, model.device.type) == (torch.bfloat16, "cpu")
+    assert (model.lm_head.weight.group_size, model.config.use_cache) == (32, False)
+    assert model(IDS, output_attentions=True).attentions[0].shape == (1, 4, 12, 12)
+    assert open_(torch_dtype=torch.float16, device_map="auto").dtype == torch.float16
+    for error, message, options in (
+        (ValueError, "on one device", {"device_map": {"model": 0, "lm_head": "cpu"}}),
+        (ValueError, "give only one", {"device": "cpu"}),
+        (ValueError, "give only one", {"dtype": "float16", "torch_dtype": torch.float32}),
+        (TypeError, "give format=", {"load_in_4bit": True}),
+        (TypeError, "'max_memory' is no argument", {"max_memory": {}}),
+    ):
+        with pytest.raises(error, match=message):
+            open_(**options)
+
+
+def test_a_pipeline_finds_the_tokenizer_of_a_folder(tmp_path):
+    make("llama", vocab_size=320).save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+    model = from_pretrained(tmp_path, format="q8_0", device="cpu")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    ids = model.generate(tokenizer("One", return_tensors="pt").input_ids, **GREEDY)
+    found = pipeline("text-generation", model=model)("One", return_tensors=True, **GREEDY)
+    assert found[0]["generated_token_ids"] == ids[0].tolist()
+    model.save_pretrained(tmp_path / "packed")
+    assert str(tmp_path) not in (tmp_path / "packed" / "config.json").read_text()
 
 
 def test_a_head_that_differs_is_not_tied(tmp_path):
@@ -353,3 +407,4 @@ def test_whisper_tinys_tokens(tmp_path):
     )
     assert found.tolist() == expected.tolist()
     assert len(set(expected[0].tolist())) > 1
+    assert pipeline("automatic-speech-recognition", model).feature_extractor.feature_size == 80

@@ -1,7 +1,9 @@
 """from_pretrained on GGUF files, whose names, keys and rows are llama.cpp's."""
 
+import json
 import re
 
+import gguf
 import numpy as np
 import pytest
 
@@ -11,21 +13,93 @@ from cuqmv.testing import assert_snr
 from tests.frameworks.models import IDS, check_logits, dequantized, make, packed_names, torch
 from tests.support.frameworks import torch_on
 
-from cuqmv.transformers import from_pretrained  # isort: skip
+from cuqmv.transformers import from_pretrained, pipeline  # isort: skip
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "qwen3moe"])
+REAL = ["llama", "mistral", "qwen2", "qwen3", "qwen3moe"]
+REAL += [f"newer/qwen35{kind}" for kind in ("", "fused", "moe")]
+REAL += [f"newer/{name}" for name in ("gptoss", "gemma3", "gemma4", "gemma4moe")]
+
+
+@pytest.mark.parametrize("name", REAL)
+@pytest.mark.filterwarnings("error::UserWarning:cuqmv", "error:.*(not fused|stay dense)")
 def test_real_files(library, data, name, tmp_path):
     torch_on(library)
     path, answers = data / "models" / f"{name}.gguf", np.load(data / "models" / f"{name}.npz")
-    model = from_pretrained(path, device=library.name)
+    model = from_pretrained(path, device=library.name, dtype=torch.float32)
     ids = torch.tensor(answers["ids"][None], dtype=torch.long, device=model.device)
     logits = model(ids).logits[0].cpu()
     assert_snr(logits, answers["logits"], 80 if library is CPU else 30)
     assert model.generate(ids[:, :8], max_new_tokens=16)[0, 8:].tolist() == list(answers["greedy"])
-    assert model.get_memory_footprint() < 1.35 * path.stat().st_size  # Short rows are padded.
+    assert all("conv" in n or p.numel() < 3000 for n, p in model.named_parameters())
+    if library is CPU:  # A GPU pads short rows.
+        assert model.get_memory_footprint() < 1.05 * path.stat().st_size
     model.save_pretrained(tmp_path)
     assert from_pretrained(tmp_path, device=library.name)(ids).logits[0].cpu().equal(logits)
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_a_pipeline_has_the_ids_of_llama_cpp(data, name):
+    path = data / "models" / f"{name}.gguf"
+    listed = json.loads((path.parent / "manifest.json").read_text())["models"]
+    answers = next(own for own in listed if own["name"] == path.stem)
+    model = from_pretrained(path.parent, gguf_file=path.name, device_map="cpu", fuse=False)
+    run = pipeline(model=model)
+    tokenizer, chat = run.tokenizer, answers["chat"]
+    for text in answers["texts"]:
+        assert tokenizer.encode(text["text"], add_special_tokens=False) == text["ids"]
+    found = tokenizer.apply_chat_template(chat["messages"], add_generation_prompt=True)
+    assert found["input_ids"] == chat["ids"]
+    ids = tokenizer("The river", return_tensors="pt").input_ids
+    assert (ids[0, 0] == tokenizer.bos_token_id) == bool(re.match("llama|mistral|gemma", path.stem))
+    greedy = {"max_new_tokens": 3, "do_sample": False}
+    text = tokenizer.decode(model.generate(ids, **greedy)[0], skip_special_tokens=True)
+    assert text.startswith("The river")
+    assert run("The river", **greedy)[0]["generated_text"] == text
+
+
+@pytest.mark.filterwarnings("ignore:.*stay dense")
+def test_a_qwen3_5_in_float(data, tmp_path):
+    packed = cuqmv.load(data / "models/newer/qwen35fused.gguf", device="cpu")
+    tensors, path = {name: np.asarray(packed[name]) for name in packed}, tmp_path / "model.gguf"
+    answers = np.load(data / "models/newer/qwen35fused.npz")
+    cuqmv.save(path, tensors, metadata=packed.metadata)
+    for format, least in (None, 80), ("float16", 40), ("q8_0", 25):
+        model = from_pretrained(path, format=format, device="cpu", fuse=False)
+        assert_snr(model(torch.tensor(answers["ids"][None])).logits[0], answers["logits"], least)
+    with pytest.raises(ValueError, match="q8_0 weight with act-order cannot be cut along K"):
+        model.model.layers[0].linear_attn.out_proj.weight.shard(1, 0, 2)
+    tensors["blk.0.ssm_a"] = np.tile(tensors["blk.0.ssm_a"], 2)
+    cuqmv.save(path, tensors, metadata=packed.metadata)
+    with pytest.raises(cuqmv.CheckpointError, match=r"'blk.0.ssm_a' has shape \(8,\)"):
+        from_pretrained(path, device="cpu")
+
+
+@pytest.mark.filterwarnings("ignore:.*stay dense")
+def test_a_gemma_4_with_inputs_for_each_layer_and_shared_caches(tmp_path):
+    slides = [True, False] * 2
+    settings = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 96}
+    settings |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "global_head_dim": 32}
+    settings |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "rms_norm_eps": 1e-5}
+    dense = make("gemma4_text", num_hidden_layers=4, attention_k_eq_v=False, **settings)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GEMMA4, 4)
+    tensors = {
+        names.get_name(name.removesuffix(".weight")) + ".weight": value
+        for name, value in dense.state_dict().items()
+        if name != "lm_head.weight"
+    }
+    tensors["blk.3.attn_k.weight"] = tensors["blk.1.attn_k.weight"]  # Files keep the unused ones.
+    tensors["rope_freqs.weight"] = np.float32([1] * 4 + [1e30] * 12)
+    keys = DECODER | {"block_count": 4, "feed_forward_length": [96, 96, 192, 192]}
+    keys |= {"attention.sliding_window": 4, "attention.sliding_window_pattern": slides}
+    keys |= {"attention.shared_kv_layers": 2, "embedding_length_per_layer_input": 32}
+    keys |= {"attention.key_length_swa": 32, "rope.freq_base": 1e6, "rope.freq_base_swa": 1e4}
+    metadata = {"general.architecture": "gemma4"} | {f"gemma4.{k}": v for k, v in keys.items()}
+    cuqmv.save(path := tmp_path / "model.gguf", tensors, metadata=metadata)
+    check_logits(from_pretrained(path, device="cpu"), dense)
+    model = from_pretrained(path, device="cpu", format="q8_0")
+    assert "model.embed_tokens_per_layer.weight" in packed_names(model)
+    check_logits(model, dequantized(model, dense))
 
 
 NAMES = {

@@ -1,11 +1,16 @@
 """Weights whose columns are stored in another order."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
 from cuqmv._formats.act_order import Order
+from cuqmv._runtime.device import CPU
+from cuqmv._weights.handle import handle
+from cuqmv._weights.weight import from_plain
 from cuqmv.testing import assert_snr
 from tests.support import BFLOAT16, LAYOUTS, check, each_plan, gaussian, multiply, strided
 from tests.support.checkpoint_files import compressed, gptq, write
@@ -39,6 +44,15 @@ def test_products(device, shuffled, k, tokens, dtype):
     for seed in 0, 1:
         x = gaussian((tokens, k), dtype, seed)
         check(multiply(x, w), x, dense)
+
+
+@pytest.mark.parametrize(("format", "tokens"), [("q4_k", 1), ("iq4_xs", 5), ("q6_k", 20)])
+def test_an_order_may_cut_the_blocks_of_any_format(device, format, tokens):
+    w = cuqmv.quantize(gaussian((24, 512)), format)
+    columns = np.arange(512).reshape(2, 2, 128).swapaxes(0, 1).ravel()  # As in Qwen3.5's GGUFs.
+    ordered = from_plain(replace(handle(w).plain(), order=Order.of(columns)), CPU).to(device)
+    x = gaussian((tokens, 512), BFLOAT16)
+    check(multiply(x, ordered), x, np.asarray(w)[:, columns])
 
 
 @pytest.mark.parametrize(("tokens", "k"), [(2, 4800), (7, 4800), (13, 2496)])

@@ -24,7 +24,8 @@ assert len(EXAMPLES) >= 4
 def write_for_transformers(folder, with_adapter):
     from tests.frameworks.models import make  # It skips without transformers.
 
-    (model := make("llama", hidden_size=256)).save_pretrained(folder / "my-model")
+    (model := make("llama", hidden_size=256, vocab_size=258)).save_pretrained(folder / "my-model")
+    (write_tokenizer(folder / "my-model") / "tokenizer_config.json").write_text("{}")
     if with_adapter:
         peft = pytest.importorskip("peft")
         peft.get_peft_model(model, peft.LoraConfig()).save_pretrained(folder / "my-adapter")
