@@ -174,15 +174,19 @@ Copy begin_copy(Byte* to, const Byte* from, int bytes, int zeros) {
   return {to, from, bytes, zeros};
 }
 
+void land(std::vector<Copy>& copies) {
+  for (const Copy& copy : copies) {
+    memcpy(copy.to, copy.from, copy.bytes);
+    memset(copy.to + copy.bytes, 0, copy.zeros);
+  }
+  copies.clear();
+}
+
 void land_copies(Barrier& barrier) {
   if (!barrier.late_arrivals && !barrier.late_bytes) return;
   const Phase earlier = std::exchange(barrier.earlier, {});
   if (earlier.barrier && earlier.barrier->phase == earlier.number) land_copies(*earlier.barrier);
-  for (const Copy& copy : barrier.copies) {
-    memcpy(copy.to, copy.from, copy.bytes);
-    memset(copy.to + copy.bytes, 0, copy.zeros);
-  }
-  barrier.copies.clear();
+  land(barrier.copies);
   barrier.missing -= std::exchange(barrier.late_arrivals, 0);
   barrier.bytes_missing -= std::exchange(barrier.late_bytes, 0);
   settle(barrier);
@@ -503,6 +507,7 @@ void arrive_after_copies(void* address) {
 void wait_for_copies() {
   const Phase last = fiber().last_late_arrival;
   if (last.barrier && last.barrier->phase == last.number) land_copies(*last.barrier);
+  land(fiber().copies);
 }
 
 void tma_load_bulk(Byte* to, const Byte* from, int bytes, void* address) {

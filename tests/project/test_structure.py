@@ -19,7 +19,7 @@ from tests.emulator import Emulator, twins
 PYTHON = "__main__ > _cli > __init__ > models transformers torch jax testing > _api"
 PYTHON += " > _transformers > _models _torch > _checkpoints"
 PYTHON += " > _ops _quantize > _weights > _backends > _plan _interop > _runtime _formats > _arrays"
-CUDA = "matvec gemm experts utility attention sampling > product > pipeline > format > common"
+CUDA = "matvec gemm experts utility attention delta sampling > product > pipeline > format > common"
 
 
 def python_edges():

@@ -9,6 +9,7 @@ from cuqmv._backends.gpu import arguments as structs
 from cuqmv._backends.gpu import grouping
 from cuqmv._backends.gpu.attention import add_attention
 from cuqmv._backends.gpu.blend import add_blend
+from cuqmv._backends.gpu.delta import add_delta
 from cuqmv._backends.gpu.layouts import Placement, merged_axes
 from cuqmv._backends.gpu.mixture import add_mixture
 from cuqmv._backends.gpu.product import Part, ProductSteps, Routed, plain_work
@@ -20,6 +21,7 @@ from cuqmv._backends.gpu.tiled import ORDER_AT
 from cuqmv._backends.operations.attend import Attend
 from cuqmv._backends.operations.base import Operation
 from cuqmv._backends.operations.blend import Blend
+from cuqmv._backends.operations.delta import Delta
 from cuqmv._backends.operations.logits import Cap, Penalize
 from cuqmv._backends.operations.look_up import LookUp
 from cuqmv._backends.operations.product import Mixture, Product
@@ -107,6 +109,7 @@ _ADDING: dict[type[Operation], Callable[[Any, Placement, Facts, StepList], None]
     Route: add_routing,
     Rows: _add_rows,
     Attend: add_attention,
+    Delta: add_delta,
     Blend: add_blend,
     Cap: add_cap,
     Penalize: add_penalties,

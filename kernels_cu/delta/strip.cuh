@@ -1,0 +1,102 @@
+// A warp's share of a head's matrix S, in registers: all the keys of 16 values.
+//
+// The values of a head never mix before its norm, so warps need nothing from each other. A strip is
+// held as the sums of mma, with values for channels and keys for tokens. It is then also the first
+// operand of S'k. A lane has two values, and the four neighbouring keys 16 j + 4 quad + {0, 1, 2,
+// 3} in the fragments 2 j and 2 j + 1.
+#pragma once
+#include "delta/arguments.cuh"
+
+// A number for each of a lane's two values.
+struct alignas(8) ValuePair {
+  float of[2];
+};
+
+template <class Sizes>
+struct MatrixStrip {
+  static constexpr int kFragments = Sizes::kKeys / 8;
+
+  HeadMemory<Sizes>& memory;
+  const int strip;
+  const int lane = threadIdx.x % kLanes, quad = lane % 4;
+  const int first_value = strip * kStripChannels + lane / 4 * 2;
+  SumFragment sums[kFragments];
+
+  DEVICE void load() {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) sums[i] = memory.matrix[strip][i][lane];
+  }
+
+  DEVICE void store() const {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) memory.matrix[strip][i][lane] = sums[i];
+  }
+
+  DEVICE void fill(float value) {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) sums[i] = {{value, value, value, value}};
+  }
+
+  // A whole warp calls this. It gives S'x.
+  DEVICE ValuePair times(const float* x) const {
+    SumFragment partial = {};
+    for_each_element(x, [&](int fragment, int i, float factor) {
+      partial.value[i] = ptx::fma(sums[fragment].value[i], factor, partial.value[i]);
+    });
+    ValuePair total;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      total.of[i] = partial.value[2 * i] + partial.value[2 * i + 1];
+      total.of[i] += __shfl_xor_sync(~0u, total.of[i], 1);
+      total.of[i] += __shfl_xor_sync(~0u, total.of[i], 2);
+    }
+    return total;
+  }
+
+  // New tokens and logged ones both come through here, and so leave the same bits.
+  DEVICE void update(const float* k, ValuePair u, float decay) {
+    for_each_element(k, [&](int fragment, int i, float factor) {
+      float& element = sums[fragment].value[i];
+      element = ptx::fma(factor, u.of[i / 2], ptx::mul(element, decay));
+    });
+  }
+
+  DEVICE void replay(const Update<Sizes>* log, int count) {
+#pragma unroll 1
+    for (int i = 0; i < count; ++i)
+      update(log[i].k, *(const ValuePair*)(log[i].u + first_value), log[i].decay);
+  }
+
+ private:
+  // `use` gets each element's place, and the number that x has for its key.
+  template <class Use>
+  DEVICE void for_each_element(const float* x, Use use) const {
+#pragma unroll
+    for (int j = 0; j < kFragments / 2; ++j) {
+      const Float4 keys = *(const Float4*)(x + 16 * j + 4 * quad);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) use(2 * j + i / 4, i % 4, keys.value[i / 4 * 2 + i % 2]);
+    }
+  }
+};
+
+// How a pass reaches its start from what a head remembers.
+struct Resumption {
+  int committed, pending;  // The updates from `committed` on that must be replayed.
+  bool is_lost;            // The start lies outside the log.
+
+  template <class Sizes>
+  DEVICE Resumption(const HeadMemory<Sizes>& memory, int start)
+      : committed(start ? memory.committed : 0),
+        pending(start - committed),
+        is_lost(start && (u32(pending) > kLogTokens || start > memory.end)) {
+    if (is_lost) pending = 0;
+  }
+
+  // The matrix was loaded before the positions were known, to spare a trip to memory.
+  template <class Sizes>
+  DEVICE void catch_up(MatrixStrip<Sizes>& strip, const Update<Sizes>* log) const {
+    if (is_lost || committed == 0) strip.fill(is_lost ? not_a_number() : 0);
+    strip.replay(log, pending);
+  }
+};
