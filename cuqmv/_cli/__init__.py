@@ -11,16 +11,17 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from cuqmv import FORMATS, __version__
-from cuqmv._cli import demo, generate, info, inspect, quantize
-from cuqmv._cli.terminal import console, plain
+from cuqmv._cli import batch, chat, demo, generate, info, inspect, quantize
+from cuqmv._cli.flags import add_flags
+from cuqmv._cli.terminal import complain
 
-_MODEL = "a GGUF or safetensors file, an index of shards, or a folder"
+_MODEL = "a GGUF or safetensors file, a folder, or a Hugging Face name such as owner/name:Q4_K_M"
 _FORMATS = (*FORMATS, "q4_k_m", "q5_k_m")
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        _complain(f"{message} (see {self.prog} --help)")
+        complain(f"{message} (see {self.prog} --help)")
         sys.exit(2)
 
 
@@ -28,14 +29,14 @@ def main(arguments: list[str] | None = None) -> int:
     options = vars(_make_parser().parse_args(arguments))
     try:
         with _signals_as_exits(), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
             options.pop("run", demo.run)(**options)
         sys.stdout.flush()
     except BrokenPipeError:  # As in `cuqmv inspect | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (ValueError, RuntimeError, MemoryError, OSError) as error:
-        _complain(str(error))
+        complain(str(error))
         return 1
     except KeyboardInterrupt:
         return 130
@@ -58,12 +59,8 @@ def _signals_as_exits() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _complain(message: str) -> None:
-    print(plain(f"cuqmv: {message}", console(stderr=True)), file=sys.stderr)
-
-
 def _make_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="cuqmv", description="Multiply activations by packed INT4/5/6 weights.")
+    parser = _Parser(prog="cuqmv", description="Multiply activations by packed low-bit weights.")
     parser.add_argument("--version", action="version", version=f"cuqmv {__version__}")
     add = parser.add_subparsers(title="commands").add_parser
 
@@ -71,15 +68,22 @@ def _make_parser() -> argparse.ArgumentParser:
     command.add_argument("file", nargs="?", metavar="PATH", help=f"{_MODEL}; or random weights")
     command.set_defaults(run=demo.run)
 
-    command = add("generate", help="continue a text with a language model")
-    _add_model_arguments(command, max_tokens=256)
-    command.add_argument("prompt", metavar="PROMPT")
+    command = add("generate", help="continue a text, or many, with a language model")
+    argument = command.add_argument
+    argument("path", metavar="MODEL", help=_MODEL)
+    # With nargs="?", argparse would take no prompt that comes after a flag.
+    argument("prompt", metavar="[PROMPT]", help="default: standard input").required = False
+    argument("--file", "-f", help="read the prompt from this file")
+    argument("--chat", action="store_true", help="take a prompt as a user's message")
+    argument("--prompts", metavar="FILE", help="run a prompt for each line, and write JSON lines")
+    argument("--sequences", type=int, metavar="N", help=f"at once (default: {batch.SEQUENCES})")
+    add_flags(command, _FORMATS, f"{generate.MAX_TOKENS}; with --chat, {generate.MAX_CHAT_TOKENS}")
     command.set_defaults(run=generate.run)
 
-    command = add("chat", help="talk with a language model, a line at a time")
-    _add_model_arguments(command, max_tokens=2048)
-    command.add_argument("--system", help="a system message")
-    command.set_defaults(run=generate.chat)
+    command = add("chat", help="talk with a language model, which samples as its files say")
+    command.add_argument("path", metavar="MODEL", help=_MODEL)
+    add_flags(command, _FORMATS, "no limit")
+    command.set_defaults(run=chat.run)
 
     command = add("inspect", help="list a model's tensors, their formats, and what is unsupported")
     command.add_argument("path", metavar="PATH", help=_MODEL)
@@ -112,17 +116,3 @@ def _check() -> None:
     from cuqmv._cli import check  # It needs ml_dtypes, which takes long to import.
 
     check.run()
-
-
-def _add_model_arguments(command: argparse.ArgumentParser, max_tokens: int) -> None:
-    add = command.add_argument
-    add("path", metavar="MODEL", help=f"{_MODEL}; or a Hugging Face name")
-    add("--max-tokens", type=int, default=max_tokens, help="to write (default: %(default)s)")
-    add("--temperature", type=float, default=0.0, help="default: 0, for the likeliest token")
-    add("--top-k", type=int, help="draw from so many of the likeliest tokens")
-    add("--top-p", type=float, default=1.0, help="draw from those that hold this probability")
-    add("--seed", type=int, default=0, help="default: 0")
-    add("--speculate", type=int, default=0, help="guess up to 3 tokens from the text so far")
-    add("--context", type=int, help="the most tokens in all (default: the trained length)")
-    add("--format", type=str.lower, choices=_FORMATS, help="for float matrices (default: 16 bits)")
-    add("--device", help="default: a GPU if there is one")

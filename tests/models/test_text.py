@@ -1,13 +1,10 @@
-"""Tokenizers and templates from folders, and the commands."""
+"""Tokenizers and templates from folders."""
 
-import io
-import re
 import sys
 
 import pytest
 
 import cuqmv
-from cuqmv._cli import main
 from tests.support.models import write_model, write_tokenizer
 
 HELLO = [{"role": "user", "content": "hé"}]
@@ -63,31 +60,3 @@ def test_a_tokenizer_that_is_damaged_or_missing(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(RuntimeError, match=r"package tokenizers; .*cuqmv\[models\]"):
         tokenizer_of(folder).encode("a")
-
-
-def test_generate(library, folder, capsys):
-    options = ["--device", library.name, "--max-tokens", "200", "--temperature", "5"]
-    assert main(["generate", str(folder), "[red]a\x1b[2J\n\u200d", *options]) == 0
-    text, report = capsys.readouterr()
-    assert text.startswith("[red]a\\x1b[2J\n\u200d")
-    assert len(text) > 100
-    assert not re.search(r"[\0-\10\13-\37]", text)
-    assert re.search(rf"(?s)^Loading.*\n200 tokens on {library.name}, [\d.]+ tokens/s", report)
-    assert ("Compiling" in report) == (library.name != "cpu")
-
-
-def test_chat_keeps_the_conversation(folder, capsys, monkeypatch):
-    asked, chat = [], cuqmv.models.Tokenizer.chat
-    monkeypatch.setattr(cuqmv.models.Tokenizer, "chat", lambda *a: asked.append(a[1]) or chat(*a))
-    monkeypatch.setattr(sys, "stdin", io.StringIO("one\n\ntwo\n"))
-    assert main(["chat", str(folder), "--system", "S", "--max-tokens", "9", "--device", "cpu"]) == 0
-    assert [m["role"] for m in asked[-1]] == ["system", "user", "assistant", "user"]
-    assert [m["content"] for m in asked[-1] if m["role"] != "assistant"] == ["S", "one", "two"]
-    assert capsys.readouterr().err.count("9 tokens on cpu") == 2
-
-
-def test_a_full_context_keeps_the_text_so_far(folder, capsys):
-    assert main(["generate", str(folder), "abc", "--context", "9", "--device", "cpu"]) == 1
-    text, report = capsys.readouterr()
-    assert text.startswith("abc")
-    assert report.splitlines()[-1].startswith("cuqmv: the context is full")
