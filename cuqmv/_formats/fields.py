@@ -25,6 +25,7 @@ class Plane(NamedTuple):
     covers: int
     is_index: bool = False  # Codes that index a table have another layout in a tile.
     is_repeated: bool = False  # A row has one value, which each of its tiles repeats.
+    is_by_strip: bool = False  # A strip's rows are equal, and a tile holds only the first.
 
     def length(self, k: int) -> int:
         return 1 if self.covers == WHOLE_ROW else ceil_div(k, self.covers)
@@ -74,6 +75,17 @@ class Floats:
         if (largest := int(sizes.max())) >= infinity:
             largest = int((sizes * (sizes < infinity)).max())
         return float(np.array(largest >> 1, bits.dtype).view(self.dtype))
+
+
+@dataclass(frozen=True)
+class StripFloats(Floats):
+    """Floats that are equal in all rows of a strip. The plain layout repeats them."""
+
+    def __str__(self) -> str:
+        return f"StripFloats<{number(self.dtype)}>"
+
+    def planes(self, name: str, group_size: int) -> list[Plane]:
+        return [Plane(name, 8 * self.dtype.itemsize, group_size, is_by_strip=True)]
 
 
 @dataclass(frozen=True)
@@ -127,7 +139,7 @@ class Stepped:
 
 @dataclass(frozen=True)
 class E8M0:
-    """A byte e stands for 2 ** (e - 128). That is half its usual value, since the format's table
+    """A byte e stands for 2 ** (e - 128). That is half its usual value, since MXFP4's table
     holds the E2M1 values doubled."""
 
     def __str__(self) -> str:
@@ -160,7 +172,7 @@ class E4M3:
         return [Plane(name, 8, group_size), *factors]
 
     def decode(self, streams: Mapping[str, Array], name: str, group_size: int, k: int) -> Array:
-        values = self._halved(streams[name])
+        values = from_e4m3(streams[name] & 127) / 2
         if not self.power:
             return values
         factors = from_bytes(streams[f"{name}_factors"], FLOAT32)
@@ -168,16 +180,17 @@ class E4M3:
         return values * factors if self.power > 0 else values / factors
 
     def bound(self, streams: Mapping[str, Array], name: str) -> float:
-        largest = float(self._halved(np.array([int((streams[name] & 127).max())]))[0])
+        largest = float(from_e4m3(np.array([int((streams[name] & 127).max())]))[0]) / 2
         if not self.power:
             return largest
         factors = from_bytes(streams[f"{name}_factors"], FLOAT32)
         return largest * float(abs(factors if self.power > 0 else 1 / factors).max())
 
-    @staticmethod
-    def _halved(bits: Array) -> Array:
-        """The same bits in a float16 stand for 2 ** -8 times as much."""
-        return ((bits & 127).astype(np.uint16) << 7).view(FLOAT16).astype(FLOAT32) * 128
+
+def from_e4m3(codes: Array) -> Array:
+    """As float32. The same sign, exponent and mantissa in a float16 stand for 2 ** -8 as much."""
+    bits = codes.astype(np.uint16)
+    return ((bits & 128) << 8 | (bits & 127) << 7).view(FLOAT16).astype(FLOAT32) * 256
 
 
 Field: TypeAlias = Fixed | Floats | Integers | Stepped | E8M0 | E4M3

@@ -1,7 +1,8 @@
 """Weight formats: weight = scale * (value - zero) + offset.
 
 A format is a code width, a group size, and a field that says how each of the three numbers of a
-group is stored. The value is the code itself, or the code's entry in a table.
+group is stored. The value is the code itself, the code's entry in a table, or the E4M3 float
+that the code spells.
 """
 
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from cuqmv._arrays import FLOAT16, FLOAT32, named_dtype, number
+from cuqmv._arrays import FLOAT16, FLOAT32, DType, named_dtype, number
 from cuqmv._formats.fields import (
     E4M3,
     E8M0,
@@ -24,6 +25,7 @@ from cuqmv._formats.fields import (
     Integers,
     Plane,
     Stepped,
+    StripFloats,
 )
 from cuqmv._formats.tables import FP4, IQ4, NF4, TWICE_E2M1, ByteTable, FloatTable
 
@@ -32,6 +34,8 @@ WIDTHS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (16, 32, 64, 128, 256, WHOLE_ROW)
 
 FLOAT_NAMES = "float16", "bfloat16"
+FP8_NAMES = "fp8", "mxfp8"
+LARGEST_E4M3 = 448
 _NO_FIELDS = TILE_K, Fixed(1), Fixed(0), NO_OFFSET  # With the group size.
 _INTEGERS = "U4", "U6", "I6", "U8", "I8"  # Those of kernels_cu/format/fields.cuh.
 
@@ -70,6 +74,11 @@ class Format:
             yield "scales must be stored"
         if isinstance(self.offsets, Fixed) and self.offsets != NO_OFFSET:
             yield "an offset is stored, or else it is 0"
+        if self.is_fp8 and (
+            (self.bits, self.zeros, self.offsets, self.table) != (8, Fixed(0), NO_OFFSET, None)
+            or not isinstance(self.scales, Floats | E8M0)
+        ):
+            yield "E4M3 codes have 8 bits, and only scales, which are floats or powers of two"
         if self.table:
             yield from self._table_problems(self.table)
         # The GEMM needs code - zero to be exact in bfloat16.
@@ -105,6 +114,20 @@ class Format:
         return self.bits == 16
 
     @property
+    def is_fp8(self) -> bool:
+        """Whether the codes are E4M3 floats."""
+        return self.name in FP8_NAMES
+
+    @property
+    def by_row(self) -> "Format":
+        """The format of the plain layout, which has each row's own scales."""
+        return (
+            replace(self, scales=Floats(self.scales.dtype))
+            if isinstance(self.scales, StripFloats)
+            else self
+        )
+
+    @property
     def has_shift(self) -> bool:
         """Whether a group has more to it than a scale."""
         return not isinstance(self.zeros, Fixed) or self.offsets != NO_OFFSET
@@ -121,8 +144,11 @@ class Format:
             planes += field.planes(name, self.group_size)
         return tuple(planes)
 
-    def row_bits(self, k: int) -> int:
-        return sum(plane.bits * plane.length(k) for plane in self.planes)
+    def row_bits(self, k: int) -> float:
+        return sum(
+            plane.bits * plane.length(k) / (STRIP_CHANNELS if plane.is_by_strip else 1)
+            for plane in self.planes
+        )
 
     @property
     def tile_groups(self) -> int:
@@ -134,7 +160,7 @@ class Format:
         if self.is_float:
             return f"FloatFormat<{number(named_dtype(self.name))}>"
         fields = f"{self.scales}, {self.zeros}, {self.offsets}"
-        decoder = self.table or f"Codes<{self.bits}>"
+        decoder = "Fp8Codes" if self.is_fp8 else self.table or f"Codes<{self.bits}>"
         return f"Format<{decoder}, {self.group_size}, {fields}, {str(self.has_shift).lower()}>"
 
     def __hash__(self) -> int:
@@ -175,7 +201,9 @@ GGML_FORMATS = _by_name(
 )
 MXFP4 = Format("mxfp4", 4, 32, E8M0(), Fixed(12), table=TWICE_E2M1)
 NVFP4 = Format("nvfp4", 4, 16, E4M3(), Fixed(12), table=TWICE_E2M1)
-# These look up several weights at once in a grid, or count in base 3. Here each weight has a code.
+MXFP8 = Format("mxfp8", 8, 32, E8M0(), Fixed(0))
+# These look up several weights at once in a grid, count in base 3, or have a single bit. Here each
+# weight has a code of 2 bits or more.
 WIDENED_FORMATS = _by_name(
     _mirrored("iq3_s", 32, _SIX_BIT, 1, 3, 5, 7, 9, 11, 13, 15),
     _mirrored("iq3_xxs", 32, Stepped(Integers(6), 4), 4, 12, 20, 28, 36, 44, 52, 62),
@@ -185,10 +213,12 @@ WIDENED_FORMATS = _by_name(
     _mirrored("iq1_m", 16, Stepped(Integers(4), 8), -7, 1, 9, 9),
     Format("iq1_s", 2, 32, _FOUR_BIT, _FOUR_BIT),
     Format("tq1_0", 2, 256, _HALF, Fixed(1)),
+    Format("q1_0", 2, 128, _HALF, Fixed(1)),
 )
 GGUF_FORMATS = (
     GGML_FORMATS
     | _by_name(MXFP4, NVFP4, Format("tq2_0", 2, 256, _HALF, Fixed(1)))
+    | _by_name(Format("q2_0", 2, 64, _HALF, Fixed(1)))
     | WIDENED_FORMATS
 )
 # With their usual group size.
@@ -204,6 +234,10 @@ FORMATS = (*INT_FORMATS, *GGML_FORMATS, *FLOAT_FORMATS)  # Those that `quantize`
 def nvfp4(power: int) -> Format:
     """With scales that are multiplied (1) or divided (-1) by a factor, or have none (0)."""
     return replace(NVFP4, scales=E4M3(power))
+
+
+def fp8(group_size: int, scales: DType) -> Format:
+    return Format("fp8", 8, group_size, Floats(scales), Fixed(0))
 
 
 def block_size(format: Format) -> int:

@@ -13,7 +13,7 @@ from cuqmv._formats.plain import Plain
 def to_saved(plain: Plain) -> dict[str, Any]:
     """`plain` must be on the host."""
     return describe_format(plain.format) | {
-        "version": version_for(plain.format),
+        "version": version_for(plain),
         "shape": tuple(map(int, plain.shape)),
         "planes": {name: stream.tobytes() for name, stream in plain.streams.items()},
         "places": plain.order.data if plain.order else None,

@@ -10,8 +10,8 @@ import numpy as np
 from cuqmv._arrays import Array, Shape, named_dtype, namespace, row_slices
 from cuqmv._formats.act_order import Order
 from cuqmv._formats.bitstream import from_stream, in_blocks, to_stream
-from cuqmv._formats.fields import NO_OFFSET, WHOLE_ROW, Floats
-from cuqmv._formats.format import Format
+from cuqmv._formats.fields import NO_OFFSET, WHOLE_ROW, Floats, from_e4m3
+from cuqmv._formats.format import LARGEST_E4M3, Format
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +47,8 @@ class Plain:
             slices = row_slices(len(codes), self.shape[-1], namespace(codes))
             return max(floats.bound({"codes": codes[some]}, "codes") for some in slices)
         scale, zero, offset = (f.bound(self.streams, n) for n, f in self.format.fields.items())
+        if self.format.is_fp8:
+            return scale * LARGEST_E4M3
         if table := self.format.table:
             return scale * max(abs(entry - zero) for entry in table.entries)
         return scale * ((1 << self.format.bits) + zero) + offset
@@ -86,7 +88,9 @@ class Plain:
             for name, field in format.fields.items()
         )
         codes = from_stream(streams["codes"], format.bits, k)
-        if format.table:
+        if format.is_fp8:
+            codes = from_e4m3(codes)
+        elif format.table:
             codes = np.array(format.table.entries, np.float32)[codes]
         dense = in_blocks(codes, k if format.group_size == WHOLE_ROW else format.group_size) - zeros
         dense *= scales

@@ -33,7 +33,8 @@ def values_in_tile(plane: Plane) -> int:
 
 def plane_bytes(plane: Plane) -> int:
     """A plane's share of a tile, padded so that the next one is aligned."""
-    return ceil_div(STRIP_CHANNELS * values_in_tile(plane) * plane.bits // 8, 16) * 16
+    rows = 1 if plane.is_by_strip else STRIP_CHANNELS
+    return ceil_div(rows * values_in_tile(plane) * plane.bits // 8, 16) * 16
 
 
 @cache
@@ -69,6 +70,8 @@ def positions(plane: Plane) -> Array:
     row, index, bit = np.indices((STRIP_CHANNELS, count, plane.bits))
     if plane.covers == 1:
         position = _code_position(row, index, bit, plane)
+    elif plane.is_by_strip:
+        position = index * plane.bits + bit
     else:
         index = (row // 2 * count + index) * 2 + row % 2
         position = _field_position(index, bit, plane.bits, STRIP_CHANNELS * count)
@@ -78,8 +81,8 @@ def positions(plane: Plane) -> Array:
 @cache
 def sources(plane: Plane) -> Array:
     """The inverse of positions(), as [bit, word] -> flat index. Padding points past the end."""
-    position = positions(plane).ravel()
-    source = np.full(8 * plane_bytes(plane), position.size)
+    position = positions(plane)[: 1 if plane.is_by_strip else None].ravel()
+    source = np.full(8 * plane_bytes(plane), positions(plane).size)
     source[position] = np.arange(position.size)
     return source.reshape(-1, 32).T.astype(np.uint16, order="C")
 

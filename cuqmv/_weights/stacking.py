@@ -48,14 +48,16 @@ def _traits(w: QuantizedWeight) -> dict[str, object]:
         "device": w.device,
         "format": w.format,
         "group size": w.group_size,
-        "scales, zeros and offsets": ", ".join(map(str, handle(w).stored.format.fields.values())),
+        "scales, zeros and offsets": ", ".join(
+            map(str, handle(w).stored.format.by_row.fields.values())
+        ),
     }
 
 
 @making_room
 def _copy(matrices: list[QuantizedWeight]) -> QuantizedWeight:
     format, device, (n, k) = (
-        handle(matrices[0]).stored.format,
+        handle(matrices[0]).stored.format.by_row,
         handle(matrices[0]).device,
         matrices[0].shape,
     )

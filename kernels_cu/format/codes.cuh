@@ -1,6 +1,6 @@
 // Decoders turn a lane's codes of a unit into operands. Codes<kBits> is the decoder for integer
-// codes, and the decoders in tables.cuh have the same members. In each, (step, i) names word i of a
-// step's WeightFragment: two values.
+// codes, and the decoders in tables.cuh and fp8.cuh have the same members. In each, (step, i) names
+// word i of a step's WeightFragment: two values.
 //
 //   exact(step, i, half)      one of them
 //   floats<Number>(step, i)   both, times float_unit(i), and precise enough for x of that type

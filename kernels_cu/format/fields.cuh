@@ -134,6 +134,23 @@ struct Floats : Stored {
   };
 };
 
+// All channels of a strip have the same values, so a tile holds one for each group.
+template <class Number>
+struct StripFloats : Floats<Number> {
+  static constexpr int kSize = Floats<Number>::kSize;
+
+  static DEVICE constexpr int bytes(int groups) { return ceil_div(groups * kSize, 16) * 16; }
+
+  template <int kGroups, int kCount>
+  struct Run {
+    Words<kCount * kSize> raw;
+
+    DEVICE void read(const u8* field, u32, u32 first) { raw.read(field + first * kSize); }
+    DEVICE float operator[](int i) const { return widen_at<Number>(raw, i / 2); }
+    DEVICE float times(int i, float factor) const { return ptx::mul((*this)[i], factor); }
+  };
+};
+
 template <class Integer>
 struct Integers : Stored {
   static constexpr bool kIntegers = true;
@@ -182,7 +199,7 @@ struct Stepped : Stored {
 };
 
 // ---- The scales of FP4 formats. Their tables hold the E2M1 values doubled, to make them integers,
-// so these scales are halved.
+// so these scales are halved. MXFP8's importer adds 1 to its exponents to make up for that.
 
 // A byte e stands for 2^(e - 128), which is finite for every e, and subnormal for 0 and 1.
 struct E8M0 : Stored {

@@ -1,5 +1,5 @@
 // A weight format: weight = scale * (value - zero) + offset, with three fields for each group. A
-// decoder gives the value: the code itself, or an entry of a table.
+// decoder gives the value: the code itself, an entry of a table, or an 8-bit float.
 //
 //   tile    | codes | scales | zeros | offsets |      16 channels x 256 k
 //   k tile  | tile | tile | tile | ...                the tile of every strip for the same 256 k
@@ -12,6 +12,7 @@
 // tiles hold only codes. In shared memory, every tile's codes are followed by its fields.
 #pragma once
 #include "format/fields.cuh"
+#include "format/fp8.cuh"
 #include "format/tables.cuh"
 
 constexpr int kWholeRow = -1;
@@ -64,8 +65,8 @@ struct Format {
   static_assert(Offset::kValue == 0, "an offset is stored, or else it is 0");
 
   static constexpr bool kZeroIsNought = Zero::kFixed && Zero::kValue == 0;
-  // Whether every weight is a scale times an integer. Integer zeros are at most 2^bits, and below
-  // 256.
+  // Whether every weight is a scale times an integer or an 8-bit float, which both operand types
+  // hold exactly. Integer zeros are at most 2^bits, and below 256.
   static constexpr bool kScaledIntegers = Zero::kIntegers && Offset::kFixed && !Decoder::kRounds;
 
   // kCount neighbouring groups of channels 2 * pair + half, indexed by 2 * group + half.

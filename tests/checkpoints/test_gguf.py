@@ -32,7 +32,27 @@ TOP_BYTES = dict.fromkeys(["q4_1", "q5_1", "q4_k", "q5_k"], (1, 3)) | {
 TOP_BYTES |= dict.fromkeys(["q6_k", "q3_k", "iq1_m", "tq1_0", "tq2_0"], (-1,))
 
 
-@pytest.mark.parametrize("format", GGUF_FORMATS)
+@pytest.mark.parametrize(
+    ("type", "values", "codes", "levels"),
+    [(41, 128, 0b11000101, [1, -1, 1, -1, -1, -1, 1, 1]), (42, 64, 0b10110001, [0, -1, 2, 1])],
+    ids=["Q1_0", "Q2_0"],
+)
+def test_types_that_the_gguf_package_cannot_decode(library, tmp_path, type, values, codes, levels):
+    """A block is a float16 scale and 16 bytes, whose lowest bits come first. Here one is set."""
+    blocks = b"".join(np.float16(s).tobytes() + bytes([0, codes, *[0] * 14]) for s in (0.5, -3))
+    model = load_bytes(tmp_path, gguf([("w", (1, 2 * values), type, blocks)]), library)
+    block = np.full(values, -1.0)
+    block[len(levels) : 2 * len(levels)] = levels
+    np.testing.assert_array_equal(
+        to_numpy(cuqmv.dequantize(model["w"]))[0], [*block / 2, *block * -3]
+    )
+    if type == 42:
+        pytest.importorskip("gguf")
+        cuqmv.save(tmp_path / "again.gguf", model)
+        assert blocks in (tmp_path / "again.gguf").read_bytes()
+
+
+@pytest.mark.parametrize("format", [name for name in GGUF_FORMATS if name not in ("q1_0", "q2_0")])
 def test_random_blocks_match_the_gguf_package(device, tmp_path, format):
     oracle = pytest.importorskip("gguf")
     type = oracle.GGMLQuantizationType[format.upper()]

@@ -4,7 +4,6 @@ import re
 import time
 from timeit import timeit
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -127,10 +126,10 @@ def test_patterns_that_would_take_for_ever(pattern, message, tmp_path):
         with_pattern(pattern, tmp_path)
 
 
-def float8_layer(config):
-    group = {"targets": ["b"], "format": "float-quantized", "input_activations": {"num_bits": 8}}
+def int8_layer(config):
+    group = {"targets": ["b"], "format": "int-quantized", "input_activations": {"num_bits": 8}}
     config["quantization_config"]["config_groups"]["group_1"] = group
-    weight = gaussian((4, 8)).astype(ml_dtypes.float8_e4m3fn)
+    weight = np.ones((4, 8), np.int8)
     return {"b.weight": weight, "b.weight_scale": np.ones((4, 1), FLOAT16)}
 
 
@@ -140,8 +139,8 @@ def seven_bit_layer(config):
     return tensors
 
 
-def mxfp8_layer(config):
-    config["quantization"]["b"] = {"mode": "mxfp8", "bits": 4, "group_size": 32}
+def nvfp4_layer(config):
+    config["quantization"]["b"] = {"mode": "nvfp4", "bits": 4, "group_size": 32}
     return {"b.weight": np.ones((4, 4), np.uint32), "b.scales": np.ones((4, 1), np.uint8)}
 
 
@@ -150,9 +149,9 @@ def incomplete_layer(config):
 
 
 ODD_LAYERS = {
-    "fits no whole layer": (compressed, float8_layer),
+    "fits no whole layer": (compressed, int8_layer),
     "has 7 bits": (mlx, seven_bit_layer),
-    "mode is 'mxfp8'": (mlx, mxfp8_layer),
+    "mode is 'nvfp4'": (mlx, nvfp4_layer),
     "lacks its tensor 'scales'": (gptq, incomplete_layer),
     "is 'I8' and belongs": (gptq, lambda _: {"b.weight": np.ones((4, 8), np.int8)}),
 }

@@ -60,5 +60,5 @@ def test_the_pickled_form_is_fixed():
     written |= {"planes": {"codes": b"\x21\x03", "scales": b"\x00\x40"}}
     assert saved == written
     assert np.asarray(restore(written, device)).tolist() == [[-14, -12, -10]]
-    with pytest.raises(ValueError, match=r"version 4.* a newer cuqmv"):
-        restore(written | {"version": 4}, device)
+    with pytest.raises(ValueError, match=r"version 5.* a newer cuqmv"):
+        restore(written | {"version": 5}, device)

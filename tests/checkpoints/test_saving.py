@@ -12,12 +12,16 @@ import pytest
 import cuqmv
 from cuqmv._arrays import FLOAT16, to_numpy
 from cuqmv._checkpoints.containers import json_text
+from cuqmv._formats.act_order import Order
 from cuqmv._formats.format import FORMATS
+from cuqmv._runtime.device import CPU
+from cuqmv._weights.weight import wrap
 from tests.support import (
     BFLOAT16,
     SCHEMES,
     gaussian,
     pack_arguments,
+    random_plain,
     random_weight,
 )
 from tests.support.checkpoint_files import gptq, write
@@ -29,7 +33,9 @@ VERSION_2 = Path(__file__).parent / "version-2.safetensors"
 VERSION_2_DIGEST = "1f5bfa1fe878446dfbcaaa6fcd3606cf60736a5a2a2928e283abfee663a1fd2a"
 VERSION_3 = Path(__file__).parent / "version-3.safetensors"
 VERSION_3_DIGEST = "068c0c0889cda368ae54337696da3a4aec65152c2b3cb2f0c8091cf738463c72"
-VERSIONS = {b"1": VERSION_1, b"2": VERSION_2, b"3": VERSION_3}
+VERSION_4 = Path(__file__).parent / "version-4.safetensors"
+VERSION_4_DIGEST = "e2a212639dbed8f12513e19f53d0efe5c75664beb1a3c9ab9a9e977a59fb457e"
+VERSIONS = {b"1": VERSION_1, b"2": VERSION_2, b"3": VERSION_3, b"4": VERSION_4}
 
 
 def everything(folder):
@@ -85,8 +91,13 @@ def test_a_round_trip_through_each_device(library, tmp_path):
 
 @pytest.mark.parametrize(
     ("path", "digest"),
-    [(VERSION_1, VERSION_1_DIGEST), (VERSION_2, VERSION_2_DIGEST), (VERSION_3, VERSION_3_DIGEST)],
-    ids="123",
+    [
+        (VERSION_1, VERSION_1_DIGEST),
+        (VERSION_2, VERSION_2_DIGEST),
+        (VERSION_3, VERSION_3_DIGEST),
+        (VERSION_4, VERSION_4_DIGEST),
+    ],
+    ids="1234",
 )
 def test_every_version_still_opens(library, path, digest):
     found = json.dumps(all_contents(cuqmv.load(path, device=library.name)))
@@ -105,6 +116,13 @@ def test_no_older_release_is_given_a_format_that_it_lacks(tmp_path, format):
     assert b'"cuqmv.version":"3"' in (tmp_path / "m").read_bytes()
 
 
+def test_a_named_format_keeps_its_order(tmp_path):
+    plain = replace(random_plain(READ_ONLY["nf4"], (2, 64)), order=Order.of(np.arange(64)[::-1]))
+    cuqmv.save(tmp_path / "m", {"w": (w := wrap(plain, CPU))})
+    assert b'"cuqmv.version":"4"' in (tmp_path / "m").read_bytes()
+    assert contents(cuqmv.load(tmp_path / "m", device="cpu")["w"]) == contents(w)
+
+
 def test_the_safetensors_package_reads_it(tmp_path):
     safetensors = pytest.importorskip("safetensors")
     values = {"w": cuqmv.pack(np.uint8([[1, 2, 3]]), np.float16([[2]])), "b": gaussian(3)}
@@ -118,7 +136,7 @@ def test_the_safetensors_package_reads_it(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b'version":"1"', b'version":"4"', "version is '4'.* a newer cuqmv"),
+        (b'version":"1"', b'version":"5"', "version is '5'.* a newer cuqmv"),
         (b"uint8*step", b"X>;//*step", "damaged"),
         (b"q4_k:codes", b"q4_k:other", "'q4_k:codes' must be U8"),
     ],

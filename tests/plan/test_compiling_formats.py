@@ -14,6 +14,7 @@ from tests.support.nvrtc import registers_without_spills
 
 CASES = [("q2_k", 4), ("q2_k", 16), ("q3_k", 4), ("iq2_s", 8), ("mxfp4", 8), ("nvfp4 over", 4)]
 CASES += [("q2_k", 96), ("q3_k", 128), ("iq4_xs", 128), ("nf4", 128)]
+CASES += [("mxfp8", 8), ("fp8 by block", 128)]
 
 
 @pytest.mark.parametrize(("format", "tokens"), CASES)

@@ -15,8 +15,16 @@ from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
 from cuqmv._backends.gpu.layouts import Placement, describe
 from cuqmv._backends.gpu.prepare import prepare
 from cuqmv._backends.operations.product import Product
-from cuqmv._formats.fields import E4M3, E8M0, Floats, Integers, Stepped
-from cuqmv._formats.format import BITSANDBYTES_FORMATS, GGUF_FORMATS, GROUP_SIZES, Format, nvfp4
+from cuqmv._formats.fields import E4M3, E8M0, Floats, Integers, Stepped, StripFloats
+from cuqmv._formats.format import (
+    BITSANDBYTES_FORMATS,
+    GGUF_FORMATS,
+    GROUP_SIZES,
+    MXFP8,
+    Format,
+    fp8,
+    nvfp4,
+)
 from cuqmv._formats.plain import Plain
 from cuqmv._plan.choice import choices
 from cuqmv._runtime.device import CPU
@@ -29,6 +37,11 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 DTYPES = [BFLOAT16, FLOAT16, FLOAT32]
 PROMISED_DB = {BFLOAT16: 50, FLOAT16: 60, FLOAT32: 60}
 WIDTHS = [2, 3, 4, 5, 6, 8]
+FP8_FORMATS = {
+    "fp8 by block": replace(fp8(128, FLOAT32), scales=StripFloats(FLOAT32)),
+    "fp8 by row": fp8(-1, BFLOAT16),
+    "mxfp8": MXFP8,
+}
 
 CLUSTERS = 66, 39, 30, 22, 17, 15, 15  # Of one H100.
 CARDS = {
@@ -109,7 +122,8 @@ def pack_arguments(n, k, bits, group_size, scheme, seed=1):
 
 def random_plain(format, shape, xp=np):
     """Random codes and fields of any format, as arrays of `xp`. Floats are near 1 and steps near
-    1 / 16, so that sums stay in the range of float16."""
+    1 / 16, so that sums stay in the range of float16. The scales of FP8 are 256 times smaller."""
+    lower = 8 if format.is_fp8 else 0
     random, rows = xp.random.default_rng(0), math.prod(shape[:-1])
 
     def values(plane, count):
@@ -119,14 +133,23 @@ def random_plain(format, shape, xp=np):
         if plane.name.endswith("_steps"):
             return ((1 + random.random(size)) / 32).astype(FLOAT16)
         if isinstance(field, Floats):
-            return ((1 + random.random(size)) / 2).astype(FLOAT32).astype(field.dtype)
-        low, high = {E8M0: (124, 130), E4M3: (0, 72)}.get(type(field), (0, 2**plane.bits))
+            return ((1 + random.random(size)) / (2 << lower)).astype(FLOAT32).astype(field.dtype)
+        if format.is_fp8 and not field:  # Any code but the two NaNs.
+            codes = random.integers(0, 254, size).astype(np.uint8)
+            return codes + (codes >= 0x7F)
+        low, high = {E8M0: (124 - lower, 130 - lower), E4M3: (0, 72)}.get(
+            type(field), (0, 2**plane.bits)
+        )
         return random.integers(low, high, size).astype(np.uint8)
 
     def some_rows(some):
         return {plane.name: values(plane, len(range(rows)[some])) for plane in format.planes}
 
-    return Plain.build(format, shape, xp, some_rows)
+    plain = Plain.build(format.by_row, shape, xp, some_rows)
+    if format != format.by_row:
+        each = xp.arange(rows)
+        plain.streams["scales"] = plain.streams["scales"][each - each % shape[-2] % 16]
+    return plain
 
 
 def random_weight(format, shape):
@@ -143,7 +166,7 @@ def all_formats():
         formats.append(
             handle(cuqmv.pack(**pack_arguments(16, 256, bits, group_size, scheme))).stored.format
         )
-    return formats
+    return [*formats, *FP8_FORMATS.values(), fp8(128, FLOAT32), fp8(16, FLOAT32)]
 
 
 def packed(device, **arguments):

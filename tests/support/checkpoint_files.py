@@ -10,6 +10,7 @@ from tests.support import BFLOAT16
 
 TYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "int32": "I32", "int64": "I64"}
 TYPES |= {"uint32": "U32", "uint8": "U8", "int8": "I8", "float8_e4m3fn": "F8_E4M3"}
+TYPES |= {"float8_e5m2": "F8_E5M2", "float8_e8m0fnu": "F8_E8M0"}
 
 
 def safetensors(tensors, edit=lambda header: None):

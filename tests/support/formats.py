@@ -15,7 +15,7 @@ from cuqmv._formats.format import (
     Format,
     nvfp4,
 )
-from tests.support import DTYPES
+from tests.support import DTYPES, FP8_FORMATS
 
 INTEGERS = [Integers(4), *(Integers(bits, signed) for bits in (6, 8) for signed in (False, True))]
 STORED = [*map(Floats, DTYPES), *INTEGERS, *map(Stepped, INTEGERS)]
@@ -23,7 +23,7 @@ STORED = [*map(Floats, DTYPES), *INTEGERS, *map(Stepped, INTEGERS)]
 READ_ONLY = {
     name: f for name, f in (GGUF_FORMATS | BITSANDBYTES_FORMATS).items() if name not in FORMATS
 }
-READ_ONLY |= {"nvfp4 times": nvfp4(1), "nvfp4 over": nvfp4(-1)}
+READ_ONLY |= {"nvfp4 times": nvfp4(1), "nvfp4 over": nvfp4(-1)} | FP8_FORMATS
 WITH_TABLES = [f for f in (GGUF_FORMATS | BITSANDBYTES_FORMATS).values() if f.table]
 
 

@@ -11,6 +11,7 @@ from cuqmv._formats import tile_layout
 from cuqmv._formats.act_order import Order
 from cuqmv._formats.fields import TILE_K, WHOLE_ROW
 from cuqmv._formats.format import Format
+from cuqmv._formats.fp8 import tiled_format
 from cuqmv._formats.plain import Plain
 from cuqmv._formats.tile_layout import count_strips
 from cuqmv._runtime.device import Gpu
@@ -41,8 +42,9 @@ class Tiled:
     @classmethod
     def from_plain(cls, plain: Plain, gpu: Gpu) -> "Tiled":
         """`plain` must be on `gpu`."""
-        format, shape, order = plain.format, plain.shape, plain.order
+        shape, order = plain.shape, plain.order
         with gpu.current():
+            format = tiled_format(plain)
             values = _gains(plain).view(np.uint8)
             values = np.concatenate([values, order.tables(shape[-1])]) if order else values
             tiles = gpu.allocate_weight(
@@ -58,7 +60,7 @@ class Tiled:
         rows, k = math.prod(self.shape[:-1]), self.shape[-1]
         planes = self.format.planes
         streams = {p.name: self.gpu.empty((rows, p.row_bytes(k)), np.uint8) for p in planes}
-        plain = Plain(self.format, self.shape, streams, self.order)
+        plain = Plain(self.format.by_row, self.shape, streams, self.order)
         self._repack(UNTILE, plain)
         return plain
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from cuqmv._checkpoints.containers.gguf_header import read_header
 from cuqmv._checkpoints.files import CheckpointError, File, quoted
+from cuqmv._checkpoints.hub_names import is_companion
 
 _INDEX = ".safetensors.index.json"
 _PICKLES = ".bin", ".pt", ".pth", ".ckpt", ".pkl"
@@ -86,8 +87,9 @@ def _find(folder: Path, names: list[str], ending: str) -> list[File]:
 
 
 def _is_companion(path: Path) -> bool:
-    """Whether a GGUF is no model, but a vision projector, an adapter or an importance matrix."""
-    if "mmproj" in path.name.lower():
+    """Whether a GGUF is no model, but a vision projector, an MTP head, an adapter or an
+    importance matrix."""
+    if is_companion(path.name):
         return True
     try:
         metadata, _ = read_header(File(path))

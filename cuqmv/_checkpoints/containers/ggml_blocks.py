@@ -93,6 +93,7 @@ _READERS: dict[str, Callable[[Array], dict[str, Array]]] = {
     # E4M3's NaN counts as 0.
     "nvfp4": lambda b: {"scales": b[:, :4] * (b[:, :4] != 0x7F), "codes": _spread(b[:, 4:], 4, 8)},
     "tq2_0": lambda b: {"codes": _spread(b[:, :64], 2, 32), "scales": b[:, 64:]},
+    "q2_0": lambda b: {"scales": b[:, :2], "codes": _spread(b[:, 2:], 2, 1)},
 }
 
 
@@ -160,4 +161,5 @@ _WRITERS: dict[str, Callable[[Mapping[str, Array], Array], list[Array]]] = {
     "mxfp4": lambda p, c: [p["scales"], _gather(c, 4, 16)],
     "nvfp4": lambda p, c: [p["scales"], _gather(c, 4, 8)],
     "tq2_0": lambda p, c: [_gather(c, 2, 32), p["scales"]],
+    "q2_0": lambda p, c: [p["scales"], _gather(c, 2, 1)],
 }

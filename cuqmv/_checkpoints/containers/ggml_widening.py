@@ -1,4 +1,4 @@
-"""ggml's types that have no code for each weight, widened exactly into planes that have.
+"""ggml's types that have no code of 2 bits or more for each weight, widened exactly to such codes.
 
 The IQ types look up 4 or 8 weights at once in a grid, which comes from the gguf package. TQ1_0
 counts in base 3. As in ggml_blocks.py, a reader takes (blocks, bytes of a block), on any device.
@@ -132,6 +132,11 @@ def _tq1_0(format: Format, b: Array) -> Planes:
     return {"codes": xp.concatenate(codes, axis=1).astype(np.uint8), "scales": b[:, 52:]}
 
 
+def _q1_0(format: Format, b: Array) -> Planes:
+    """A bit says whether a weight is the scale or its negative."""
+    return {"codes": 2 * _values(b[:, 2:], 1), "scales": b[:, :2]}
+
+
 _READERS: dict[str, Callable[[Format, Array], Planes]] = {
     "iq3_s": _iq3_s,
     "iq3_xxs": _iq3_xxs,
@@ -141,4 +146,5 @@ _READERS: dict[str, Callable[[Format, Array], Planes]] = {
     "iq1_s": _iq1_s,
     "iq1_m": _iq1_m,
     "tq1_0": _tq1_0,
+    "q1_0": _q1_0,
 }

@@ -5,13 +5,16 @@ import re
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cuqmv._arrays import Array, DType, Shape, named_dtype
 from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._checkpoints.containers.ggml_blocks import take_apart
 from cuqmv._checkpoints.containers.gguf_header import MAX_RANK, Tensor, read_header
-from cuqmv._checkpoints.factors import with_factors
+from cuqmv._checkpoints.factors import FP8_BY_TENSOR, with_factors
 from cuqmv._checkpoints.files import File, quoted
 from cuqmv._formats.format import GGUF_FORMATS, WIDENED_FORMATS
+from cuqmv._formats.fp8 import check_codes
 from cuqmv._formats.plain import Plain
 from cuqmv._runtime.device import CPU, Device
 from cuqmv._weights.weight import QuantizedWeight, from_plain
@@ -59,8 +62,13 @@ TYPES = {
     35: _Type("tq2_0", 256, 66),
     39: _Type("mxfp4", 32, 17),
     40: _Type("nvfp4", 64, 36),
-    41: _Type("Q1_0", 128, 18),
+    41: _Type("q1_0", 128, 18),
+    42: _Type("q2_0", 64, 18),
+    43: _Type("fp8", 1, 1),  # ggml calls it F8_E4M3.
 }
+WEIGHT_TYPES = GGUF_FORMATS | {"fp8": FP8_BY_TENSOR}
+# Forks of llama.cpp give these numbers to other blocks, which only a tensor's size gives away.
+_CONTESTED = 42, 43
 
 # ComfyUI's converter folds a tensor into rows of 256, and keeps its shape under this key.
 _TRUE_SHAPE = "comfy.gguf.orig_shape."
@@ -73,13 +81,17 @@ def read(given: File) -> tuple[dict[str, Any], dict[str, Entry], list[File]]:
     entries: dict[str, Entry] = {}
     for file, keys, tensors in shards:
         end = 0
-        found = {}
-        for tensor in sorted(tensors, key=lambda tensor: (tensor.start, math.prod(tensor.shape))):
+        found, alignment = {}, keys.get("general.alignment", 32)
+        in_order = sorted(tensors, key=lambda tensor: (tensor.start, math.prod(tensor.shape)))
+        limits = [*(tensor.start for tensor in in_order), file.size][1:]
+        for tensor, limit in zip(in_order, limits, strict=True):
             name = quoted(tensor.name)
             if tensor.name in entries or tensor.name in found:
                 raise file.error(f"tensor {name} appears twice")
             if tensor.start < end:
                 raise file.error(f"tensor {name} starts at byte {tensor.start}, inside another")
+            if tensor.type in _CONTESTED:
+                _check_size(file, tensor, limit - tensor.start, alignment)
             found[tensor.name] = _describe(
                 file, tensor, shards[0][1].get(_TRUE_SHAPE + tensor.name)
             )
@@ -89,7 +101,8 @@ def read(given: File) -> tuple[dict[str, Any], dict[str, Entry], list[File]]:
                     f"tensor {name} reaches byte {end}, but the file has only {file.size}: "
                     "it is truncated or damaged"
                 )
-        _check_end(file, tensors, keys.get("general.alignment", 32))
+        if in_order:
+            _check_end(file, in_order[-1], alignment)
         entries |= {tensor.name: found[tensor.name] for tensor in tensors}
 
     file, metadata, _ = shards[0]
@@ -103,11 +116,13 @@ def read(given: File) -> tuple[dict[str, Any], dict[str, Entry], list[File]]:
 
 
 def _join_factors(entries: dict[str, Entry], shards: list[_Shard]) -> None:
-    """An NVFP4 weight may have a factor for each matrix in another tensor, which becomes part of
-    it. A further one serves only to quantize x."""
+    """An NVFP4 or FP8 weight may have a factor for each matrix in another tensor, which becomes
+    part of it. Further ones serve only to quantize x or the cache."""
     for file, tensor in ((file, tensor) for file, _, tensors in shards for tensor in tensors):
+        if tensor.name.endswith((".attn_k.k_scale", ".attn_v.v_scale")):
+            del entries[tensor.name]
         weight, stem = entries.get(tensor.name), tensor.name.removesuffix(".weight")
-        if not (weight and weight.quantized and weight.type == "nvfp4"):
+        if not (weight and weight.quantized and weight.type in ("nvfp4", "fp8")):
             continue
         entries.pop(f"{stem}.input_scale", None)
         if not (factors := entries.pop(f"{stem}.scale", None)):
@@ -151,16 +166,26 @@ def _read_shards(given: File) -> list[_Shard]:
     return shards
 
 
-def _check_end(file: File, tensors: list[Tensor], alignment: int) -> None:
+def _check_end(file: File, last: Tensor, alignment: int) -> None:
     """Bytes past the last tensor's padding are the only sign that the data have shifted."""
-    last = max(tensors, key=lambda tensor: (tensor.start, math.prod(tensor.shape)), default=None)
-    if last and last.type in TYPES:
+    if last.type in TYPES:
         spare = file.size - last.start - _size(last.shape, TYPES[last.type])
         if spare > alignment:
             raise file.error(
                 f"{spare} bytes follow its last tensor, where only padding may: "
                 "it is damaged, as by a badly resumed download"
             )
+
+
+def _check_size(file: File, tensor: Tensor, room: int, alignment: int) -> None:
+    """`room` is the bytes up to the next tensor, or to the end of the file."""
+    type = TYPES[tensor.type]
+    if not 0 <= room - (size := _size(tensor.shape, type)) <= alignment:
+        raise file.error(
+            f"tensor {quoted(tensor.name)} has {room} bytes, but in ggml's type {tensor.type} "
+            f"({type.name}) it takes {size}: the file is truncated or damaged, or comes from a "
+            "fork of llama.cpp that gives this number to another type"
+        )
 
 
 def _size(shape: Shape, type: _Type) -> int:
@@ -175,7 +200,7 @@ def _describe(file: File, tensor: Tensor, true_shape: Any) -> Entry:
         return Entry.unsupported(shape, type.name, size, file.error(f"tensor {name} {reason}"))
 
     if type.name.isupper():
-        size, supported = 0, ", ".join(name.upper() for name in GGUF_FORMATS)
+        size, supported = 0, ", ".join(name.upper() for name in GGUF_FORMATS) + ", F8_E4M3"
         return unsupported(f"has type {type.name}; the supported ones are {supported}")
     rule = f"{type.name.upper()} needs rows that are a multiple of {type.block_values}"
     if math.prod(shape[-1:]) % type.block_values:
@@ -186,7 +211,7 @@ def _describe(file: File, tensor: Tensor, true_shape: Any) -> Entry:
         shape = tuple(true_shape)
         tensor = tensor._replace(shape=shape)
 
-    if type.name not in GGUF_FORMATS:
+    if type.name not in WEIGHT_TYPES:
         dtype = named_dtype(type.name)
         return Entry(shape, type.name, size, False, partial(_read_array, file, tensor, dtype))
     if len(shape) not in (2, 3) or 0 in shape:
@@ -215,7 +240,7 @@ def _read_array(file: File, tensor: Tensor, dtype: DType, device: Device) -> Arr
 def _read_weight(
     file: File, tensor: Tensor, type: _Type, device: Device, factors: Entry | None = None
 ) -> QuantizedWeight:
-    format, row_bytes = GGUF_FORMATS[type.name], _size(tensor.shape[-1:], type)
+    format, row_bytes = WEIGHT_TYPES[type.name], _size(tensor.shape[-1:], type)
 
     def values(rows: slice) -> dict[str, Array]:
         data = file.read(
@@ -223,10 +248,15 @@ def _read_weight(
         )
         return take_apart(format, data.reshape(-1, row_bytes), type.block_bytes)
 
-    plain = Plain.build(format, tensor.shape, device.xp, values)
-    if factors:
-        try:
-            plain = with_factors(plain, factors.read(CPU), 1, device)
-        except ValueError as error:
-            raise file.error(f"tensor {quoted(tensor.name)} is damaged: {error}") from error
+    if format.is_fp8:  # Its codes need no taking apart, and its scales are its factors.
+        codes = file.read(tensor.start, math.prod(tensor.shape), device).reshape(-1, row_bytes)
+        plain = Plain(format, tensor.shape, {"codes": codes})
+    else:
+        plain = Plain.build(format, tensor.shape, device.xp, values)
+    try:
+        if factors or format.is_fp8:
+            each = factors.read(CPU) if factors else np.ones(1, np.float32)
+            plain = with_factors(check_codes(plain), each, 1, device)
+    except ValueError as error:
+        raise file.error(f"tensor {quoted(tensor.name)} is damaged: {error}") from error
     return from_plain(plain, device)

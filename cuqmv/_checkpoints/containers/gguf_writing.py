@@ -3,19 +3,19 @@
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 
 from cuqmv._arrays import Array, Shape, file_bytes, row_slices
 from cuqmv._checkpoints.checkpoint import Checkpoint
 from cuqmv._checkpoints.containers.ggml_blocks import put_together
-from cuqmv._checkpoints.containers.gguf import TYPES
+from cuqmv._checkpoints.containers.gguf import TYPES, WEIGHT_TYPES
 from cuqmv._checkpoints.containers.gguf_header import MAX_ENTRIES
 from cuqmv._checkpoints.containers.gguf_keys import Keys, Typed, with_types
-from cuqmv._checkpoints.factors import without_factors
+from cuqmv._checkpoints.factors import find_factors
 from cuqmv._checkpoints.files import CheckpointError, quoted
-from cuqmv._formats.format import FLOAT_NAMES, GGUF_FORMATS, WIDENED_FORMATS, nvfp4
+from cuqmv._formats.format import FLOAT_NAMES, WIDENED_FORMATS, nvfp4
 from cuqmv._formats.plain import Plain
 from cuqmv._interop.caller import on_host
 from cuqmv._weights.handle import handle
@@ -23,8 +23,8 @@ from cuqmv._weights.weight import QuantizedWeight
 
 _NUMBERS = {type.name: number for number, type in TYPES.items() if type.name.islower()}
 _MOST_AXES, _MOST_NAME_BYTES = 4, 63  # ggml's limits.
-_WEIGHTS = [*(name for name in GGUF_FORMATS if name not in WIDENED_FORMATS), *FLOAT_NAMES]
-_ARRAYS = [name for name in _NUMBERS if name not in GGUF_FORMATS]
+_WEIGHTS = [*(name for name in WEIGHT_TYPES if name not in WIDENED_FORMATS), *FLOAT_NAMES]
+_ARRAYS = [name for name in _NUMBERS if name not in WEIGHT_TYPES]
 
 
 def write_data(
@@ -48,10 +48,13 @@ def write_data(
         sub_type = None if item_kind is None else gguf.GGUFValueType(item_kind)
         writer.add_key_value(key, value, gguf.GGUFValueType(kind), sub_type)
     for name, tensor, number in (each for key in mapping for each in _tensors(key, mapping)):
-        tensor_type, start = gguf.GGMLQuantizationType(number), data.tell()
+        start = data.tell()
         for piece in _pieces(tensor, number):
             data.write(file_bytes(piece))
-        writer.tensors[0][name] = gguf.TensorInfo(tensor.shape, tensor_type, data.tell() - start)
+        # The package writes any number as a type, also one that it has no name for yet.
+        writer.tensors[0][name] = gguf.TensorInfo(
+            tensor.shape, cast(Any, number), data.tell() - start
+        )
         data.write(bytes(-data.tell() % alignment))
     try:
         writer.write_header_to_file()
@@ -86,7 +89,7 @@ def _check_all(mapping: Mapping[str, Any], keys: Mapping[str, Typed]) -> None:
                 raise ValueError(f"{quoted(name)} is fused, which no GGUF holds; load without fuse")
             _check(name, info.shape, info.format, info.quantized)
         # Only the weight itself says what kind of factor it has.
-        names = [name for name, info in mapping.tensors.items() if info.format == "nvfp4"]
+        names = [name for name, info in mapping.tensors.items() if info.format in ("nvfp4", "fp8")]
     else:
         names = list(mapping) if isinstance(mapping, dict) else []
     for name in names:
@@ -106,27 +109,26 @@ def _tensors(name: str, mapping: Mapping[str, Any]) -> list[tuple[str, Plain | A
 
 
 def _has_factors(tensor: QuantizedWeight | Array) -> bool:
-    return isinstance(tensor, QuantizedWeight) and handle(tensor).stored.format in (
-        nvfp4(1),
-        nvfp4(-1),
-    )
+    if not isinstance(tensor, QuantizedWeight):
+        return False
+    return tensor.format == "fp8" or handle(tensor).stored.format in (nvfp4(1), nvfp4(-1))
 
 
 def _split_off_factors(
     name: str, w: QuantizedWeight, mapping: Mapping[str, Any]
 ) -> list[tuple[str, Plain | Array, int]]:
-    plain, factors = without_factors(handle(w).on_host())
-    if handle(w).stored.format != nvfp4(1) or factors is None:
+    factors = find_factors(plain := handle(w).on_host())
+    if plain.format == nvfp4(-1) or factors is None:
         raise ValueError(
-            f"{quoted(name)} has scales that are divided by a factor, or a factor for each row; "
-            "in a GGUF one factor multiplies all of a matrix"
+            f"{quoted(name)} has scales that are divided by a factor, or that vary within a "
+            "matrix; in a GGUF one factor multiplies all of a matrix"
         )
     other = f"{name.removesuffix('.weight')}.scale"
     if other in mapping:
         raise ValueError(
             f"{quoted(name)} needs the name {quoted(other)}, which is taken; rename one"
         )
-    return [(name, plain, _NUMBERS["nvfp4"]), (other, *_checked(other, factors))]
+    return [(name, plain, _NUMBERS[w.format]), (other, *_checked(other, factors))]
 
 
 def _checked(name: str, tensor: Any) -> tuple[QuantizedWeight | Array, int]:
@@ -174,7 +176,10 @@ def _pieces(tensor: Plain | Array, number: int) -> Iterator[Array]:
     if not isinstance(tensor, Plain):
         yield tensor
         return
-    format, k, block = tensor.format, tensor.shape[-1], TYPES[number].block_values
+    # The type's own format lacks the plane of any factors.
+    format = WEIGHT_TYPES.get(tensor.format.name, tensor.format)
+    k, block = tensor.shape[-1], TYPES[number].block_values
     for rows in row_slices(math.prod(tensor.shape[:-1]), k, np):
         streams = {name: stream[rows] for name, stream in tensor.streams.items()}
-        yield streams["codes"] if format.is_float else put_together(format, streams, k, block)
+        is_bare = format.is_float or format.is_fp8
+        yield streams["codes"] if is_bare else put_together(format, streams, k, block)

@@ -33,6 +33,11 @@ class Tensor(NamedTuple):
     start: int
     size: int
 
+    @property
+    def is_fp8(self) -> bool:
+        """Whether it holds 8-bit floats of any kind that a weight may have."""
+        return self.type.startswith("F8_") and self.type != "F8_E8M0"
+
     def read(self, device: Device) -> Array:
         return self.read_bytes(device).view(named_dtype(DTYPES[self.type])).reshape(self.shape)
 

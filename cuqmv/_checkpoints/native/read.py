@@ -14,6 +14,7 @@ from cuqmv._checkpoints.fusing import fused_entry, tuple_entry
 from cuqmv._formats.act_order import MOST_COLUMNS, Order
 from cuqmv._formats.description import VERSION, read_format
 from cuqmv._formats.format import INT_FORMATS, Format, block_size
+from cuqmv._formats.fp8 import check_codes
 from cuqmv._formats.plain import Plain
 from cuqmv._runtime.device import CPU, Device
 from cuqmv._weights.weight import QuantizedWeight, from_plain
@@ -56,7 +57,8 @@ def _entry(file: File, name: str, described: Any, tensors: dict[str, Tensor]) ->
             type(size) is int and 0 < size <= 1 << 30 for size in shape
         ):
             format = read_format(described)
-            if format and (format.name in INT_FORMATS or shape[-1] % block_size(format) == 0):
+            takes_any_k = format and (format.name in INT_FORMATS or format.is_fp8)
+            if format and (takes_any_k or shape[-1] % block_size(format) == 0):
                 return _weight_entry(
                     file, format, tuple(shape), stem, described.get("act_order"), tensors
                 )
@@ -84,7 +86,7 @@ def _weight_entry(
     rows = math.prod(shape[:-1])
     planes = {p.name: find(p.name, "U8", (rows, p.row_bytes(shape[-1]))) for p in format.planes}
     places = None if k is None else find("places", "U16", (k,))
-    fits = len(shape) == 2 and block_size(format) == format.group_size and not format.table
+    fits = len(shape) == 2 and not format.is_float
     if places and not (fits and 0 < k <= shape[-1] <= MOST_COLUMNS):
         raise places.error(f"does not fit a weight of shape {shape}")
     size = sum(tensor.size for tensor in planes.values())
@@ -106,4 +108,8 @@ def _read_weight(
             raise places.error(f"must hold different columns, below {shape[-1]}")
         order = Order.of(values)
     streams = {name: tensor.read(device) for name, tensor in planes.items()}
-    return from_plain(Plain(format, shape, streams, order), device)
+    try:
+        plain = check_codes(Plain(format, shape, streams, order))
+    except ValueError as error:
+        raise planes["codes"].error(f"is damaged: {error}") from error
+    return from_plain(plain, device)

@@ -71,7 +71,7 @@ class _Writer:
             return {"array": stem}
 
         plain = handle(value).on_host()
-        self._version = max(self._version, version_for(plain.format))
+        self._version = max(self._version, version_for(plain))
         for plane, stream in plain.streams.items():
             self._write(f"{stem}:{plane}", stream, name)
         described = describe_format(plain.format) | {"shape": plain.shape, "tensors": stem}

@@ -1,4 +1,4 @@
-"""compressed-tensors checkpoints of packed integers, or of NVFP4."""
+"""compressed-tensors checkpoints of packed integers, of NVFP4 or of FP8."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -8,6 +8,7 @@ from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._checkpoints.containers.safetensors import Tensor
 from cuqmv._checkpoints.files import quoted
 from cuqmv._checkpoints.tools.fp4 import describe_nvfp4
+from cuqmv._checkpoints.tools.fp8 import BY_CHANNEL, BY_TENSOR, block_in, describe_fp8
 from cuqmv._checkpoints.tools.layers import SCALES, WORDS, Importer, Layer, Parts, unpack, words_for
 from cuqmv._checkpoints.tools.rules import Rules
 from cuqmv._checkpoints.tools.settings import Settings
@@ -15,10 +16,12 @@ from cuqmv._formats.fields import WHOLE_ROW
 from cuqmv._runtime.device import CPU, Device
 
 _INTEGERS, _NVFP4 = "pack-quantized", "nvfp4-pack-quantized"
+_MIXED = "mixed-precision"
+_FP8 = "float-quantized", "naive-quantized", "mxfp8-quantized"
 
 
 def importer(settings: Settings, names: Collection[str]) -> Importer:
-    usual = settings.choice("format", [_INTEGERS, _NVFP4, "mixed-precision"])
+    usual = settings.choice("format", [_INTEGERS, _NVFP4, *_FP8, _MIXED])
     settings.section("sparsity_config").choice("format", ["dense"], "dense")
     if settings.get("transform_config", dict, {}):
         raise settings.unsupported("it has a transform_config, which is not supported")
@@ -37,12 +40,14 @@ def importer(settings: Settings, names: Collection[str]) -> Importer:
         return targeted.candidates(layer.name, next(filter(None, map(schemes.get, classes)), None))
 
     def describe(layer: Layer, scheme: Settings) -> Entry:
+        if not layer.has("weight_packed"):
+            return _describe_fp8(layer, scheme)
         format = scheme.choice(
-            "format", [_INTEGERS, _NVFP4], _NVFP4 if usual == _NVFP4 else _INTEGERS
+            "format", [_INTEGERS, _NVFP4], _INTEGERS if usual == _MIXED else usual
         )
         return (_describe_nvfp4 if format == _NVFP4 else _describe_integers)(layer, scheme)
 
-    return Importer("weight_packed", candidates, describe)
+    return Importer("weight_packed", candidates, describe, reads_fp8=True)
 
 
 def _patterns(targets: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -56,6 +61,22 @@ def _describe_nvfp4(layer: Layer, scheme: Settings) -> Entry:
     for key, value in {"type": "float", "num_bits": 4, "group_size": 16, "symmetric": True}.items():
         weights.choice(key, [value], value)
     return describe_nvfp4(layer, "weight_packed", "weight_global_scale", -1)
+
+
+def _describe_fp8(layer: Layer, scheme: Settings) -> Entry:
+    scheme.choice("format", _FP8, _FP8[0])
+    weights = scheme.section("weights")
+    for key, value in {"type": "float", "num_bits": 8, "symmetric": True}.items():
+        weights.choice(key, [value], value)
+    size = weights.get("group_size", int, 0)
+    usual = "group" if size > 0 else "channel" if size else "tensor"
+    match weights.choice("strategy", ["tensor", "channel", "group", "block"], usual):
+        case "group":
+            return describe_fp8(layer, [(1, weights.count("group_size"))])
+        case "block":
+            return describe_fp8(layer, [block_in(weights, "block_structure", (128, 128))])
+        case strategy:
+            return describe_fp8(layer, [BY_TENSOR if strategy == "tensor" else BY_CHANNEL])
 
 
 def _check_scheme(scheme: Settings) -> Settings:

@@ -6,13 +6,10 @@ from cuqmv._arrays import Array, Shape
 from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._checkpoints.containers.safetensors import Tensor
 from cuqmv._checkpoints.factors import with_factors
-from cuqmv._checkpoints.tools.layers import Layer
+from cuqmv._checkpoints.tools.layers import FOR_ACTIVATIONS, Layer
 from cuqmv._formats.format import MXFP4, NVFP4, Format
 from cuqmv._formats.plain import Plain
 from cuqmv._runtime.device import CPU, Device
-
-# They serve to quantize activations or the cache, which stay in 16 bits.
-_FOR_ACTIVATIONS = "input_scale", "input_global_scale", "output_scale", "k_scale", "v_scale"
 
 
 def describe_mxfp4(layer: Layer, shape: Shape, codes: Tensor, scales: Tensor) -> Entry:
@@ -28,7 +25,7 @@ def describe_nvfp4(layer: Layer, codes_name: str, factor_name: str, power: int) 
     if factor.shape:
         layer.expect(factor, (1,), "one factor for the matrix")
     _check_scales(layer, NVFP4, shape, scales)
-    layer.drop(_FOR_ACTIVATIONS)
+    layer.drop(FOR_ACTIVATIONS)
     layer.refuse_others()
 
     def read(device: Device) -> Plain:

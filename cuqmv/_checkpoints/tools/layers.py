@@ -1,7 +1,7 @@
 """What the importers of safetensors checkpoints share: a layer's tensors, and its weight."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,11 @@ from cuqmv._weights.weight import QuantizedWeight, from_plain
 MAX_NAME = 256
 WORDS = "I32", "U32"
 SCALES = "F16", "BF16", "F32"
+# These tensors of a layer serve to quantize activations or the cache, which stay in 16 bits.
+FOR_ACTIVATIONS = (
+    *("input_scale", "input_global_scale", "input_zero_point", "activation_scale", "qscale_act"),
+    *("output_scale", "output_zero_point", "k_scale", "v_scale", "k_bias", "v_bias"),
+)
 
 
 class Parts(NamedTuple):
@@ -163,6 +168,12 @@ class Importer(NamedTuple):
     candidates: Callable[[Layer], Iterable[Any]]  # Settings that may be a layer's.
     describe: Callable[[Layer, Any], Entry]
     ending: str = ".weight"  # Of the weight's name, after the layer's.
+    reads_fp8: bool = False  # Whether it also takes any layer whose weight is 8-bit floats.
+
+    def find_marker(self, tensors: Mapping[str, Tensor]) -> Tensor | None:
+        """The tensor that makes a layer one of this importer's."""
+        codes = tensors.get("weight") or tensors.get("weight.T")
+        return codes if self.reads_fp8 and codes and codes.is_fp8 else tensors.get(self.marker)
 
     def read(self, layer: Layer) -> Entry:
         """With the first settings that fit the tensors, whose shapes fix bits and group size."""

@@ -1,9 +1,10 @@
-"""MLX checkpoints in the modes affine and mxfp4."""
+"""MLX checkpoints in the modes affine, mxfp4 and mxfp8."""
 
 from collections.abc import Collection
 
 from cuqmv._checkpoints.checkpoint import Entry
 from cuqmv._checkpoints.tools.fp4 import describe_mxfp4
+from cuqmv._checkpoints.tools.fp8 import MX_BLOCK, fp8_entry
 from cuqmv._checkpoints.tools.layers import SCALES, WORDS, Importer, Layer, Parts, unpack
 from cuqmv._checkpoints.tools.settings import Settings
 from cuqmv._runtime.device import Device
@@ -25,8 +26,8 @@ def importer(settings: Settings, names: Collection[str]) -> Importer:
 
 
 def _describe(layer: Layer, settings: Settings) -> Entry:
-    if settings.choice("mode", ["affine", "mxfp4"], "affine") == "mxfp4":
-        return _describe_mxfp4(layer)
+    if (mode := settings.choice("mode", ["affine", "mxfp4", "mxfp8"], "affine")) != "affine":
+        return _describe_mx(layer, mode)
     bits, group_size = settings.choice("bits", range(1, 9)), settings.get("group_size", int)
     packed = layer.take("weight", WORDS, (2, 3))
     scales, biases = (layer.take(suffix, SCALES, (2, 3)) for suffix in ("scales", "biases"))
@@ -46,7 +47,11 @@ def _describe(layer: Layer, settings: Settings) -> Entry:
     return layer.entry((*rows, k), bits, group_size, read_parts)
 
 
-def _describe_mxfp4(layer: Layer) -> Entry:
+def _describe_mx(layer: Layer, mode: str) -> Entry:
     """The mode fixes the bits and the group size."""
     packed, scales = layer.take("weight", WORDS, (2, 3)), layer.take("scales", ["U8"], (2, 3))
-    return describe_mxfp4(layer, (*packed.shape[:-1], 8 * packed.shape[-1]), packed, scales)
+    *rows, words = packed.shape
+    if mode == "mxfp4":
+        return describe_mxfp4(layer, (*rows, 8 * words), packed, scales)
+    layer.refuse_others()
+    return fp8_entry(layer, packed, (*rows, 4 * words), scales, [MX_BLOCK])

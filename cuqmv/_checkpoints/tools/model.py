@@ -11,6 +11,7 @@ from cuqmv._checkpoints.tools import (
     awq,
     bitsandbytes,
     compressed_tensors,
+    fp8,
     gpt_oss,
     gptq,
     hqq,
@@ -31,6 +32,8 @@ _TOOLS: dict[str, Callable[[Settings, Collection[str]], Importer]] = {
     "mlx": mlx.importer,
     "modelopt": modelopt.importer,
     "mxfp4": gpt_oss.importer,
+    "fp8": fp8.importer,
+    "mxfp8": fp8.importer,
 }
 
 # Tensors that only quantized layers have, of these tools and of others.
@@ -39,13 +42,18 @@ _QUANTIZED = re.compile(
     r"|weight\.(absmax|quant_map|quant_state\..*|nested_.*|_data.*|_scale|_shift)"
 )
 _SCALE = re.compile(r"s|.*scales?|.*absmax|codebooks")
+# Attention's own scales, by tensor or by head, serve to quantize the cache, which stays in 16 bits.
+_FOR_THE_CACHE = re.compile(r"(q|k|v|kv|prob)_(scale|zero_point)")
 
 
 def read(folder: Folder, tensors: dict[str, Tensor]) -> dict[str, Entry]:
     tool, settings = find_quantization(folder)
     modules: dict[str, dict[str, Tensor]] = {}
+    stacks = fp8.stacks_as_layers(tensors)
     for name, tensor in tensors.items():
-        module, suffix = (tool == "mxfp4" and gpt_oss.split(name)) or _split(name)
+        module, suffix = (
+            (tool == "mxfp4" and gpt_oss.split(name)) or stacks.get(name) or _split(name)
+        )
         modules.setdefault(module, {})[suffix] = tensor
     importers = list(_SELF_DESCRIBING.values())
     if settings and tool not in _SELF_DESCRIBING:
@@ -53,11 +61,14 @@ def read(folder: Folder, tensors: dict[str, Tensor]) -> dict[str, Entry]:
 
     entries, quantized = {}, []
     for name, own in modules.items():
-        if importer := next((each for each in importers if each.marker in own), None):
+        if importers[-1].reads_fp8:
+            own = {suffix: t for suffix, t in own.items() if not _is_for_the_cache(suffix, t)}
+        if importer := next((each for each in importers if each.find_marker(own)), None):
             entry, own = _import(Layer(name, own), importer, tool)
             if not importer.ending and name in tensors:
                 raise tensors[name].error("is there both quantized and not")
-            entries[name + importer.ending if name else "weight"] = entry
+            ending = "" if name in stacks else importer.ending
+            entries[name + ending if name else "weight"] = entry
             quantized.append(entry)
         elif packed := _unclaimed(own, tool):
             refused = {tensor.name: _refusal(tensor, tool) for tensor in packed}
@@ -87,6 +98,11 @@ def _split(name: str) -> tuple[str, str]:
     return (module, suffix) if module else ("", name)
 
 
+def _is_for_the_cache(suffix: str, tensor: Tensor) -> bool:
+    """Some models have a gain of such a name, but it has a value for each column of a head."""
+    return bool(_FOR_THE_CACHE.fullmatch(suffix)) and tensor.shape[-1:] in ((), (1,))
+
+
 def _join(module: str, suffix: str) -> str:
     return f"{module}.{suffix}" if module else suffix
 
@@ -103,7 +119,8 @@ def _import(layer: Layer, importer: Importer, tool: str | None) -> tuple[Entry, 
     except PatternError:
         raise
     except CheckpointError as error:
-        marker = layer.tensors[importer.marker]
+        marker = importer.find_marker(layer.tensors)
+        assert marker
         entry = Entry.unsupported(marker.shape, marker.type, 0, error)
         return entry, {suffix: t for suffix, t in layer.tensors.items() if suffix == "bias"}
 
