@@ -16,12 +16,14 @@ from tests.models.test_sampling import sample
 from tests.ops.test_options import gains, normed
 from tests.support import (
     BFLOAT16,
+    FP8_FORMATS,
     check,
     each_plan,
     gaussian,
     pack_arguments,
     packed,
     quantized,
+    random_weight,
     strided,
 )
 from tests.support.attention import Texts
@@ -40,7 +42,9 @@ def launch_each_plan(gpu):
     k_quant = quantized(37, 1280, "q4_k", gpu)
     floats = quantized(37, 1032, "bfloat16", gpu)
     cases = [(whole_row, 1), (k_quant, 3), (k_quant, 11), (whole_row, 19), (k_quant, 230)]
-    cases += [(floats, 2), (floats, 19)]
+    fp8 = random_weight(FP8_FORMATS["fp8 by block"], (37, 1032))
+    fp8 = fp8.to(gpu), cuqmv.dequantize(fp8)
+    cases += [(floats, 2), (floats, 19), (fp8, 2), (fp8, 19)]
     for capability in 80, gpu.facts.capability:
         gpu.facts = gpu.facts._replace(capability=capability)
         for (w, dense), tokens in cases:

@@ -76,6 +76,7 @@ def _operations() -> Iterator[Case]:
         ("glu", partial(products.gated, up_format="q4_k"), 40, _ROUNDED_AGAIN_DB),
         ("glu of two formats", partial(products.gated, up_format="q6_k"), 40, _ROUNDED_AGAIN_DB),
         ("act-order", files.act_order, 40, 50),
+        ("FP8", files.fp8, 90, 50),
         ("gather_linear", partial(products.gathered, n=520), 600, 50),
         ("moe", products.mixture, 600, _ROUNDED_AGAIN_DB),
         ("route", products.routing, 40, 50),

@@ -1,4 +1,4 @@
-"""The cases of `cuqmv check` that need a file: an act-order weight, and a whole model."""
+"""The cases of `cuqmv check` that need a file: an act-order weight, FP8, and a whole model."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+from ml_dtypes import float8_e4m3fn
 from safetensors.numpy import save_file
 
 import cuqmv
@@ -22,13 +23,25 @@ def act_order(on: Target, tokens: int) -> Pair:
     words = np.bitwise_or.reduce([codes[i::8] << 4 * i for i in range(8)]).view(np.int32)
     tensors = {"w.qweight": words, "w.scales": scales, "w.g_idx": groups.astype(np.int32)}
     settings = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": True}
+    w, x = _layer(on, tensors, settings), gaussian(tokens, K)
+    return cuqmv.linear(on.put(x), w), on_host(x) @ ((codes - 8.0) * scales[groups])
+
+
+def fp8(on: Target, tokens: int) -> Pair:
+    """In blocks of 128 x 128. About one code in a hundred is subnormal."""
+    codes = gaussian(1100, K, dtype=float8_e4m3fn)
+    scales = gaussian(9, K // 128, dtype=np.float32, scale=0.02)
+    w = _layer(on, {"w.weight": codes, "w.weight_scale_inv": scales}, {"quant_method": "fp8"})
+    x, dense = gaussian(tokens, K), on_host(codes) * np.kron(scales, np.ones((128, 128)))[:1100]
+    return cuqmv.linear(on.put(x), w), on_host(x) @ dense.T
+
+
+def _layer(on: Target, tensors: dict[str, Any], settings: dict[str, Any]) -> Any:
     with TemporaryDirectory() as folder:
-        # `cuqmv.save` would mark the file as its own, and not as GPTQ's.
+        # `cuqmv.save` would mark the file as its own, and not as another tool's.
         save_file(tensors, Path(folder, "model.safetensors"))
         Path(folder, "quantize_config.json").write_text(json.dumps(settings))
-        w = cuqmv.load(folder, device=on.device)["w.weight"]
-    x = gaussian(tokens, K)
-    return cuqmv.linear(on.put(x), w), on_host(x) @ ((codes - 8.0) * scales[groups])
+        return cuqmv.load(folder, device=on.device)["w.weight"]
 
 
 def logits(on: Target, head: int) -> Pair:
