@@ -121,6 +121,13 @@ def test_modelopt_of_mixed_precision(tmp_path):
         assert_equal(model["b.weight"], fp8_dense)
 
 
+def test_modelopt_by_channel_gives_each_expert_of_a_stack_one_scale(tmp_path):
+    codes, scales, dense = layer((3, 5, 64), (3, 1, 1), (5, 64))
+    tensors = {"experts.down_proj": codes, "experts.down_proj_weight_scale": scales.ravel()}
+    settings = {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}
+    assert_equal(load(tmp_path, tensors, **settings)["experts.down_proj"], dense)
+
+
 def with_nan(codes):
     codes = codes.copy()
     codes.view(np.uint8)[3, 70] = 0xFF

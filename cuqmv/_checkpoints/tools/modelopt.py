@@ -34,4 +34,5 @@ def _describe(layer: Layer, settings: Settings) -> Entry:
     algorithm = settings.choice("quant_algo", [*_FP8, _IN_BLOCKS, _MIXED])
     if algorithm == _MIXED:  # The settings have the layer under another name, as for experts.
         return describe_fp8(layer, [*_FP8.values(), (128, 128)])
-    return describe_fp8(layer, [_FP8.get(algorithm) or (settings.count("group_size", 128),) * 2])
+    block = _FP8.get(algorithm) or (settings.count("group_size", 128),) * 2
+    return describe_fp8(layer, [block, BY_TENSOR])  # A stack may have one scale for each expert.
