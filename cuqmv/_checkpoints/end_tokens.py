@@ -24,8 +24,10 @@ def end_tokens(settings: Settings, folder: Path) -> frozenset[int]:
     # A single file carries its own end tokens, whatever folder it has been put in.
     if not ends or settings.file.path.name.lower() != "config.json":
         ends |= own or _listed(settings.section("text_config"))
-    family = settings.get("model_type", str, "").removesuffix("_text")
-    words = [*_FAMILY_ENDS.get(family, ())]
+    kind = settings.get("model_type", str, "")
+    words = [
+        word for family, own in _FAMILY_ENDS.items() if kind.startswith(family) for word in own
+    ]
     if eos := files.named().get("eos_token"):
         words.append(eos["content"])
     return frozenset(ends | {id for word in words if (id := files.id_of(word)) is not None})

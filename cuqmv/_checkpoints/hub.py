@@ -17,6 +17,7 @@ Check = Callable[[Settings], object]
 # In a GGUF's header this key is followed by its type, which is a string's, and a 64-bit length.
 _ARCHITECTURE = re.compile(rb"general\.architecture\x08\0{3}(.)\0{7}", re.DOTALL)
 _HEADER_BYTES = 1 << 16  # The gguf package writes that key first.
+_PATIENCE_SECONDS = 10
 
 
 def locate(
@@ -45,11 +46,11 @@ def locate(
     name = name._replace(revision=name.revision or revision)
     if gguf_file:
         name = name._replace(path=str(PurePosixPath(name.path or "", gguf_file)))
-    hub = import_from_extra("huggingface_hub", f"{path!r} is no path here, and downloading it")
-    options: dict[str, Any]
-    options = {"revision": name.revision, "token": token, "local_files_only": local_files_only}
-    options["cache_dir"] = cache_dir and os.path.expanduser(cache_dir)
+    options: dict[str, Any] = {"revision": name.revision, "token": token}
+    options |= {"cache_dir": cache_dir and os.path.expanduser(cache_dir)}
+    options |= {"local_files_only": local_files_only}
     try:
+        hub = import_from_extra("huggingface_hub", "that")
         return _Download(hub, name, options, force_download).run(check)
     except CheckpointError:
         raise
@@ -84,6 +85,8 @@ class _Download:
             return self._choose_cached()
         try:
             api, name = self._hub.HfApi(token=self._options["token"]), self._name
+            # With no network this fails at once, where the listing would retry for half a minute.
+            api.model_info(name.repository, revision=name.revision, timeout=_PATIENCE_SECONDS)
             files = api.list_repo_files(name.repository, revision=name.revision)
         except Exception:
             with suppress(OSError, CheckpointError):
@@ -93,8 +96,8 @@ class _Download:
 
     def _choose_cached(self) -> Choice:
         self._options["local_files_only"] = True
-        options = self._options | {"allow_patterns": []}
-        folder = Path(self._hub.snapshot_download(self._name.repository, **options))
+        name = self._name.repository
+        folder = Path(self._hub.snapshot_download(name, allow_patterns=[], **self._options))
         files = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
         return hub_names.choose(self._name, [file.as_posix() for file in files])
 

@@ -27,13 +27,15 @@ def run(flags: Flags, sampling: dict[str, Any]) -> None:
             flags.check_template(model)
         texts = []
         for index, prompt in enumerate(prompts):
+            bars("Encoding", index, len(prompts))
             try:
                 texts.append(_Text(model, flags, index, prompt))
             except (cuqmv.CheckpointError, RuntimeError):  # The fault is the model's.
                 raise
             except (ValueError, TypeError) as error:
                 complain(f"prompt {index}: {error}")
-                print(json.dumps({"index": index} | prompt | {"error": str(error)}), flush=True)
+                bars.print(json.dumps({"index": index} | prompt | {"error": str(error)}))
+        bars("Encoding", len(prompts), len(prompts))
         start = time.perf_counter()
         _write(model, texts, sampling | {"max_tokens": flags.max_tokens}, bars)
     count, seconds = sum(len(text.tokens) for text in texts), time.perf_counter() - start
@@ -45,8 +47,8 @@ def run(flags: Flags, sampling: dict[str, Any]) -> None:
 def _write(
     model: "cuqmv.models.Model", texts: list["_Text"], options: dict[str, Any], bars: Bars
 ) -> None:
-    seeds = [text.prompt.get("seed", options.get("seed", 0)) for text in texts]
-    batch = model.generate_many([text.ids for text in texts], **options | {"seed": seeds})
+    options["seed"] = [text.prompt.get("seed", options.get("seed", 0)) for text in texts]
+    batch = model.generate_many([text.ids for text in texts], **options)
     done = 0
 
     def print_ended() -> None:

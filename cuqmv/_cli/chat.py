@@ -17,8 +17,8 @@ from cuqmv._cli.terminal import Bars, complain, note
 from cuqmv._cli.thinking import as_message
 
 _HELP = (
-    "/clear starts again, /think on and /think off switch thinking, and /exit or Ctrl-D leaves. "
-    "Ctrl-C ends a reply, and Alt-Enter starts a new line."
+    "/clear starts again, /think on or off switches thinking, and /exit leaves.",
+    "Ctrl-C ends a reply, and Alt-Enter starts a new line.",
 )
 
 
@@ -64,7 +64,7 @@ class _Conversation:
                 self._flags = flags
                 note(f"Thinking is {switch}.")
             case [word] if re.fullmatch(r"/(\w+|\?)", word) and sys.stdin.isatty():
-                note(_HELP)
+                note(*_HELP)
             case _:
                 self._answer(said(text))
 
@@ -120,7 +120,7 @@ def _typed() -> Iterator[str]:
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     session = PromptSession[str]("> ", key_bindings=keys, output=create_output(sys.stderr))
-    note(_HELP)
+    note(*_HELP)
     while True:
         try:
             yield session.prompt()

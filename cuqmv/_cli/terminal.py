@@ -34,9 +34,9 @@ def prose(text: str, to: Console) -> str:
     return shown.encode(to.encoding, "backslashreplace").decode(to.encoding)
 
 
-def note(message: str) -> None:
+def note(*lines: str) -> None:
     errors = console(stderr=True)
-    errors.out(plain(message, errors), style="dim")
+    errors.out("\n".join(plain(line, errors) for line in lines), style="dim")
 
 
 def complain(message: str) -> None:

@@ -9,8 +9,10 @@ import pytest
 import cuqmv
 from cuqmv._checkpoints.hub import locate
 from cuqmv._checkpoints.hub_names import Name, choose, parse
+from cuqmv._cli import main
 from tests.support.gguf_files import gguf, q8_0, typed, write_split
 from tests.support.hub import GATED, TOKEN, Hub
+from tests.support.models import write_model, write_tokenizer
 
 
 @pytest.mark.parametrize(
@@ -106,18 +108,20 @@ def folder_of(model_type):
     return {"config.json": config, "tokenizer.json": b"{}", "model.safetensors": b"weights"}
 
 
-def test_a_split_gguf_comes_once_and_then_needs_no_hub(hub, tmp_path):
+def test_a_split_gguf_comes_once_and_then_needs_no_hub(hub, tmp_path, monkeypatch):
     parts = write_split(tmp_path, [[q8_0("a")[0]], [q8_0("b")[0]]], "m[1]-Q8_0")
     files = {f"Q8_0/{part.name}": part.read_bytes() for part in parts}
     hub.add("o/n", files | {"m-Q4_K_M.gguf": b"other"})
     path = locate("hf.co/o/n:q8_0")
     assert list(cuqmv.load(path, device="cpu")) == ["a", "b"]
     assert locate("o/n:Q8_0") == path
-    hub.repositories.clear()
-    assert locate("o/n:Q8_0") == path
     assert hub.sent == list(files)
     requests = hub.requests
     assert (locate("o/n:Q8_0", local_files_only=True), hub.requests) == (path, requests)
+    hub.shutdown()
+    hub.server_close()
+    monkeypatch.setattr("time.sleep", (waits := []).append)
+    assert (locate("o/n:Q8_0"), waits) == (path, [])
     with pytest.raises(cuqmv.CheckpointError, match="cannot be downloaded"):
         locate("o/n:Q4_K_M")
 
@@ -163,3 +167,19 @@ def test_a_gated_model(hub, files):
     assert GATED in str(refusal.value)
     assert "\n" not in str(refusal.value)
     assert locate("o/n", token=TOKEN, check=id).exists()
+
+
+def test_every_command_takes_a_name(hub, tmp_path, capsys):
+    folder = write_tokenizer(write_model(tmp_path / "model"))
+    hub.add("o/n", {path.name: path.read_bytes() for path in folder.iterdir()})
+    hub.add("o/g", {"m-Q8_0.gguf": gguf_of("bert")})
+    assert main(["chat", "o/g:Q8_0"]) == 1
+    assert ("'bert', which is not supported" in capsys.readouterr().err, hub.sent) == (True, [])
+    for arguments in (
+        "generate o/n a --max-tokens=2 --device=cpu --draft=hf.co/o/n",
+        "inspect https://huggingface.co/o/g",
+        "demo o/g:q8_0",
+        *["quantize o/n@main out --format=q8_0 --device=cpu"] * 2,
+    ):
+        assert main(arguments.split()) == 0
+    assert Path("out/tokenizer.json").exists()

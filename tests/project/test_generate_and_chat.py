@@ -225,6 +225,8 @@ def test_a_file_of_prompts(run, folder):
     found = {each["index"]: each for each in map(json.loads, text.splitlines())}
     assert {i: found[i]["text"] for i in ids} == {i: wanted[i].split(stop)[0] for i in ids}
     assert (found[0]["id"], found[0]["reason"], found[0]["tokens"] < 30) == ("x", "stop", True)
+    written, kept = int(re.search(r"3 texts, (\d+)", report)[1]), [found[i]["tokens"] for i in ids]
+    assert written <= sum(-(-count // 8) * 8 for count in kept)  # A stop string saves work too.
     assert [index for index in found if "error" in found[index]] == [1, 3, 5]
     assert (status, "prompt 1: the prompt has 100 tokens" in report) == (1, True)
 

@@ -8,6 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 GATED = "Access to model is restricted. " + "You must accept its licence. " * 12 + "Please log in."
 TOKEN = "made-up"
+_REQUEST = re.compile(r"(?:/api/models)?/(.+?/.+?)/(revision|tree|resolve)/([^/]+)/?(.*)")
 
 
 class Hub(ThreadingHTTPServer):
@@ -30,7 +31,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests += 1
-        found = re.fullmatch(r"(?:/api/models)?/(.+?/.+?)/(tree|resolve)/([^/]+)/?(.*)", path)
+        path += "/revision/main" * bool(re.fullmatch("/api/models/[^/]+/[^/]+", path))
+        found = _REQUEST.fullmatch(path)
         if not found or found[1] not in hub.repositories:
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
         name, kind, revision, file = map(unquote, found.groups())
@@ -39,6 +41,8 @@ class _Handler(BaseHTTPRequestHandler):
         if commit not in commits:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         files = commits[commit]
+        if kind == "revision":
+            return self.reply(200, {}, json.dumps({"id": name, "sha": commit}).encode())
         if kind == "tree":
             entries = [
                 {"type": "file", "path": each, "size": len(data), "oid": _hash(data)}
