@@ -20,6 +20,7 @@ STEP_TOKENS = constant("kStepTokens", 4)
 TENTATIVE_TOKENS = constant("kTentativeTokens", 8)
 
 _LOG_TOKENS = constant("kLogTokens", 12)
+_STEP_WARPS = constant("kStepWarps", 8)
 _CHUNK_TOKENS = constant("kChunkTokens", 32)
 _CHUNK_WARPS = constant("kChunkWarps", 8)
 _FACTORS_BYTES = constant("sizeof(ChunkFactors)", 5376)
@@ -27,7 +28,7 @@ _STRIP_VALUES = 16
 _SCAN_STAGES = 4
 
 # These are for the largest heads, and serve all.
-_STEP_SHARED_BYTES = constant("sizeof(StepMemory<HeadSizes<128, 128>>)", 40352)
+_STEP_SHARED_BYTES = constant("sizeof(StepMemory<HeadSizes<128, 128>>)", 56224)
 _PREPARE_SHARED_BYTES = constant("sizeof(PrepareMemory<HeadSizes<128, 128>>)", 26624)
 
 
@@ -97,9 +98,8 @@ class PromptPlan(NamedTuple):
 def plan_step(layout: DeltaLayout, sequences: int, facts: Facts) -> Launch:
     # On Hopper, a block leaves a matvec's block the registers that it needs.
     name = f"delta_step<{20 if facts.capability == 90 else 16}, {layout.cuda}, {facts.card}>"
-    blocks, threads = sequences * layout.value_heads, 32 * layout.value_size // _STRIP_VALUES
-    kernel = Kernel("delta/step.cuh", name)
-    launch = Launch(kernel, blocks, threads, _STEP_SHARED_BYTES, facts.uses_pdl)
+    kernel, blocks = Kernel("delta/step.cuh", name), sequences * layout.value_heads
+    launch = Launch(kernel, blocks, 32 * _STEP_WARPS, _STEP_SHARED_BYTES, facts.uses_pdl)
     if not facts.uses_pdl or blocks > facts.processors:
         return launch
     # Every SM gets a block, so that none gets two blocks of the next kernel.

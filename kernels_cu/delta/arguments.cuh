@@ -47,7 +47,7 @@ struct HeadSizes {
   static constexpr int kStrips = kValues / kStripChannels;  // A warp holds a strip of the matrix.
   static_assert(kLargest <= 4 * kLanes, "a warp must hold a head, with four values in each lane");
 
-  static DEVICE int of(int role) { return role == kValue ? kValues : kKeys; }
+  static DEVICE int of(int role) { return kKeys == kValues || role < kValue ? kKeys : kValues; }
 };
 
 // What one token does to a head's matrix: S = decay * S + k u'.
@@ -96,8 +96,10 @@ struct DeltaSequence {
   DEVICE const float* gate(int token, int head) const {
     return net.gate.at(index, padding + token) + head * Sizes::kValues;
   }
-  DEVICE float beta(int token, int head) const { return net.beta.at(index, padding + token)[head]; }
-  DEVICE float alpha(int token, int head) const {
+  DEVICE const float& beta(int token, int head) const {
+    return net.beta.at(index, padding + token)[head];
+  }
+  DEVICE const float& alpha(int token, int head) const {
     return net.alpha.at(index, padding + token)[head];
   }
 

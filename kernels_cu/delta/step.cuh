@@ -18,71 +18,82 @@ constexpr int kTentativeTokens = 8;
 static_assert(kCommitTokens - 1 + kTentativeTokens <= kLogTokens, "the log is too short");
 static_assert(kTaps - 1 + kLogTokens <= kHistoryTokens, "the history must outlast the log");
 
+// Before the recurrence, a team of four warps takes every other token: one warp each for q, k and
+// v, and one for the gate, the decay and beta.
+constexpr int kStepTeams = 2, kStepTeamWarps = kRoles + 1;
+constexpr int kStepWarps = kStepTeams * kStepTeamWarps;
+
 template <class Sizes>
 struct StepMemory {
   using Head = Float4[kLanes];
 
   Update<Sizes> log[kLogTokens];
-  Head taps[kRoles][4];  // For each of a lane's four channels.
-  Head inputs[kRoles][kTaps - 1 + kStepTokens];
+  Head taps[kRoles][4];                              // For each of a lane's four channels.
+  Head inputs[kStepWarps][kTaps - 1 + kStepTokens];  // Each warp has its own, to spare a barrier.
   Head mixed[kStepTokens][kRoles];
-  Head read[kStepTokens], gate[kStepTokens], gain;
-  float decay[kStepTokens], beta[kStepTokens];
+  Head read[kStepTokens], gain;
+  ValuePair decay_and_beta[kStepTokens];
 };
 
 template <class Sizes, class Card>
 struct DeltaStep {
-  static constexpr int kWarps = Sizes::kStrips;
-
   const DeltaNet& net;
   const int lane = threadIdx.x % kLanes, warp = ptx::keep_uniform(threadIdx.x / kLanes);
+  const int team = warp / kStepTeamWarps, role = warp % kStepTeamWarps;
   const int head = blockIdx.x % net.value_heads, key_head = net.key_head(head);
   const DeltaSequence<Sizes> sequence{net, int(blockIdx.x / net.value_heads)};
-  StepMemory<Sizes>& shared = *ptx::pointer<StepMemory<Sizes>>(ptx::shared_start());
+  const bool has_strip = Sizes::kStrips == kStepWarps || warp < Sizes::kStrips;
+  const bool has_channels = 4 * lane < Sizes::of(role), has_values = 4 * lane < Sizes::kValues;
+  const int channel = sequence.first_channel(role, role == kValue ? head : key_head) + 4 * lane;
+  const Shared shared_start = ptx::keep_shared(0);
+  StepMemory<Sizes>& shared = *ptx::pointer<StepMemory<Sizes>>(shared_start);
 
   DEVICE void run() const {
     if (!sequence.tokens) return clear_padding();
     MatrixStrip<Sizes> strip{sequence.heads[head], warp};
     Update<Sizes>* const log = resume(strip);
     read_tokens(log);
+    __syncthreads();  // Every warp reads all of q and k.
 #pragma unroll 1
-    for (int token = 0; token < sequence.tokens; ++token) advance(strip, token, log[token]);
+    for (int token = 0; token < sequence.tokens && has_strip; ++token)
+      advance(strip, token, log[token]);
+    Words<8>* const y = (Words<8>*)sequence.y(warp, head) + lane;
     __syncthreads();  // The norm needs every strip's values.
-#pragma unroll 1
-    for (int token = warp; token < sequence.tokens; token += kWarps) {
-      const bool has_values = 4 * lane < Sizes::kValues;
-      const Words<8> y = gated_norm<Sizes>(has_values ? shared.read[token][lane] : Float4{},
-                                           shared.gain[lane], shared.gate[token][lane], net.eps);
-      if (has_values) ((Words<8>*)sequence.y(token, head))[lane] = y;
+    if (const int token = warp; token < sequence.tokens) {
+      const Float4 read = has_values ? shared.read[token][lane] : Float4{};
+      const Float4 gate = shared.inputs[kRoles][kTaps - 1 + token][lane];
+      const Words<8> result = gated_norm<Sizes>(read, shared.gain[lane], gate, net.eps);
+      if (has_values) *y = result;
     }
     clear_padding();
   }
 
   DEVICE void clear_padding() const {
     Card::pdl_wait();  // The previous kernel may still read y.
-#pragma unroll 1
-    for (int row = warp; row < sequence.padding && 4 * lane < Sizes::kValues; row += kWarps)
-      ((Words<8>*)sequence.y(-1 - row, head))[lane] = {};
+    if (warp < sequence.padding && has_values) ((Words<8>*)sequence.y(-1 - warp, head))[lane] = {};
   }
 
-  DEVICE int first_channel(int role) const {
-    return sequence.first_channel(role, role == kValue ? head : key_head);
+  DEVICE Shared address(const void* place) const {
+    return shared_start + ((const u8*)place - (const u8*)&shared);
   }
 
   // It writes zeros if the values are not `present`.
-  static DEVICE void fetch(void* to, const void* from, bool present = true) {
-    const Shared start = ptx::shared_start();
-    if (present) ptx::copy_async(start + ((u8*)to - ptx::pointer(start)), (const u8*)from);
+  DEVICE void fetch(void* to, const void* from, bool present = true) const {
+    if (present) ptx::copy_async(address(to), (const u8*)from);
     else *(Float4*)to = {};
   }
 
-  DEVICE void fetch_inputs(int first_token, int tokens) const {
-#pragma unroll 1
-    for (int i = warp; i < kRoles * tokens; i += kWarps) {
-      const int role = i % kRoles, token = first_token + i / kRoles;
-      fetch(&shared.inputs[role][kTaps - 1 + token][lane],
-            sequence.inputs(token) + first_channel(role) + 4 * lane,
-            sequence.has(token) && 4 * lane < Sizes::of(role));
+  DEVICE void fetch_history_and_weights() const {
+    if (warp == kRoles) fetch(shared.gain + lane, net.gain + 4 * lane, has_values);
+    if (role == kRoles) return;
+#pragma unroll
+    for (int token = 1 - kTaps; token < 0; ++token)
+      fetch(&shared.inputs[warp][kTaps - 1 + token][lane], sequence.history(token) + channel,
+            has_channels && sequence.has(token));
+#pragma unroll
+    for (int i = 0; i < 4 / kStepTeams; ++i) {
+      const int own = kStepTeams * i + team;
+      fetch(&shared.taps[role][own][lane], net.conv + channel + own, has_channels);
     }
   }
 
@@ -90,25 +101,18 @@ struct DeltaStep {
   DEVICE Update<Sizes>* resume(MatrixStrip<Sizes>& strip) const {
     HeadMemory<Sizes>& memory = strip.memory;
     Resumption from(memory, sequence.start);
-    strip.load();
-    fetch_inputs(1 - kTaps, kTaps - 1);
+    if (has_strip) strip.load();
+    fetch_history_and_weights();
 #pragma unroll 1
-    for (int i = warp; i < kRoles * 4; i += kWarps) {
-      const int role = i / 4, channel = 4 * lane + i % 4;
-      fetch(&shared.taps[role][i % 4][lane], net.conv + first_channel(role) + channel,
-            channel < Sizes::of(role));
-    }
-    if (warp == 0) fetch(shared.gain + lane, net.gain + 4 * lane, 4 * lane < Sizes::kValues);
-#pragma unroll 1
-    for (int i = threadIdx.x; i < from.pending * sizeof(Update<Sizes>) / 16; i += kWarps * kLanes)
+    for (int i = threadIdx.x; i < from.pending * sizeof(Update<Sizes>) / 16; i += blockDim.x)
       fetch((Float4*)shared.log + i, (const Float4*)memory.log + i);
     ptx::wait_for_copies();
     __syncthreads();  // Every warp reads the whole log, and has read the positions.
 
     from.is_lost |= net.is_tentative && from.pending + sequence.tokens > kLogTokens;
-    from.catch_up(strip, shared.log);
     const bool commits = from.is_lost || (!net.is_tentative && from.pending >= kCommitTokens);
-    if (commits) strip.store();
+    if (has_strip) from.catch_up(strip, shared.log);
+    if (has_strip && commits) strip.store();
     if (threadIdx.x == 0) {
       memory.committed = commits ? sequence.start : from.committed;
       memory.end = sequence.start + sequence.tokens;
@@ -116,45 +120,56 @@ struct DeltaStep {
     return memory.log + (commits ? 0 : from.pending);
   }
 
-  // Leaves each token's q, k, v, decay and beta in shared memory.
+  // Leaves all that the recurrence needs of each token in shared memory.
   DEVICE void read_tokens(Update<Sizes>* log) const {
-    const bool reads_scalars = warp == kWarps - 1 && lane < sequence.tokens;
+    // The addresses are worked out before the wait, where their time is hidden.
+    const bool is_gate = role == kRoles, is_beta = lane % 2;
+    const int own_token = lane / 2;
+    const bool reads_scalar = warp == kRoles && own_token < sequence.tokens;
+    const float* const first =
+        is_gate ? sequence.gate(0, head) + 4 * lane : sequence.inputs(0) + channel;
+    const u8* const source = ptx::keep((const u8*)first);
+    const u8* const scalar_at = ptx::keep(
+        (const u8*)&(is_beta ? sequence.beta(own_token, head) : sequence.alpha(own_token, head)));
+    const Shared to = ptx::keep(address(&shared.inputs[warp][kTaps - 1][lane]));
+    const i64 stride = is_gate ? net.gate.row_stride : net.qkv.row_stride;
+    const int fetched = has_channels && team < sequence.tokens ? sequence.tokens : 0;
     const float rate = net.rates[head], dt_bias = net.dt_bias[head];
-    const bool is_first_of_group = head == net.value_head(key_head, 0);
     Card::pdl_wait();  // The previous kernel may still be writing the inputs.
-    fetch_inputs(0, sequence.tokens);
-    const float alpha = reads_scalars ? sequence.alpha(lane, head) : 0;
-    const float beta = reads_scalars ? sequence.beta(lane, head) : 0;
-#pragma unroll 1
-    for (int token = kWarps - 1 - warp; token < sequence.tokens; token += kWarps)
-      fetch(&shared.gate[token][lane], sequence.gate(token, head) + 4 * lane,
-            4 * lane < Sizes::kValues);
-    ptx::wait_for_copies();
-    __syncthreads();  // A token's convolution reads the inputs of the tokens before it.
-
-    if (reads_scalars) {
-      log[lane].decay = shared.decay[lane] = decay_of(rate, alpha + dt_bias);
-      shared.beta[lane] = sigmoid(beta);
-    }
-#pragma unroll 1
-    for (int i = warp; i < kRoles * sequence.tokens; i += kWarps) {
-      const int role = i % kRoles, token = i / kRoles;
-      Float4 inputs[kTaps], taps[4];
 #pragma unroll
-      for (int j = 0; j < 4; ++j)
-        inputs[j] = shared.inputs[role][token + j][lane], taps[j] = shared.taps[role][j][lane];
-      const Float4 mixed = shared.mixed[token][role][lane] = convolve(role, inputs, taps);
-      if (4 * lane >= Sizes::of(role)) continue;
-      if (role == kKey) ((Float4*)log[token].k)[lane] = mixed;
-      if (role == kValue || is_first_of_group)
-        ((Float4*)(sequence.history(token) + first_channel(role)))[lane] = inputs[kTaps - 1];
+    for (int token = 0; token < kStepTokens; ++token)
+      ptx::copy_async_if(token < fetched, to + token * sizeof(shared.gain),
+                         source + token * stride);
+    if (reads_scalar) {
+      const float scalar = *(const float*)scalar_at;
+      const float factor = is_beta ? sigmoid(scalar) : decay_of(rate, scalar + dt_bias);
+      shared.decay_and_beta[own_token].of[is_beta] = factor;
+      if (!is_beta) log[own_token].decay = factor;
     }
-    __syncthreads();  // Every warp reads all of q and k.
+    ptx::wait_for_copies();
+#pragma unroll 1
+    for (int token = team; token < sequence.tokens && !is_gate; token += kStepTeams)
+      mix(token, log[token]);
+  }
+
+  DEVICE void mix(int token, Update<Sizes>& logged) const {
+    Float4 inputs[kTaps] = {}, taps[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (has_channels) inputs[i] = shared.inputs[warp][token + i][lane];
+      taps[i] = shared.taps[role][i][lane];
+    }
+    const Float4 mixed = shared.mixed[token][role][lane] = convolve(role, inputs, taps);
+    if (has_channels && role == kKey) ((Float4*)logged.k)[lane] = mixed;
+    // The value heads of a group all have the same inputs of q and k, so one keeps them.
+    if (has_channels && (role == kValue || head == net.value_head(key_head, 0)))
+      *(Float4*)(sequence.history(token) + channel) = inputs[kTaps - 1];
   }
 
   DEVICE void advance(MatrixStrip<Sizes>& strip, int token, Update<Sizes>& logged) const {
     const auto vector = [&](Role role) { return shared.mixed[token][role]->value; };
-    const float decay = shared.decay[token], beta = shared.beta[token];
+    const float decay = shared.decay_and_beta[token].of[0],
+                beta = shared.decay_and_beta[token].of[1];
     const ValuePair recalled = strip.times(vector(kKey));
     ValuePair u = *(const ValuePair*)(vector(kValue) + strip.first_value);
 #pragma unroll

@@ -205,7 +205,7 @@ def test_a_long_text_does_not_drift(library, length):
     [("strip.replay(log, pending)", "strip.replay(log, pending - 1)"), ("* 0x1p-9f", "* 0x1p-17f")],
 )
 def test_a_planted_fault_is_noticed(old, new):
-    with pytest.raises(AssertionError, match="decibels|assert"):
+    with pytest.raises(AssertionError, match="> 42"):
         test_hard_inputs(Emulator(lambda text: text.replace(old, new)), huge_values)
 
 
