@@ -9,6 +9,7 @@ import numpy as np
 
 import cuqmv
 from cuqmv._arrays import FLOAT32
+from cuqmv._plan.delta import DeltaLayout
 from cuqmv._runtime.facts import Override
 from cuqmv._runtime.lookup import find_gpu
 from cuqmv.testing import assert_snr
@@ -18,6 +19,7 @@ from tests.support import (
     BFLOAT16,
     FP8_FORMATS,
     check,
+    delta,
     each_plan,
     gaussian,
     pack_arguments,
@@ -140,6 +142,18 @@ def launch_attention_and_sampling(gpu):
     assert sample(gpu, logits, temperature=1, top_k=1, top_p=0.5) == logits.argmax(1).tolist()
 
 
+def launch_delta(gpu):
+    """The prompt is long enough for the scan's pipeline to go round."""
+    facts = gpu.facts
+    for capability, sizes in (80, (64, 96)), (facts.capability, (128, 128)):
+        gpu.facts = facts._replace(capability=capability)
+        net = delta.Net(gpu, DeltaLayout(1, 2, *sizes, 4, is_tiled=True))
+        text, lengths = delta.random_text(net.layout, 181), [3, 4, 2, 170, 2]
+        y = net.read_in_passes(text, lengths, padding=1)
+        assert_snr(y, delta.reference(net.layout, net.weights, text), 45)
+    gpu.facts = facts
+
+
 def main():
     """The argument names the tool, since racecheck needs a build of its own."""
     gpu = find_gpu()
@@ -148,6 +162,7 @@ def main():
     launch_each_plan(find_gpu())
     launch_each_option(find_gpu())
     launch_experts(find_gpu())
+    launch_delta(find_gpu())
     launch_attention_and_sampling(find_gpu())
 
 

@@ -59,6 +59,7 @@ def list_cases() -> list[Case]:
 def _whole_tasks() -> Iterator[Case]:
     yield Case("quantize", "int4", products.quantizing, 18)
     yield Case("model", "heads of 128", partial(files.logits, head=128), 30)
+    yield Case("model", "a gated delta net", files.delta_net, 30)
     for size in 64, 128, 256, 512:
         yield Case("attention", f"heads of {size}", partial(products.attention, size=size), 46)
     for top_k, top_p in (20, 0.8), (None, 1):

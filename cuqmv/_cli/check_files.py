@@ -46,7 +46,29 @@ def _layer(on: Target, tensors: dict[str, Any], settings: dict[str, Any]) -> Any
 
 def logits(on: Target, head: int) -> Pair:
     """A prompt and then steps. The reference is the NumPy path, in float32."""
-    model, reference = _models(on, head)
+    return _in_pieces(*_models(on, head))
+
+
+def delta_net(on: Target) -> Pair:
+    """The same for a Qwen3.5 of one layer, whose two value heads share a key head."""
+    config = {"model_type": "qwen3_5_text", "layer_types": ["linear_attention"]}
+    config |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    rows = {
+        "in_proj_qkv": 512,
+        "in_proj_z": 256,
+        "in_proj_b": 2,
+        "in_proj_a": 2,
+        "out_proj": _WIDTH,
+    }
+    tensors = _tensors({f"linear_attn.{name}": n for name, n in rows.items()})
+    small = {"conv1d.weight": gaussian(512, 1, 4, dtype=np.float32, scale=0.5)}
+    small |= {"A_log": np.array([-6, -3], np.float32), "dt_bias": np.ones(2, np.float32)}
+    small |= {"norm.weight": np.ones(128, np.float32)}
+    tensors |= {f"model.layers.0.linear_attn.{name}": array for name, array in small.items()}
+    return _in_pieces(*_load_twice(on, config, tensors))
+
+
+def _in_pieces(model: "cuqmv.models.Model", reference: "cuqmv.models.Model") -> Pair:
     pieces = _PROMPT[:-4], _PROMPT[-4:-1], _PROMPT[-1:]
     found = np.vstack([on_host(model.forward(piece)) for piece in pieces])
     return found, on_host(reference.forward(_PROMPT))
@@ -67,12 +89,21 @@ def _models(on: Target, head: int, is_exact: bool = False) -> "list[cuqmv.models
 
     If it `is_exact`, the layer adds nothing to embeddings of 1 and -1, so no activation is rounded.
     """
-    config = {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": _VOCABULARY}
-    config |= {"hidden_size": _WIDTH, "intermediate_size": _WIDTH, "head_dim": head}
+    config = {"model_type": "llama", "head_dim": head}
     config |= {"num_attention_heads": _WIDTH // head, "num_key_value_heads": 1}
-    rows = {f"self_attn.{role}": head if role in "kv" else _WIDTH for role in "qkvo"}
-    rows |= {f"mlp.{role}": _WIDTH for role in ("gate", "up", "down")}
-    rows = {f"layers.0.{name}_proj": n for name, n in rows.items()} | {"embed_tokens": _VOCABULARY}
+    tensors = _tensors({f"self_attn.{r}_proj": head if r in "kv" else _WIDTH for r in "qkvo"})
+    if is_exact:
+        tensors["model.embed_tokens.weight"] = np.sign(tensors["model.embed_tokens.weight"])
+        tensors["lm_head.weight"] = gaussian(_VOCABULARY, _WIDTH, scale=_WIDTH**-0.5)
+        for name in "self_attn.o", "mlp.down":
+            tensors[f"model.layers.0.{name}_proj.weight"][...] = 0
+    return _load_twice(on, config, tensors)
+
+
+def _tensors(attention_rows: dict[str, int]) -> dict[str, Any]:
+    """Those of a model of one layer, whose attention has matrices with these numbers of rows."""
+    rows = attention_rows | {f"mlp.{role}_proj": _WIDTH for role in ("gate", "up", "down")}
+    rows = {f"layers.0.{name}": n for name, n in rows.items()} | {"embed_tokens": _VOCABULARY}
     rows = {f"model.{name}": n for name, n in rows.items()} | {"lm_head": _VOCABULARY}
     tensors = {
         f"{name}.weight": gaussian(n, _WIDTH, dtype=np.float16, seed=seed, scale=_WIDTH**-0.5)
@@ -80,12 +111,14 @@ def _models(on: Target, head: int, is_exact: bool = False) -> "list[cuqmv.models
     }
     for name in "norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm":
         tensors[f"model.{name}.weight"] = np.ones(_WIDTH, np.float16)
-    if is_exact:
-        tensors["model.embed_tokens.weight"] = np.sign(tensors["model.embed_tokens.weight"])
-        tensors["lm_head.weight"] = gaussian(_VOCABULARY, _WIDTH, scale=_WIDTH**-0.5)
-        for name in "self_attn.o", "mlp.down":
-            tensors[f"model.layers.0.{name}_proj.weight"][...] = 0
+    return tensors
+
+
+def _load_twice(
+    on: Target, config: dict[str, Any], tensors: dict[str, Any]
+) -> "list[cuqmv.models.Model]":
+    sizes = {"hidden_size": _WIDTH, "intermediate_size": _WIDTH, "vocab_size": _VOCABULARY}
+    config = config | sizes | {"num_hidden_layers": 1, "tie_word_embeddings": False}
     with TemporaryDirectory() as folder:
-        config |= {"tie_word_embeddings": False}
         cuqmv.save(Path(folder, "model.safetensors"), tensors, metadata=config)
         return [cuqmv.models.load(folder, device=own, context=512) for own in (on.device, "cpu")]

@@ -22,15 +22,6 @@ def check(y, expected, device):
     assert np.median(decibels) > (100 if device is CPU else 48)
 
 
-def in_passes(net, text, lengths, padding=0):
-    """A pass has as much of the padding as leaves a step a step."""
-    ends, results = np.cumsum(lengths).tolist(), []
-    for length, end in zip(lengths, ends, strict=True):
-        rows = min(length + padding, STEP_TOKENS) if length <= STEP_TOKENS else length + padding
-        results.append(net.read(text[end - length : end], end - length, rows))
-    return np.concatenate(results)
-
-
 @settings(max_examples=12)
 @given(
     lengths=st.lists(st.sampled_from([1, 2, 3, 4, 5, 31, 32, 33, 64, 65]), min_size=1, max_size=5),
@@ -45,13 +36,13 @@ def test_passes_of_any_length(device, lengths, padding, rates, is_tiled):
         Net(device, layout, random_weights(layout, rates)),
         random_text(layout, sum(lengths)),
     )
-    check(in_passes(net, text, lengths, padding), reference(layout, net.weights, text), device)
+    check(net.read_in_passes(text, lengths, padding), reference(layout, net.weights, text), device)
 
 
 @pytest.mark.parametrize("layout", [REAL, DeltaLayout(1, 3, 64, 96, 4, is_tiled=False)], ids=str)
 def test_other_sizes(device, layout):
     net, text = Net(device, layout), random_text(layout, 52)
-    y = in_passes(net, text, [2, 4, 3, 38, 1, 4])
+    y = net.read_in_passes(text, [2, 4, 3, 38, 1, 4])
     check(y, reference(layout, net.weights, text), device)
 
 
@@ -94,7 +85,7 @@ def zeros_at_first(text, weights):
 def test_hard_inputs(device, change):
     text, weights = random_text(SMALL, 110), random_weights(SMALL, (1e-6, 0.1))
     change(text, weights)
-    y = in_passes(Net(device, SMALL, weights), text, [70, 4, 1, 35])
+    y = Net(device, SMALL, weights).read_in_passes(text, [70, 4, 1, 35])
     expected = reference(SMALL, weights, text)
     live = expected.any(axis=1)
     assert not y[~live].any()
@@ -132,7 +123,7 @@ def test_going_back_leaves_the_bits_of_plain_steps(device, data, prompt):
 
 def test_tentative_steps_go_back_from_their_limit(device):
     text, wrong, net = random_text(SMALL, 20), random_text(SMALL, 4, seed=1), Net(device, SMALL)
-    expected = in_passes(Net(device, SMALL), text, [4] * 5)
+    expected = Net(device, SMALL).read_in_passes(text, [4] * 5)
     for start in range(12):  # The matrix is written back at some of these.
         np.testing.assert_array_equal(net.read(text[start : start + 1], start)[0], expected[start])
         net.read(wrong[:3], start + 1, is_tentative=True)
@@ -161,7 +152,7 @@ def test_sequences_of_a_batch_are_independent(device, rows):
 @pytest.mark.parametrize("start", [5, 12])
 def test_a_start_that_cannot_be_reached(device, start, rows):
     net, text = Net(device, SMALL), random_text(SMALL, 11)
-    in_passes(net, text, [9, 2])
+    net.read_in_passes(text, [9, 2])
     if device is CPU:
         with pytest.raises(
             ValueError, match=f"the start is {start}; it must be 0, or from 9 to 11"
@@ -174,7 +165,7 @@ def test_a_start_that_cannot_be_reached(device, start, rows):
 
 def test_a_snapshot_lasts_until_its_text_is_replaced(device):
     net, text = Net(device, SMALL), random_text(SMALL, 30)
-    in_passes(net, text, [9, 2])
+    net.read_in_passes(text, [9, 2])
     net.ask("keep", 0, 11)
     expected = net.read(text[11:], 11)
     assert [p for p in range(31) if net.ask("can_resume", 0, p)] == [0, 11]
@@ -196,7 +187,7 @@ def test_a_long_text_does_not_drift(library, length):
         pytest.skip("NumPy computes a step as it does a prompt")
     text, weights = random_text(layout, tokens), random_weights(layout, (1e-6, 1e-2))
     text[:, columns(layout)[2]] -= 6  # The state then remembers thousands of tokens.
-    y = in_passes(Net(library, layout, weights), text, [length] * (tokens // length))
+    y = Net(library, layout, weights).read_in_passes(text, [length] * (tokens // length))
     check(y[-1000:], reference(layout, weights, text)[-1000:], library)
 
 

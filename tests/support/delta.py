@@ -7,6 +7,7 @@ from cuqmv._backends.gpu.program import Program, plan
 from cuqmv._backends.gpu.steps import SCRATCH
 from cuqmv._backends.operations.delta import Delta
 from cuqmv._models.recurrent import DeltaState
+from cuqmv._plan.delta import STEP_TOKENS
 from cuqmv._runtime.device import CPU
 from tests.support import BFLOAT16
 
@@ -86,6 +87,14 @@ class Net:
 
     def read(self, text, start=0, rows=None, slot=0, is_tentative=False):
         return self.read_many({slot: (start, text)}, rows or len(text), is_tentative)[0]
+
+    def read_in_passes(self, text, lengths, padding=0):
+        """A pass has as much of the padding as leaves a step a step."""
+        ends, results = np.cumsum(lengths).tolist(), []
+        for length, end in zip(lengths, ends, strict=True):
+            rows = min(length + padding, STEP_TOKENS) if length <= STEP_TOKENS else length + padding
+            results.append(self.read(text[end - length : end], end - length, rows))
+        return np.concatenate(results)
 
     def read_many(self, sequences, rows, is_tentative=False):
         """`sequences` has a start and some rows for each slot. It gives each one's results."""

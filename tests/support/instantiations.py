@@ -12,6 +12,7 @@ from cuqmv._formats.fields import Fixed, Floats
 from cuqmv._formats.format import FLOAT_FORMATS, GGML_FORMATS, Format
 from cuqmv._plan import batching, choice, gemm_kernels, matvec
 from cuqmv._plan.attention import PADDED_HEADS, AttentionWork, CacheLayout, attention_kernels
+from cuqmv._plan.delta import SIZES, DeltaLayout, delta_kernels
 from cuqmv._plan.gemm_kernels import Tiling
 from cuqmv._plan.work import Store, Work, XSource
 from cuqmv._quantize.search import MOMENTS
@@ -109,8 +110,14 @@ def of_models():
     types = itertools.cycle(types)
     for card, facts in CARDS.items():
         yield from ((kernel, card) for kernel in sampling.kernels(facts))
+        yield from of_delta(128, 128, card)
         for head in PADDED_HEADS:
             yield from of_attention(head, *next(types), card)
+
+
+def of_delta(key_size, value_size, card):
+    layout = DeltaLayout(1, 1, key_size, value_size, 4, is_tiled=True)
+    return [(kernel, card) for kernel in delta_kernels(layout, CARDS[card])]
 
 
 def of_attention(head, dtype, result, is_gated, card):
@@ -176,6 +183,8 @@ def main():
         kernels = [k for name in USES for k in product_kernels(format, dtype, card, name)]
         kernels.append(dequantize_kernel(format, dtype))
         jobs |= {(kernel, card): None for kernel in kernels}
+    for card, *sizes in itertools.product(cards, SIZES, SIZES):
+        jobs |= dict.fromkeys(of_delta(*sizes, card))
     spilled = 0
     with ProcessPoolExecutor() as pool:
         results = zip(jobs, pool.map(local_bytes, jobs), strict=True)
