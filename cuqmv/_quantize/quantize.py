@@ -1,6 +1,9 @@
 """Dense weights to quantized ones, with scales from the search in search.py."""
 
+import os
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 
@@ -29,11 +32,12 @@ from cuqmv._formats.plain import Plain
 from cuqmv._interop.caller import Caller
 from cuqmv._interop.memory import making_room
 from cuqmv._quantize.search import Grid, Groups, reciprocal
-from cuqmv._runtime.device import Device
+from cuqmv._runtime.device import Device, Gpu
 from cuqmv._weights.weight import QuantizedWeight, check_shape, from_plain
 
 _FLOAT16_MAX = 65504.0
 _FLOAT16_SMALLEST_NORMAL = 2.0**-14
+_MOST_THREADS = 16  # Each holds about 25 MB.
 
 
 @making_room
@@ -85,10 +89,18 @@ def _quantize(
             chosen = _ggml_format(name, k, group_size, symmetric, peak)
         else:
             chosen = _int_format(name, group_size or 128, bool(symmetric), peak)
-        plain = Plain.build(
-            chosen, dense.shape, device.xp, lambda some: _round(rows[some], chosen, device)
-        )
-        return from_plain(plain, device)
+
+        def round(some: slice) -> dict[str, Array]:
+            return _round(rows[some], chosen, device)
+
+        if isinstance(device, Gpu):
+            return from_plain(Plain.build(chosen, dense.shape, device.xp, round), device)
+        # NumPy's loops run in parallel. Plain.build asks for these same slices, in order.
+        with (
+            ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool,
+            closing(pool.map(round, row_slices(len(rows), k, np))) as pieces,  # type: ignore[type-var]
+        ):
+            return from_plain(Plain.build(chosen, dense.shape, np, lambda _: next(pieces)), device)
 
 
 def _as_floats(dense: Array, format: Format) -> Plain:
@@ -110,7 +122,10 @@ def _find_peak(rows: Array) -> float:
     xp, peak = namespace(rows), 0.0
     for some in row_slices(len(rows), rows.shape[1], xp):
         with np.errstate(over="ignore"):
-            largest = float(xp.abs(rows[some].astype(FLOAT32)).max())
+            if xp is np and rows.dtype == FLOAT16:  # NumPy is slow to convert these.
+                largest = float((rows[some].view(np.uint16) & 0x7FFF).max().view(FLOAT16))
+            else:
+                largest = float(xp.abs(rows[some].astype(FLOAT32)).max())
         # A group's range, up to twice the peak, must be finite too.
         if not largest < 2.0**126:
             raise ValueError(

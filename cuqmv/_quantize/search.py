@@ -19,10 +19,13 @@ from cuqmv._runtime.structs import Address, Float, Int, Long, Struct, twin
 
 MOMENTS = Kernel("utility/moments.cuh", "moments")
 
-# The search tries this many scales for a symmetric grid. For a grid with an offset, it tries
-# _TRIAL_ENDS positions of each end.
-_TRIAL_SCALES = 14
-_TRIAL_ENDS = 4
+# A symmetric grid is tried with its end so many steps inside the group's largest magnitude. With
+# many levels a step is a small part of the range, so wider grids cost little and may round better.
+# By the least number of levels: the first inset, the last, and their spacing.
+_INSETS = {64: (-3.0, 0.6, 0.6), 32: (-1.6, 0.8, 0.4), 16: (-1.5, 1.0, 0.25), 0: (-1.0, 1.0, 0.2)}
+_TRIAL_SCALES = 14  # For each end of a table.
+_TRIAL_ENDS = 4  # The positions of each end of a grid with an offset.
+_CACHED_WEIGHTS = 1 << 18  # A CPU's cache holds the temporaries of so many.
 
 
 @twin()
@@ -67,6 +70,7 @@ class Groups:
         self._least, self._most = self._weights.min(axis=0), self._weights.max(axis=0)
         # Errors are relative to this, so that their squares stay in range.
         peak = xp.maximum(self._most, -self._least)
+        self._extreme = xp.where(self._most > -self._least, self._most, self._least)
         self._unit, self._tiny = reciprocal(peak), peak * np.float32(2.0**-32)
 
     def codes(self, steps: Array) -> Array:
@@ -79,10 +83,10 @@ class Groups:
 
     def spanning(self, below: float = 0, above: float = 0) -> Grid:
         """The grid whose ends lie so many steps inside the group's extremes."""
-        least, most, xp = self._least, self._most, self._xp
+        least, most = self._least, self._most
         if self._low < 0:
             # The largest magnitude goes on the side of zero that has one code more.
-            return Grid(xp.where(most > -least, most, least) / (self._low - below), 0 * most)
+            return Grid(self._extreme / (self._low - below), 0 * most)
         scale = (most - least) / (self._high + below + above)
         return Grid(scale, least + below * scale)
 
@@ -99,31 +103,34 @@ class Groups:
             ends = np.outer([self._low, self._high], np.linspace(0.85, 1.2, _TRIAL_SCALES))
             trials = [(self._low - end, 0.0) for end in ends.ravel().tolist()]
         elif self._low < 0:
-            trials = [
-                (below, 0.0) for below in np.linspace(-1, 1 + 1.5 * reach, _TRIAL_SCALES).tolist()
-            ]
+            first, last, spacing = next(_INSETS[least] for least in _INSETS if levels >= least)
+            belows = np.arange(first, last + 1.5 * reach + spacing / 2, spacing).round(3).tolist()
+            trials = [(below, 0.0) for below in belows if below]
         else:
             insets = np.linspace(-0.3, 0.45 + reach, _TRIAL_ENDS).tolist()
             trials = list(itertools.product(insets, insets))
         grid = self._least_error(self._refit(self.spanning(*t)) for t in [(0, 0), *trials])
-        for _ in range(2):
+        # A short group on a symmetric grid has had such close trials that more fits gain nothing.
+        for _ in range(0 if self._low < 0 and self._table is None and not reach else 2):
             grid = self._refit(grid)[1]
         return grid
 
     def choose(self, grids: Iterable[Grid]) -> Grid:
         """For each group, the best of these grids as they are."""
-        return self._least_error(
-            (self._moments(grid)[4] * (self._step(grid) * self._unit) ** 2, grid) for grid in grids
-        )
+        return self._least_error((self._error(grid), grid) for grid in grids)
+
+    def _error(self, grid: Grid) -> Array:
+        step = self._step(grid)
+        return self._moments(step, grid.offset)[4] * (step * self._unit) ** 2
 
     def _refit(self, grid: Grid) -> tuple[Array, Grid]:
         """The error and the grid, after a least-squares fit to the codes that `grid` gives."""
-        code, code_squared, miss, miss_code, error = self._moments(grid)
+        step = self._step(grid)
+        code, code_squared, miss, miss_code, error = self._moments(step, grid.offset)
         if self._low >= 0:
             code_squared = code_squared - code * code
             miss_code, error = miss_code - miss * code, error - miss * miss
         stretch = miss_code / self._xp.maximum(code_squared, np.float32(1e-3))
-        step = self._step(grid)
         offset = grid.offset if self._low < 0 else grid.offset + step * (miss - stretch * code)
         error = (error - stretch * miss_code) * (step * self._unit) ** 2
         return error, Grid(grid.scale * (1 + stretch), offset)
@@ -145,15 +152,15 @@ class Groups:
         """The grid's scale, with 0 replaced by one so small that every code gives the offset."""
         return self._xp.where(grid.scale == 0, self._tiny, grid.scale)
 
-    def _moments(self, grid: Grid) -> Array:
+    def _moments(self, step: Array, offset: Array) -> Array:
         """The means of code, code², miss, miss * code and miss², where a miss is a weight's
-        rounding error in units of the scale."""
-        (size, count), factors = self._weights.shape, reciprocal(self._step(grid))
+        rounding error in units of the scale. A symmetric grid needs no first and third."""
+        (size, count), factors = self._weights.shape, reciprocal(step)
         if isinstance(gpu := self._device, Gpu):
             moments = gpu.empty((5, count), np.float32)
             arguments = MomentsArguments(
                 weights=gpu.address(self._weights),
-                offsets=gpu.address(grid.offset),
+                offsets=gpu.address(offset),
                 factors=gpu.address(factors),
                 moments=gpu.address(moments),
                 groups=count,
@@ -165,16 +172,27 @@ class Groups:
             )
             gpu.launch(Launch.of_threads(MOMENTS, count), arguments)
             return moments
-        miss = self._weights - grid.offset
-        miss *= factors
+        sums, at_once = np.zeros((5, count), np.float32), max(_CACHED_WEIGHTS // size, 256)
+        for some in (slice(start, start + at_once) for start in range(0, count, at_once)):
+            self._add_up(self._weights[:, some], offset[some], factors[some], sums[:, some])
+        return np.multiply(sums, 1 / size, out=sums)
+
+    def _add_up(self, weights: Array, offset: Array, factors: Array, sums: Array) -> None:
+        """The sums of `_moments` on the CPU, where each pass over the weights counts."""
+        has_offset = self._low >= 0
+        miss = weights - offset if has_offset else weights * factors
+        if has_offset:
+            miss *= factors
         if self._table is None:
-            code = np.rint(miss).clip(self._low, self._high)
+            code = np.rint(miss)
+            code.clip(self._low, self._high, out=code)
         else:
             code = self._table[self.codes(miss)]
         miss -= code
-        products = (np.einsum("ij,ij->j", *p) for p in ((code, code), (miss, code), (miss, miss)))
-        code_squared, miss_code, miss_squared = products
-        return np.array([code.sum(0), code_squared, miss.sum(0), miss_code, miss_squared]) / size
+        for row, pair in (1, (code, code)), (3, (miss, code)), (4, (miss, miss)):
+            np.einsum("ij,ij->j", *pair, out=sums[row])
+        if has_offset:
+            sums[0], sums[2] = code.sum(0), miss.sum(0)
 
 
 def reciprocal(values: Array) -> Array:

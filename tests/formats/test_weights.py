@@ -38,10 +38,10 @@ EXPECTED = {
     "q4_1": (5.0, 23.1),
     "q5_0": (5.5, 27.8),
     "q5_1": (6.0, 29.3),
-    "q8_0": (8.5, 46.0),
+    "q8_0": (8.5, 46.25),
     "q4_k": (4.5, 23.0),
     "q5_k": (5.5, 29.0),
-    "q6_k": (6.5625, 35.1),
+    "q6_k": (6.5625, 35.35),
     "q2_k": (2.625, 11.6),
     "q3_k": (3.4375, 16.7),
     "iq4_nl": (4.5, 22.6),
@@ -63,6 +63,16 @@ def test_quantize(library, format):
     assert (w.shape, w.format, w.device) == ((48, 1024), format, library.name)
     assert (w.bits_per_weight, w.nbytes) == (bits, bits * dense.size / 8)
     assert_snr(cuqmv.dequantize(w), dense, snr)
+
+
+def test_a_large_matrix_is_quantized_as_its_rows_are():
+    """It is cut among threads, and each piece again to fit the cache."""
+    dense = gaussian((2200, 1024), np.float16)
+    w = cuqmv.quantize(dense, "q5_0")
+    np.testing.assert_array_equal(w[::100], cuqmv.quantize(dense[::100], "q5_0"))
+    dense[-1, -1] = -np.inf
+    with pytest.raises(ValueError, match="must be finite"):
+        cuqmv.quantize(dense, "q5_0")
 
 
 def test_the_search_beats_other_tools_on_a_real_weight(library, language_model):
