@@ -9,11 +9,13 @@ import numpy as np
 
 import cuqmv
 from cuqmv._arrays import FLOAT32
+from cuqmv._models.runner import GpuRunner, Runner
 from cuqmv._plan.delta import DeltaLayout
 from cuqmv._runtime.facts import Override
 from cuqmv._runtime.lookup import find_gpu
 from cuqmv.testing import assert_snr
 from tests.models.test_sampling import sample
+from tests.ops.test_blend import check_blend
 from tests.ops.test_options import gains, normed
 from tests.support import (
     BFLOAT16,
@@ -31,6 +33,7 @@ from tests.support import (
 from tests.support.attention import Texts
 from tests.support.checkpoint_files import gptq, write
 from tests.support.experts import Layer
+from tests.support.models import write_model
 
 
 def launch_each_plan(gpu):
@@ -154,6 +157,19 @@ def launch_delta(gpu):
     gpu.facts = facts
 
 
+def launch_drafts_and_batches(gpu):
+    for rows, normed_terms in (3, (1, 0)), (140, (1, 1, 1)):
+        check_blend(gpu, rows, 1001, normed_terms, padding=1)
+    options = {"max_tokens": 6, "presence_penalty": -8.0, "temperature": 1, "min_p": 0.01}
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_model(Path(folder))
+        for draft in None, path:
+            model = cuqmv.models.load(path, device="cuda", sequences=3, draft=draft)
+            tokens = list(model.generate([1, 2, 3], speculate=3, **options))
+            pairs = model.generate_many([[1, 2, 3], [4]], **options)
+            assert [token for index, token in pairs if index == 0] == tokens
+
+
 def main():
     """The argument names the tool, since racecheck needs a build of its own."""
     gpu = find_gpu()
@@ -164,6 +180,8 @@ def main():
     launch_experts(find_gpu())
     launch_delta(find_gpu())
     launch_attention_and_sampling(find_gpu())
+    GpuRunner.prepare_later = Runner.prepare_later  # Only the passes that run are needed.
+    launch_drafts_and_batches(find_gpu())
 
 
 if __name__ == "__main__":

@@ -58,6 +58,7 @@ def list_cases() -> list[Case]:
 
 def _whole_tasks() -> Iterator[Case]:
     yield Case("quantize", "int4", products.quantizing, 18)
+    yield Case("model", "norms after a branch", files.gemma, 30)
     yield Case("model", "heads of 128", partial(files.logits, head=128), 30)
     yield Case("model", "a gated delta net", files.delta_net, 30)
     for size in 64, 128, 256, 512:
@@ -65,6 +66,8 @@ def _whole_tasks() -> Iterator[Case]:
     for top_k, top_p in (20, 0.8), (None, 1):
         compute = partial(files.sampling, top_k=top_k, top_p=top_p)
         yield Case("sampling", f"top_k = {top_k}, top_p = {top_p}", compute, math.inf)
+    compute = partial(files.sampling, speculate=3, presence_penalty=-6.0, min_p=0.01)
+    yield Case("sampling", "drafts and a penalty", compute, math.inf)
 
 
 def _operations() -> Iterator[Case]:

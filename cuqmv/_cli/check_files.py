@@ -51,7 +51,7 @@ def logits(on: Target, head: int) -> Pair:
 
 def delta_net(on: Target) -> Pair:
     """The same for a Qwen3.5 of one layer, whose two value heads share a key head."""
-    config = {"model_type": "qwen3_5_text", "layer_types": ["linear_attention"]}
+    config: dict[str, Any] = {"model_type": "qwen3_5_text", "layer_types": ["linear_attention"]}
     config |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
     rows = {
         "in_proj_qkv": 512,
@@ -68,18 +68,28 @@ def delta_net(on: Target) -> Pair:
     return _in_pieces(*_load_twice(on, config, tensors))
 
 
+def gemma(on: Target) -> Pair:
+    """The same for a Gemma 3, which has norms after its branches and caps its logits."""
+    config = {"model_type": "gemma3_text", "num_attention_heads": 1, "num_key_value_heads": 1}
+    tensors = _tensors({f"self_attn.{role}_proj": _WIDTH for role in "qkvo"})
+    names = "self_attn.q_norm", "self_attn.k_norm"
+    for name in *names, "pre_feedforward_layernorm", "post_feedforward_layernorm":
+        tensors[f"model.layers.0.{name}.weight"] = np.zeros(_WIDTH, np.float16)
+    return _in_pieces(*_load_twice(on, config | {"final_logit_softcapping": 2.0}, tensors))
+
+
 def _in_pieces(model: "cuqmv.models.Model", reference: "cuqmv.models.Model") -> Pair:
     pieces = _PROMPT[:-4], _PROMPT[-4:-1], _PROMPT[-1:]
     found = np.vstack([on_host(model.forward(piece)) for piece in pieces])
     return found, on_host(reference.forward(_PROMPT))
 
 
-def sampling(on: Target, top_k: int | None, top_p: float) -> Pair:
+def sampling(on: Target, speculate: int = 0, **options: Any) -> Pair:
     """The tokens of a model whose logits are the same on every device, against NumPy's."""
-    options: dict[str, Any] = {"temperature": 1.5, "top_k": top_k, "top_p": top_p, "stop": ()}
+    options |= {"temperature": 1.5, "max_tokens": 60, "stop": ()}
     found, wanted = (
-        np.array(list(model.generate(_PROMPT[:3], max_tokens=60, **options)))
-        for model in _models(on, 64, is_exact=True)
+        np.array(list(model.generate(_PROMPT[:3], speculate=drafts, **options)))
+        for model, drafts in zip(_models(on, 64, is_exact=True), (speculate, 0), strict=True)
     )
     return found, wanted
 

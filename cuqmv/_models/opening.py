@@ -77,7 +77,7 @@ def start(
         room = Room(device, device.queue(), context, sequences)
         return _start(network, drafter, room, suppressed, progress)
     except MemoryError:
-        network = drafter = None  # The traceback must not keep their weights.
+        network = drafter = None  # type: ignore[assignment]  # A traceback must not keep weights.
     sources = [source, draft] if draft else [source]
     size = sum(tensor.nbytes for each in sources for tensor in each.checkpoint.tensors.values())
     raise MemoryError(

@@ -14,7 +14,7 @@ EPS = 0.01, 0.3
 
 def run(device, operation):
     """For records that no public function makes."""
-    lead = next(iter(operation.inputs.values()))
+    lead = next(iter(operation.arrays.values()))
     with Caller(lead, "the first input", device) as caller:
         run_views(operation, caller)
 

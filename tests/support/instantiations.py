@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from rich.progress import track
 
 from cuqmv._arrays import FLOAT16, FLOAT32, number
-from cuqmv._backends.gpu import grouping, mixture, sampling, tiled
+from cuqmv._backends.gpu import blend, grouping, mixture, sampling, tiled
 from cuqmv._formats.fields import Fixed, Floats
 from cuqmv._formats.format import FLOAT_FORMATS, GGML_FORMATS, Format
 from cuqmv._plan import batching, choice, gemm_kernels, matvec
@@ -110,6 +110,7 @@ def of_models():
     types = itertools.cycle(types)
     for card, facts in CARDS.items():
         yield from ((kernel, card) for kernel in sampling.kernels(facts))
+        yield blend.kernel("F32, F32, BF16", 8192, facts), card
         yield from of_delta(128, 128, card)
         for head in PADDED_HEADS:
             yield from of_attention(head, *next(types), card)

@@ -1,0 +1,58 @@
+"""The norms after a branch, and soft-capping."""
+
+import numpy as np
+import pytest
+
+from cuqmv._arrays import FLOAT32, to_numpy
+from cuqmv._backends.operations.blend import Blend
+from cuqmv._backends.operations.logits import Cap
+from cuqmv.testing import snr_db
+from tests.emulator import Emulator
+from tests.support import BFLOAT16, gaussian
+from tests.support.attention import run
+
+
+def rms(x, gain):
+    return x if gain is None else x / np.sqrt(np.mean(x * x, 1, keepdims=True) + 0.1) * gain
+
+
+def check_blend(device, rows, width, normed, padding=0):
+    """`normed` says which of the terms, and then their sum, have a norm. It works in place."""
+    *terms, x = (
+        gaussian((rows, width), FLOAT32, seed=i, scale=i + 0.5) for i in range(len(normed))
+    )
+    gains = [gaussian(width, FLOAT32, seed=9 + i) if has else None for i, has in enumerate(normed)]
+    y = device.upload((x := x.astype(BFLOAT16)).copy())
+    blend = Blend(
+        terms=tuple(map(device.upload, terms)),
+        gains=tuple(gain if gain is None else device.upload(gain) for gain in gains),
+        eps=(0.1,) * len(gains),
+        residual=y,
+        scale=1.7,
+        seats=device.upload(np.int32([[5, padding]])) if padding else None,
+        results=(y,),
+    )
+    run(device, blend)
+    terms = [np.roll(terms[0], padding, 0), *terms[1:]]
+    right = 1.7 * (np.float64(x) + rms(sum(map(rms, np.float64(terms), gains)), gains[-1]))
+    assert min(map(snr_db, to_numpy(y)[padding:], right[padding:])) > 50
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "normed", "padding"),
+    [(1, 1001, (1, 0), 0), (4, 1001, (1, 1), 2), (3, 1001, (0, 0), 0), (140, 70, (1, 1, 1), 0)],
+)
+def test_against_float64(device, rows, width, normed, padding):
+    check_blend(device, rows, width, normed, padding)
+
+
+def test_a_wrong_mean_is_noticed():
+    faulty = Emulator(lambda text: text.replace("squares / width", "squares / (width + 23)"))
+    with pytest.raises(AssertionError):
+        check_blend(faulty, 1, 1001, (1, 0))
+
+
+def test_soft_capping(device):
+    logits = gaussian((3, 700), FLOAT32, scale=40)
+    run(device, Cap(limit=30, results=(capped := device.upload(logits.copy()),)))
+    assert snr_db(capped, 30 * np.tanh(np.float64(logits) / 30)) > 110
