@@ -113,22 +113,27 @@ def test_a_text_may_end_in_the_middle_of_a_round(device, folder, count):
     assert (list(stopped), stopped.reason) == (whole[: whole.index(whole[count])], "stop")
 
 
+@pytest.mark.take_turns(among=2)
 @pytest.mark.parametrize("name", ["qwen35fused", "gemma4moe"])
 def test_each_count_of_accepted_drafts_leaves_the_bits_of_plain_steps(
     device, newer, monkeypatch, name
 ):
-    """The drafts are planted. Each round must give the very logits of plain steps."""
-    model, counts = cuqmv.models.load(newer / f"{name}.gguf", device=device), [0, 1, 2, 3, 0, 3, 1]
+    """Some drafts are spoilt. Each round must give the very logits of plain steps, and the model as
+    its own draft must still be right after it."""
+    path, counts = newer / f"{name}.gguf", [0, 1, 2, 3, 0]
+    model = cuqmv.models.load(path, device=device, draft=path)
     decoder, launch, options = model._engine.decoder, Writer._launch, {"stop": (), **SAMPLING}
     monkeypatch.setattr(type(decoder.room.queue), "depth", 1)
     plain = [
         (t, to_numpy(decoder.logits[0]).tobytes())
-        for t in model.generate(PROMPT, max_tokens=21, speculate=0, **options)
+        for t in model.generate(PROMPT, max_tokens=15, speculate=0, **options)
     ]
 
-    def with_planted_drafts(writer, step):
+    def with_spoilt_drafts(writer, step):
         if step.checks:
             at, count = len(writer._text.sequence.ids) - len(PROMPT), next(planted)
+            decoder.room.queue.mark()()
+            assert to_numpy(decoder.sampler.drafts).tolist() == [t for t, _ in plain[at : at + 3]]
             drafts = [plain[at + i][0] ^ (i >= count) for i in range(3)]
             decoder.room.queue.write(decoder.sampler.drafts, np.int32(drafts))
         launch(writer, step)
@@ -138,16 +143,27 @@ def test_each_count_of_accepted_drafts_leaves_the_bits_of_plain_steps(
             assert rows == [logits for _, logits in plain[at : at + count + 1]]
 
     planted = iter(counts)
-    monkeypatch.setattr(Writer, "_launch", with_planted_drafts)
-    tokens = model.generate(PROMPT, max_tokens=18, speculate=3, **options)
-    assert list(tokens) == [token for token, _ in plain[:18]]
+    monkeypatch.setattr(Writer, "_launch", with_spoilt_drafts)
+    tokens = model.generate(PROMPT, max_tokens=12, speculate=3, **options)
+    assert list(tokens) == [token for token, _ in plain[:12]]
     assert (tokens.accepted, tokens.drafted) == (sum(counts), 3 * len(counts))
 
 
-def test_a_recurrent_model_as_a_draft(library, newer):
-    path = newer / "qwen35fused.gguf"
-    tokens = both(cuqmv.models.load(path, device=library, draft=path), 3, **SAMPLING)
-    assert tokens.accepted == tokens.drafted > 0
+def test_a_head_in_a_file_of_its_own(newer, tmp_path):
+    whole = cuqmv.load(newer / "qwen35.gguf", device="cpu")
+    for file, is_head in ("model.gguf", False), ("mtp-model.gguf", True):
+        own = {
+            name: tensor for name, tensor in whole.items() if name.startswith("blk.2.") == is_head
+        }
+        cuqmv.save(tmp_path / file, own, metadata=whole.metadata)
+    with pytest.raises(cuqmv.CheckpointError, match="only an MTP head"):
+        cuqmv.models.load(tmp_path / "mtp-model.gguf", device="cpu")
+    models = [
+        cuqmv.models.load(newer / "qwen35.gguf", device="cpu"),
+        cuqmv.models.load(tmp_path / "model.gguf", device="cpu", draft=tmp_path / "mtp-model.gguf"),
+    ]
+    counts = [both(model, 3, temperature=8, max_tokens=20).accepted for model in models]
+    assert 0 < counts[0] == counts[1] < 14
 
 
 def test_the_logits_of_an_mtp_head(library, newer):
