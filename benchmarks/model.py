@@ -1,10 +1,12 @@
 """Time whole models, through the public API and by the host's clock: python -m benchmarks.model"""
 
 import gc
+import math
 import statistics
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -135,7 +137,13 @@ def measure_alone(path, shape):
 
 
 def measure_drafts(model):
-    return {"round_seconds": round_of_drafts(model), "not_paying": while_not_paying(model)}
+    """Random weights write tokens from all of the vocabulary, unlike English and code. So a head's
+    short form has to be forced."""
+    found = {"round_seconds": round_of_drafts(model), "not_paying": while_not_paying(model)}
+    if model._engine.decoder.drafter.common_tokens:
+        with mock.patch("cuqmv._models.writer._MOST_RARE", math.inf):
+            found["common_round_seconds"] = round_of_drafts(model)
+    return found
 
 
 def measure_model(name, folder):

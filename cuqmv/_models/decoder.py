@@ -42,6 +42,7 @@ class Step:
     sequences: int = 1
     checks: int = 0
     drafts: int = 0
+    among: int | None = None  # With this, the drafts have ids below it.
     is_read: bool = False  # Whether the drafter reads the new tokens though it makes no drafts.
     runs_layers: bool = True  # Otherwise it only ends a prompt, whose last row is in `hidden[0]`.
 
@@ -125,6 +126,7 @@ class Decoder:
         )
         yield from self.sampler.sample(logits, input, step.filters, **follower)
         if step.drafts:
-            yield from drafter.draft(hidden, step.drafts, self.sampler, step.filters)
+            among = step.among or drafter.vocabulary
+            yield from drafter.draft(hidden, step.drafts, among, self.sampler, step.filters)
         elif step.is_read:
             yield from drafter.read(hidden)

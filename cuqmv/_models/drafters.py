@@ -27,6 +27,7 @@ class Drafter(ABC):
     most_rows = STEP_TOKENS  # It needs only so many of the last tokens that a step has given.
     is_default = True  # Whether it drafts without being asked to.
     can_catch_up = True  # Whether it can read tokens later, without `hidden`.
+    common_tokens: int | None = None  # It drafts faster if it may choose among only so many ids.
 
     def __init__(self, memory: Memory, vocabulary: int) -> None:
         self.memory, self.vocabulary = memory, vocabulary
@@ -37,9 +38,9 @@ class Drafter(ABC):
 
     @abstractmethod
     def draft(
-        self, hidden: Array, count: int, sampler: Sampler, filters: Filters
+        self, hidden: Array, count: int, among: int, sampler: Sampler, filters: Filters
     ) -> Iterator[Operation]:
-        """Takes in its input, and writes the first `count` of `sampler.drafts`."""
+        """Takes in its input, and writes the first `count` drafts, which have ids below `among`."""
 
 
 class TextLookUp(Drafter):
@@ -55,7 +56,7 @@ class TextLookUp(Drafter):
         yield self._look_up(len(hidden), self._texts[0, :0])
 
     def draft(
-        self, hidden: Array, count: int, sampler: Sampler, filters: Filters
+        self, hidden: Array, count: int, among: int, sampler: Sampler, filters: Filters
     ) -> Iterator[Operation]:
         yield self._look_up(len(hidden), sampler.drafts[:count])
 
@@ -72,18 +73,18 @@ class _SamplingDrafter(Drafter):
         self._logits = memory.device.empty((1, vocabulary), FLOAT32)
 
     @abstractmethod
-    def _predict(self, p: Pass, hidden: Array | None) -> None:
-        """Gives `_logits` those of the pass's last row. `hidden` is None if that row is a draft."""
+    def _predict(self, p: Pass, hidden: Array | None, logits: Array) -> None:
+        """The logits are those of the pass's last row. `hidden` is None if that is a draft."""
 
     def draft(
-        self, hidden: Array, count: int, sampler: Sampler, filters: Filters
+        self, hidden: Array, count: int, among: int, sampler: Sampler, filters: Filters
     ) -> Iterator[Operation]:
         for index, rows in enumerate([len(hidden)] + [1] * (count - 1)):
             p = Pass(self.memory, rows, is_tentative=index > 0)
-            self._predict(p, None if index else hidden)
+            self._predict(p, None if index else hidden, logits := self._logits[:, :among])
             yield from p.operations
             input = self.memory.input.of(1, rows)
-            yield from sampler.draft(self._logits, input, filters, index, self.lag)
+            yield from sampler.draft(logits, input, filters, index, self.lag)
 
 
 class DraftModel(_SamplingDrafter):
@@ -99,8 +100,8 @@ class DraftModel(_SamplingDrafter):
         self._network(p := Pass(self.memory, len(hidden)))
         yield from p.operations
 
-    def _predict(self, p: Pass, hidden: Array | None) -> None:
-        self._network.logits(p, self._network(p)[-1:], self._logits)
+    def _predict(self, p: Pass, hidden: Array | None, logits: Array) -> None:
+        self._network.logits(p, self._network(p)[-1:], logits)
 
 
 class MtpHead(_SamplingDrafter):
@@ -111,11 +112,11 @@ class MtpHead(_SamplingDrafter):
 
     def __init__(self, layer: MtpLayer, room: Room, lender: Memory) -> None:
         super().__init__(Memory(layer.states, room, lender), layer.vocabulary)
-        self._layer = layer
+        self._layer, self.common_tokens = layer, layer.common_tokens
 
     def read(self, hidden: Array) -> Iterator[Operation]:
         self._layer.read(p := Pass(self.memory, len(hidden)), hidden)
         yield from p.operations
 
-    def _predict(self, p: Pass, hidden: Array | None) -> None:
-        self._layer.predict(p, hidden, self._logits)
+    def _predict(self, p: Pass, hidden: Array | None, logits: Array) -> None:
+        self._layer.predict(p, hidden, logits)

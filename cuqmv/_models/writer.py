@@ -15,6 +15,7 @@ from cuqmv._models.text import Text
 from cuqmv._runtime.queue import Work
 
 _MOST_DRAFTS = STEP_TOKENS - 1
+_RECENT, _MOST_RARE = 48, 2  # With more rare tokens, wrong drafts cost what a short head saves.
 
 
 class Writer:
@@ -27,6 +28,7 @@ class Writer:
         self._drafts = _MOST_DRAFTS * drafter.is_default if speculate is None else speculate
         self._drafts = min(self._drafts, _MOST_DRAFTS)
         full = replace(self._plain, checks=self._drafts, drafts=self._drafts)
+        full = replace(full, among=self._among(text.request.prompt) if self._drafts else None)
         self._payoff, steps = None, [self._plain, full]
         if self._drafts and speculate is None:
             cost = engine.decoder.cost(full) / engine.decoder.cost(self._plain)
@@ -80,7 +82,14 @@ class Writer:
             return self._plain
         if self._payoff and not self._payoff.pays:
             return replace(self._plain, is_read=not self._engine.decoder.drafter.can_catch_up)
-        return replace(self._plain, checks=self._last.drafts, drafts=self._drafts)
+        among = self._among(self._text.sequence.ids)
+        return replace(self._plain, checks=self._last.drafts, drafts=self._drafts, among=among)
+
+    def _among(self, ids: list[int]) -> int | None:
+        """Drafts keep to the common tokens while the text nearly does."""
+        if common := self._engine.decoder.drafter.common_tokens:
+            return common if sum(id >= common for id in ids[-_RECENT:]) <= _MOST_RARE else None
+        return None
 
     def _launch(self, step: Step) -> None:
         work, ahead = self._engine.runner.prepare(step), self._most_coming + step.checks

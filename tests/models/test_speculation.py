@@ -8,6 +8,7 @@ from cuqmv._arrays import to_numpy
 from cuqmv._backends.operations.look_up import KEPT_TOKENS, LookUp
 from cuqmv._models import payoff
 from cuqmv._models.decoder import Scoring
+from cuqmv._models.layers import mtp
 from cuqmv._models.memory import CHUNK_TOKENS, Seat
 from cuqmv._models.passes import Pass
 from cuqmv._models.writer import Writer
@@ -180,7 +181,7 @@ def test_the_logits_of_an_mtp_head(library, newer):
             if start > 39:
                 engine._run(Scoring(4), sequence, start, ids[start : start + 4])
             head.memory.input.write([Seat(sequence.slot, start, ids[start + 1 :][:count])], 4)
-            head._predict(p := Pass(head.memory, 4), decoder.hidden[:4])
+            head._predict(p := Pass(head.memory, 4), decoder.hidden[:4], head._logits)
             engine.runner.run(p.operations)
             found[start + count - 1] = to_numpy(head._logits)[0].copy()
     worst = min(snr_db(logits, known["mtp_logits"][row]) for row, logits in found.items())
@@ -190,6 +191,29 @@ def test_the_logits_of_an_mtp_head(library, newer):
 def test_an_mtp_head_drafts_by_default(device, newer):
     model = cuqmv.models.load(newer / "qwen35.gguf", device=device)
     assert both(model, None, max_tokens=5).drafted > 0
+
+
+def test_a_head_drafts_among_the_common_tokens_while_the_text_keeps_to_them(
+    library, newer, monkeypatch
+):
+    monkeypatch.setattr(mtp, "COMMON_TOKENS", 256)
+    model, launch, limits = (
+        cuqmv.models.load(newer / "qwen35.gguf", device=library),
+        Writer._launch,
+        [],
+    )
+    monkeypatch.setattr(
+        Writer,
+        "_launch",
+        lambda w, step: (step.drafts and limits.append(step.among), launch(w, step)),
+    )
+    tokens = both(model, 3, temperature=1e6)
+    assert (limits[0], limits[-1]) == (256, None)
+    assert 20 < tokens.accepted < tokens.drafted
+    monkeypatch.setattr(model._engine.decoder.sampler, "_suppressed", range(256, 528))
+    limits.clear()
+    tokens = both(model, 3, temperature=1e6)
+    assert (set(limits), tokens.accepted) == ({256}, tokens.drafted)
 
 
 def test_drafts_get_the_noise_of_the_model(library, newer):

@@ -5,21 +5,33 @@ Its row i takes the model's hidden state i and token i + 1, and predicts token i
 
 from cuqmv._arrays import Array
 from cuqmv._models.layers.network import Network
-from cuqmv._models.layers.records import MtpParts, Norm
+from cuqmv._models.layers.records import MtpParts, Norm, Projection
 from cuqmv._models.passes import Pass
+
+# Most of a draft's cost is the output head. Qwen's tokens for English and code all have ids below
+# this, so for such texts a copy of the head's first rows drafts as well as the whole.
+COMMON_TOKENS = 96 << 10
 
 
 class MtpLayer:
     def __init__(self, parts: MtpParts, model: Network) -> None:
         self.states, self.vocabulary = parts.block.states, model.vocabulary
         self._parts, self._model = parts, model
+        self._heads = {self.vocabulary: (head := parts.head or model.head)}  # By their rows.
+        self.common_tokens = COMMON_TOKENS if self.vocabulary > 2 * COMMON_TOKENS else None
+        if (rows := self.common_tokens) is not None:
+            biases = tuple(bias if bias is None else bias[:rows] for bias in head.biases)
+            self._heads[rows] = Projection((head.parts[0][:rows],), biases)
 
     def read(self, p: Pass, hidden: Array) -> None:
         """Only fills the cache."""
         self._parts.block.attention(p, self._join(p, hidden, self._model.norm))
 
     def predict(self, p: Pass, hidden: Array | None, logits: Array) -> None:
-        """`hidden` has no padding. Without it, the layer goes on from its own last prediction."""
+        """`hidden` has no padding. Without it, the layer goes on from its own last prediction.
+
+        `logits` has one row, of the vocabulary or of the common tokens.
+        """
         parts, last = self._parts, p.buffer("mtp last", self._model.width)[:1]
         if hidden is None:
             x = self._join(p, last, parts.norm)
@@ -27,7 +39,7 @@ class MtpLayer:
             x = self._join(p, hidden, self._model.norm, pads=True)
         parts.block(p, x)
         p.blend(last, (x[-1:], None))
-        p.linear(last, parts.head or self._model.head, logits, norm=parts.norm)
+        p.linear(last, self._heads[logits.shape[1]], logits, norm=parts.norm)
 
     def _join(self, p: Pass, hidden: Array, last_norm: Norm, pads: bool = False) -> Array:
         """The layer sees a hidden state as a head does: after its last norm."""
