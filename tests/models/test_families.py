@@ -14,7 +14,7 @@ from cuqmv._checkpoints.gguf_config import tensor_namer
 from cuqmv._checkpoints.tools.settings import Settings
 from cuqmv._models.architectures import ARCHITECTURES, check_architecture
 from cuqmv._models.architectures.base import has_mtp, has_trunk
-from cuqmv._models.opening import describe
+from cuqmv._models.opening import Source
 from cuqmv._weights.appending import append_expert, as_expert
 from cuqmv.testing import snr_db
 from tests.support import families
@@ -49,7 +49,7 @@ def test_logits_and_greedy_tokens(library, newer, name):
     assert list(tokens) == right["greedy"].tolist()
 
 
-@pytest.mark.parametrize("name", ["gemma4moe"])
+@pytest.mark.parametrize("name", ["qwen35moe", "gemma4moe"])
 def test_a_step_on_the_kernels(kernels, newer, name):
     model = cuqmv.models.load(newer / f"{name}.gguf", device=kernels)
     right = np.load(newer / f"{name}.npz")
@@ -331,7 +331,7 @@ def test_an_mtp_head_is_the_same_from_any_file(newer, tmp_path):
         tensors[f"{name}.weight"] = tensor - 1 if "norm" in name else tensor
     cuqmv.save(tmp_path / "head.safetensors", tensors)
 
-    architecture = describe(whole, path, None).architecture
+    architecture = Source(path, device="cpu").architecture()
     right = numbers_in(architecture.read_mtp(whole))
     assert len(right) == len(tensors)
     for head in edited(path, tmp_path, edit=keep_mtp), tmp_path / "head.safetensors":
@@ -371,7 +371,7 @@ def test_refusals_name_the_key(newer, tmp_path, name, options, message):
     ("keys", "message"),
     [
         ({"model_type": "phi3"}, "model_type is 'phi3'.*qwen3_5, .*cuqmv.transformers"),
-        ({"general.architecture": "gemma2"}, "is 'gemma2'.*qwen35, .*cuqmv.transformers runs it"),
+        ({"general.architecture": "gemma2"}, "is 'gemma2'.*qwen35, .*try cuqmv.transformers"),
         ({"general.architecture": "rwkv7"}, "is 'rwkv7'.*gemma4$"),
         ({"model_type": "gemma4", "text_config": {"num_kv_shared_layers": 18}}, "small Gemma 4"),
         (

@@ -41,7 +41,7 @@ _IN_GGUF = {
     for name, kind in ARCHITECTURES.items()
     if name in gguf_config.SETTINGS
 }
-# The other architectures whose GGUFs cuqmv.transformers opens.
+# The other architectures for whose GGUFs transformers has a table.
 THROUGH_TRANSFORMERS = {"qwen2moe", "gemma2", "phi3", "gpt2", "bloom", "falcon", "stablelm"}
 THROUGH_TRANSFORMERS |= {"starcoder2", "nemotron", "mamba", "lfm2"}
 
@@ -51,11 +51,11 @@ def check_architecture(settings: Settings) -> type[Architecture]:
     if "general.architecture" in settings:
         name = settings.get(key := "general.architecture", str)
         kind, supported = _IN_GGUF.get(name), _IN_GGUF
-        advice = "; cuqmv.transformers runs it" if name in THROUGH_TRANSFORMERS else ""
+        advice = "; try cuqmv.transformers" if name in THROUGH_TRANSFORMERS else ""
     else:
         name = settings.get(key := "model_type", str)
         kind, supported = ARCHITECTURES.get(name) or _IN_CONFIG.get(name), _IN_CONFIG
-        advice = "; cuqmv.transformers runs any architecture that transformers has"
+        advice = "; try cuqmv.transformers, which takes the architectures of transformers"
     if not kind:
         raise settings.unsupported(
             f"{key} is {quoted(name)}, which is not supported; it must be one of "
