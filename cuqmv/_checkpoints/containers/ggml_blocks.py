@@ -109,6 +109,8 @@ def put_together(format: Format, streams: Mapping[str, Array], k: int, block_val
 
 def _gather(values: Array, bits: int, run: int) -> Array:
     """The inverse of _spread, for the lowest `bits` of each value."""
+    if (bits, run) == (1, 1):  # NumPy has a far faster way for this case.
+        return np.packbits(values & 1, axis=1, bitorder="little")
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     placed = (values.reshape(len(values), -1, len(shifts), run) & (1 << bits) - 1) << shifts
     return np.bitwise_or.reduce(placed, axis=2).reshape(len(values), -1)
