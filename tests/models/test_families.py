@@ -44,7 +44,7 @@ def test_logits_and_greedy_tokens(library, newer, name):
     right = np.load(newer / f"{name}.npz")
     for cuts in [], range(1, 80), [1, 4, 21, 23, 32, 76]:
         logits = logits_in_chunks(model, right["ids"], cuts)
-        check_rows(logits, right["logits"], model.device, median=32, worst=22)
+        check_rows(logits, right["logits"], model.device, median=32)
     tokens = model.generate(right["ids"][:8], max_tokens=16, stop=(), speculate=0)
     assert list(tokens) == right["greedy"].tolist()
 
@@ -54,7 +54,7 @@ def test_a_step_on_the_kernels(kernels, newer, name):
     model = cuqmv.models.load(newer / f"{name}.gguf", device=kernels)
     right = np.load(newer / f"{name}.npz")
     logits = logits_in_chunks(model, right["ids"][:8], [4])
-    check_rows(logits, right["logits"][:8], model.device, median=32, worst=22)
+    check_rows(logits, right["logits"][:8], model.device, median=32)
 
 
 @pytest.mark.parametrize("name", ["qwen35moe", "gptoss", "gemma4moe"])
@@ -108,7 +108,7 @@ def test_ggufs_of_other_converters(newer, tmp_path, name, options):
 def test_safetensors(library, tmp_path, family):
     right = write_family(tmp_path, family)
     logits = logits_in_chunks(model := load(tmp_path, library), IDS, [-6, -2, -1])
-    check_rows(logits, right, model.device, median=32, worst=22)
+    check_rows(logits, right, model.device, median=32)
 
 
 def qwen_as_published(tensors, config):

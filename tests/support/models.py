@@ -184,9 +184,9 @@ def worst_db(logits, expected):
     return min(map(snr_db, logits, expected))
 
 
-def check_rows(logits, expected, device, median=35, worst=27):
+def check_rows(logits, expected, device, median=35):
     """NumPy keeps float32 throughout. In bfloat16, single rows scatter round the typical one."""
-    assert worst_db(logits, expected) >= (80 if device == "cpu" else worst)
+    assert worst_db(logits, expected) >= (80 if device == "cpu" else 27)
     assert np.median(list(map(snr_db, logits, expected))) >= median
 
 
