@@ -5,6 +5,7 @@ from typing import Any as _Any
 
 import torch as _torch
 
+from cuqmv._checkpoints import mixes as _mixes
 from cuqmv._runtime import lookup as _lookup
 from cuqmv._torch import fusing as _fusing
 from cuqmv._torch import quantizing as _quantizing
@@ -34,8 +35,8 @@ def quantize_(
     `embeddings`, `conv1d` and `experts` also pack torch's embeddings, and transformers' Conv1D
     layers and experts. Tied layers share one weight. It warns if most of the model stays dense.
 
-    `format` may be a mix, such as 'q4_k_m'. With one, or with `fallback`, a layer whose K does not
-    fit its format gets the one that `load` would give it.
+    With `fallback`, a layer whose K does not fit the format gets the one that `load` would give it.
+    A mix, such as 'q4_k_m', always does that, and also leaves the routers of experts in float.
     With a `device`, the layers go there one at a time to be quantized, and then the rest of the
     model follows. After an error in quantizing, the model is unchanged.
     """
@@ -51,7 +52,8 @@ def quantize_(
     quantizer = _quantizing.make_quantizer(
         model, format, target, fallback, group_size=group_size, symmetric=symmetric
     )
-    _quantizing.quantize_model(model, quantizer, [kind for kind in kinds if kinds[kind]], skip)
+    wanted = [kind for kind in kinds if kinds[kind]]
+    _quantizing.quantize_model(model, quantizer, wanted, skip, _mixes.is_mix(format))
     if target:
         model.to(target)
     _saving.attach(model)

@@ -111,11 +111,11 @@ def from_pretrained(
 def pipeline(task: str = "text-generation", model: _Any = None, **options: _Any) -> _Any:
     """transformers' `pipeline`, with the tokenizer and the processors of the model's own files.
 
-    `model` is from `from_pretrained`, or is a path for it. It stays on its device. transformers'
-    own function looks for a tokenizer only if it has loaded the model itself.
+    `model` is from `from_pretrained`, and stays on its device. transformers' own function looks for
+    a tokenizer only if it has loaded the model itself.
     """
     if not isinstance(model, _torch.nn.Module):
-        model = from_pretrained(model)
+        raise TypeError(f"model is {model!r}; it must be a model, as from from_pretrained")
     usual = {"device": model.device, "trust_remote_code": False}
     usual |= _preprocessors.find(task, model.name_or_path, given=options)
     return _transformers.pipeline(task, model, **usual | options)

@@ -16,7 +16,7 @@ from cuqmv._checkpoints.experts import find_stacks
 from cuqmv._runtime.device import Device
 
 # A router's small errors pick other experts.
-_ROUTER = re.compile(r"router|gate_inp|(^|\.)(gate|wg|gating|gating_network)(\.|$)", re.IGNORECASE)
+ROUTER = re.compile(r"router|gate_inp|(^|\.)(gate|wg|gating|gating_network)(\.|$)", re.IGNORECASE)
 # Modules whose matrices no product reads: norms, convolutions, and state and position tables.
 _TABLE = re.compile(
     r".*(norm|conv|bias).*|ln(_.*)?|ssm_(a|d)|a_log|attn_rel_b|.*_lerp.*|time_(decay|first|faaaa)"
@@ -72,9 +72,7 @@ def find_matrices(entries: dict[str, Entry], metadata: Mapping[str, Any]) -> dic
         module = name.removesuffix(".weight")
         block, _, own = module.rpartition(".")
         is_parameter = names_weights and block and not name.endswith("weight")
-        is_router = _ROUTER.search(module) or (
-            "exp" not in own and experts[block] == entry.shape[0]
-        )
+        is_router = ROUTER.search(module) or ("exp" not in own and experts[block] == entry.shape[0])
         if is_parameter or is_router or name.endswith(_NO_WEIGHT) or _TABLE.fullmatch(own):
             continue
         if own in _CONV1D_NAMES and has_conv1d is not False:

@@ -27,6 +27,10 @@ _OF_ATTENTION = re.compile(r"(?:.*\.)?(?:attn_(k|v|qkv|o)(?:utput)?|(k|v|o)_proj
 _EXPERT_COUNTS = "num_local_experts", "num_experts"  # In a config.json.
 
 
+def is_mix(format: str) -> bool:
+    return format.lower() in _MIXES
+
+
 class Recipe:
     """What a format or a mix means for a model with these tensors, and these settings.
 
@@ -37,9 +41,9 @@ class Recipe:
         self, format: str, names: Collection[str], settings: Mapping[str, Any], **options: Any
     ) -> None:
         format = check_format(format, _MIXES)
-        self.is_mix, self.usual = format in _MIXES, _MIXES.get(format, format)
+        self.usual = _MIXES.get(format, format)
         self._options = options
-        self._exceptions = _find_exceptions(names, settings) if self.is_mix else {}
+        self._exceptions = _find_exceptions(names, settings) if is_mix(format) else {}
 
     def choose(self, name: str, k: int) -> str:
         """The matrix's format, or a stand-in if rows of K columns do not fill its blocks."""
@@ -58,8 +62,15 @@ def _find_exceptions(names: Collection[str], settings: Mapping[str, Any]) -> dic
     sensitive = [*filter(_HEAD.fullmatch, names)]
     if not sensitive or settings.get("tie_word_embeddings"):
         sensitive += filter(_EMBEDDING.fullmatch, names)
-    sensitive += _in_sensitive_layers(names, _V) + _in_sensitive_layers(names, _DOWN)
-    found = dict.fromkeys(sensitive, "q6_k")
+    v, down = _find_stacks(names, _V), _find_stacks(names, _DOWN)
+    for layers in *v, *down:
+        # These are the first and the last eighth, and every third layer between.
+        first, last = len(layers) // 8, 7 * len(layers) // 8
+        for i, layer in enumerate(layers):
+            sensitive += layer if not first <= i < last or (i - first) % 3 == 2 else []
+    # In a model of 70B, which has 80 layers, V is so small that more bits cost almost nothing.
+    found = {name: "q5_k" for layers in v if len(layers) == 80 for own in layers for name in own}
+    found |= dict.fromkeys(sensitive, "q6_k")
     keys = f"{settings.get('general.architecture')}.expert_count", *_EXPERT_COUNTS
     if any(settings.get(key) == 8 for key in keys):  # Attention is then a small part of the model.
         for name in names:
@@ -68,20 +79,13 @@ def _find_exceptions(names: Collection[str], settings: Mapping[str, Any]) -> dic
     return found
 
 
-def _in_sensitive_layers(names: Collection[str], pattern: re.Pattern[str]) -> list[str]:
-    """The matches in the first and last eighth of the layers, and in every third between.
+def _find_stacks(names: Collection[str], pattern: re.Pattern[str]) -> list[list[list[str]]]:
+    """The matching names of each layer, in each stack of layers, such as a vision tower's.
 
-    Only layers with a match count: Gemma 4's global ones have no V. The layers of a vision tower
-    are counted apart from those of the text.
+    Only layers with a match count: Gemma 4's global ones have no V.
     """
     stacks: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name in names:
         if match := pattern.fullmatch(name):
             stacks[match["stack"]][int(match["layer"])].append(name)
-    found = []
-    for layers in stacks.values():
-        first, last = len(layers) // 8, 7 * len(layers) // 8
-        for i, layer in enumerate(sorted(layers)):
-            if not first <= i < last or (i - first) % 3 == 2:
-                found += layers[layer]
-    return found
+    return [[layers[i] for i in sorted(layers)] for layers in stacks.values()]

@@ -1,14 +1,16 @@
 """Quantizing the layers of a model that is in memory."""
 
 import fnmatch
+import math
 import re
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 
-from cuqmv._checkpoints.mixes import Recipe
+from cuqmv._checkpoints.matrices import ROUTER
+from cuqmv._checkpoints.mixes import Recipe, is_mix
 from cuqmv._quantize.quantize import quantize
 from cuqmv._torch import experts, layers, reading, state
 from cuqmv._torch.packed import ANCHOR, Packed, parts_of
@@ -44,7 +46,7 @@ def make_quantizer(
 
     def quantizer(name: str, dense: torch.Tensor) -> QuantizedWeight:
         dense = dense.detach() if device is None else dense.detach().contiguous().to(device)
-        own = recipe.choose(name, dense.shape[-1]) if fallback or recipe.is_mix else recipe.usual
+        own = recipe.choose(name, dense.shape[-1]) if fallback or is_mix(format) else recipe.usual
         return quantize(dense, own, **recipe.options(own))
 
     return quantizer
@@ -58,12 +60,20 @@ def quantize_experts(module: Any, name: str, dense: torch.Tensor, quantizer: Qua
 
 
 def quantize_model(
-    model: torch.nn.Module, quantizer: Quantizer, kinds: Collection[str], skip: Collection[str]
+    model: torch.nn.Module,
+    quantizer: Quantizer,
+    kinds: Collection[str],
+    skip: Collection[str],
+    skips_routers: bool,
 ) -> None:
     """The model changes only after every weight is made."""
     experts.add_flags(model)
     modules = dict(model.named_modules(remove_duplicate=False))
     left = _find_skipped(modules, skip) + _find_adapters(modules)
+    if skips_routers:
+        left += [
+            n for n, m in modules.items() if ROUTER.search(n) or getattr(m, "out_features", 0) == 1
+        ]
     chosen = {
         name: module
         for name, module in modules.items()
@@ -116,10 +126,15 @@ def untie(model: torch.nn.Module) -> None:
                 module.all_tied_weights_keys, module._tied_weights_keys = kept, dict(kept)
 
 
+def count_packed(modules: Iterable[torch.nn.Module]) -> int:
+    """The number of weights. Tied ones count once."""
+    weights = (w for m in modules if isinstance(m, Packed) for w in m._weights.values())
+    return sum(math.prod(part.shape) for part in {part for w in weights for part in parts_of(w)})
+
+
 def warn_if_mostly_dense(model: torch.nn.Module, advice: str) -> None:
     dense = {name: p.numel() for name, p in model.named_parameters() if p.ndim > 1}
-    weights = (w for m in model.modules() if isinstance(m, Packed) for w in m._weights.values())
-    packed = sum(part.numel() for part in {part for w in weights for part in parts_of(w)})  # type: ignore[attr-defined]
+    packed = count_packed(model.modules())
     if (total := sum(dense.values())) > packed:
         warnings.warn(
             f"{total / (total + packed):.0%} of the model's weights stay dense, of which the "

@@ -1,4 +1,4 @@
-"""`save_pretrained` for a model with packed weights, which transformers' own cannot write."""
+"""`save_pretrained` and `num_parameters` for packed weights, which transformers' own do not see."""
 
 import copy
 import os
@@ -9,6 +9,8 @@ from typing import Any
 
 from cuqmv._checkpoints.folders import write_folder
 from cuqmv._formats.format import FLOAT_NAMES
+from cuqmv._torch.layers import Embedding
+from cuqmv._torch.quantizing import count_packed
 from cuqmv._weights.fused import FusedWeight
 from cuqmv._weights.weight import QuantizedWeight
 
@@ -20,8 +22,10 @@ def attach(root: Any) -> None:
     """Gives a Saver to each model of transformers among the modules of `root`."""
     for module in root.modules():
         if "all_tied_weights_keys" in vars(module):
-            vars(module).pop("save_pretrained", None)
-            module.save_pretrained = Saver(module)
+            for name in "save_pretrained", "num_parameters":
+                vars(module).pop(name, None)
+            module.save_pretrained = saver = Saver(module)
+            module.num_parameters = saver.count
 
 
 class Saver:
@@ -40,6 +44,14 @@ class Saver:
 
     def _find_model(self) -> Any:
         return self._shallow if (model := self._model()) is None else model
+
+    def count(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        model = self._find_model()
+        dense: int = type(model).num_parameters(model, only_trainable, exclude_embeddings)
+        tables = [m for m in model.modules() if exclude_embeddings and isinstance(m, Embedding)]
+        return dense + (
+            0 if only_trainable else count_packed(model.modules()) - count_packed(tables)
+        )
 
     def __call__(
         self,

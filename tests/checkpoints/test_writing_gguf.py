@@ -156,6 +156,21 @@ def test_a_mix_of_eight_experts_spends_more_on_attention(tmp_path):
         cuqmv.load(tmp_path / "m.gguf", device="cpu", format="q4_k_l")
 
 
+@pytest.mark.parametrize(
+    ("layers", "expected"),
+    [
+        ([i for i in range(12) if i % 6 != 5], "6446446466"),
+        (range(80), "6" * 10 + "556" * 20 + "6" * 10),
+    ],
+    ids=["Gemma 4", "70B"],
+)
+def test_a_mix_counts_the_layers_that_have_a_v(tmp_path, layers, expected):
+    tensors = {f"blk.{i}.attn_v.weight": gaussian((2, 256)) for i in layers}
+    cuqmv.save(tmp_path / "m.gguf", tensors, metadata={"general.architecture": "llama"})
+    model = cuqmv.load(tmp_path / "m.gguf", device="cpu", format="q4_k_m")
+    assert "".join(model.tensors[name].format[1] for name in tensors) == expected
+
+
 @pytest.mark.parametrize(("format", "stand_in"), [("iq4_xs", "IQ4_NL"), ("q2_k", "Q4_0")])
 def test_rows_that_fill_no_block(tmp_path, format, stand_in):
     tensors = {f"{k}.weight": gaussian((2, k)) for k in (256, 64, 40)}

@@ -58,6 +58,8 @@ def test_architectures(library, kind, tmp_path):
     model, reference = load(kind, tmp_path / "float", library)
     assert type(model) is type(reference)
     check_logits(model, reference)
+    for which in {}, {"exclude_embeddings": True}:
+        assert model.num_parameters(**which) == reference.num_parameters(**which)
     dense = {name for name, p in model.named_parameters() if p.ndim > 1 and "bias" not in name}
     assert all(any(w in n for w in ("conv", "router", "gate.", "positions")) for n in dense), dense
     if library is CPU:
@@ -267,12 +269,16 @@ def test_a_matrix_that_stays_dense_is_not_rounded(tmp_path):
     assert state[name].equal(dense.state_dict()[name])
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "mixtral", "qwen3_5_text", "gpt2"])
+@pytest.mark.parametrize("kind", ["qwen3", "mixtral", "qwen3_5_text", "gpt2", "gemma4_text"])
 def test_a_mix_is_the_same_on_every_way_in(kind, tmp_path):
     wide = {"n_embd": 256} if kind == "gpt2" else {"hidden_size": 256, "intermediate_size": 256}
+    if kind == "gemma4_text":  # Its router is a plain linear layer.
+        wide |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+        wide |= {"moe_intermediate_size": 32}
     (dense := make(kind, **wide)).save_pretrained(tmp_path)
     models = [from_pretrained(tmp_path, format="q4_k_m", device="cpu", fuse=False)]
     models.append(quantize_(dense, "q4_k_m", embeddings=True, conv1d=True, experts=True))
+    assert packed_names(models[0]) == packed_names(models[1])
     for model in models:
         state = model.state_dict()
         finer = {n for n in packed_names(model) if getattr(state[n], "format", "") == "q6_k"}
