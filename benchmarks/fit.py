@@ -46,6 +46,7 @@ def work_of(cell, facts):
 def key_of(plan):
     if isinstance(plan, GemmPlan):
         block = f"{plan.consumers}/{plan.warp_splits}/{plan.block_splits}"
+        block += " stream-K" if plan.streams else ""
         return f"{plan.tiling.rows}x{plan.tiling.warp_strips} {block}"
     kind = "grouped " if isinstance(plan, GroupedPlan) else ""
     return f"{kind}{plan.consumers}x{plan.resident}/{plan.block_splits}"

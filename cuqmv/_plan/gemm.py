@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from cuqmv._plan.gemm_kernels import (
     kernel,
     may_leave_sums,
     may_split,
+    may_stream,
     most_warps,
     uses_wgmma,
     x_by_tma,
@@ -64,6 +65,8 @@ class GemmSchedule(Struct):
     split_warps: Divisor
     share: Divisor
     reads_once: Int
+    run: Int
+    k_tiles: Divisor
 
 
 class OutputTiles(NamedTuple):
@@ -92,6 +95,7 @@ class GemmPlan:
     block_splits: int  # This many blocks split the K of an output tile.
     weight_stages: int
     x_stages: int
+    streams: bool = False  # See kernels_cu/gemm/stream_k.cuh.
 
     handicap = 1.0  # cost() already includes a GEMM's delay to the next kernel.
 
@@ -102,7 +106,12 @@ class GemmPlan:
     @property
     def splits(self) -> tuple[int, ...]:
         """All that decides the order of the sums."""
-        return self.warp_splits, self.block_splits
+        return self.warp_splits, self.block_splits, self.block_strips if self.streams else 0
+
+    @property
+    def run(self) -> int:
+        """The k tiles of each block with stream-K, or else 0."""
+        return ceil_div(self.strip_tiles * self.work.k_tiles, self._room) if self.streams else 0
 
     @property
     def strip_tiles(self) -> int:
@@ -127,7 +136,7 @@ class GemmPlan:
     def output_tiles(self) -> OutputTiles:
         count, warpgroups = self.strip_tiles * self.token_tiles, self.consumers // 4
         last_wave = count % self._room
-        if self._sources > 1 or self.work.experts or not 0 < last_wave < count:
+        if self._sources > 1 or self.streams or self.work.experts or not 0 < last_wave < count:
             return OutputTiles(count, count, 1, self.block_strips)
         slice_warpgroups = ceil_div(warpgroups, self._room // last_wave)
         slices = ceil_div(warpgroups, slice_warpgroups)
@@ -140,6 +149,8 @@ class GemmPlan:
     def launch(self) -> Launch:
         tiles = self.output_tiles.total
         clusters = tiles if self._sources > 1 else min(tiles, self._room)
+        if self.streams:
+            clusters = ceil_div(tiles * self.work.k_tiles, self.run)
         return Launch(
             self.kernel([self.work]),
             blocks=clusters * self.block_splits,
@@ -161,6 +172,10 @@ class GemmPlan:
     @property
     def partial_bytes(self) -> int:
         return self.block_splits * self._pieces * _PIECE_BYTES if self.leaves_sums else 0
+
+    @property
+    def handed_bytes(self) -> int:
+        return self.launch.blocks * self.block_strips * self.strip_pieces * _PIECE_BYTES
 
     @property
     def adding_launch(self) -> Launch:
@@ -188,6 +203,8 @@ class GemmPlan:
             split_warps=divisor(self.consumers // self.warp_splits),
             share=divisor(self._share),
             reads_once=self._expected_token_tiles < 1.5 * self._matrices,
+            run=self.run,
+            k_tiles=divisor(self.work.k_tiles),
         )
 
     @cached_property
@@ -215,6 +232,8 @@ class GemmPlan:
         saved = c.slice_saving * (1 - self.output_tiles.slice_strips / self.block_strips)
         waves = ceil_div(tiles, self._room) - saved
         k_tiles = ceil_div(work.k_tiles, self.block_splits)
+        if self.streams:
+            tiles, waves, k_tiles = self.launch.blocks, 1, self.run
         steps = ceil_div(k_tiles, self.warp_splits)
 
         multiplying = self.block_strips * self.warp_splits * steps * self._weight_tile_time(c)
@@ -256,6 +275,11 @@ class GemmPlan:
         results = self.block_strips * self._used_rows
         if self.leaves_sums:
             return c.adding_ns + c.partial_ns * results
+        if self.streams:
+            stored, givers = self.run / self.work.k_tiles, ceil_div(self.work.k_tiles, self.run)
+            # A run that lies within one output tile gives its sums only at its end.
+            late = c.late_sums_ns if givers > 1 else 0
+            return c.stream_k_ns + late + results * (c.store_ns * stored + c.handed_ns * givers)
         if not self._share:
             return c.store_ns * results
         each = c.reduced_ns - c.local_saving_ns / self.block_splits
@@ -325,7 +349,11 @@ def _blocks(work: Work, facts: Facts) -> list[tuple[int, int]]:
     return [(8, 1), (4, 1)]
 
 
-def plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
+def plans(work: Work, facts: Facts) -> list[GemmPlan]:
+    return [p for p in _plans(work, facts) if not work.bound or p.splits == work.bound.splits]
+
+
+def _plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
     blocks = _blocks(work, facts)
     sizes = [size for size in range(1, min(work.k_tiles, 8) + 1) if _room(work, facts, size)]
     for tiling, (consumers, warp_splits) in itertools.product(tilings(work, facts), blocks):
@@ -334,12 +362,23 @@ def plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
         for size in sizes:
             if warp_splits * size > 1 and not may_split(work, tiling):
                 break
-            if work.bound and work.bound.splits != (warp_splits, size):
-                continue
             if plan := _fit(work, facts, tiling, consumers, warp_splits, size):
                 yield plan
-                if plan.strip_tiles * plan.token_tiles * size > 2 * facts.processors:
+                if _can_stream(plan):
+                    yield replace(plan, streams=True)
+                if (
+                    not work.bound
+                    and plan.strip_tiles * plan.token_tiles * size > 2 * facts.processors
+                ):
                     break  # There is already work enough for every SM.
+
+
+def _can_stream(plan: GemmPlan) -> bool:
+    """With fewer output tiles, a block would have too many others' sums to add."""
+    work, processors = plan.work, plan.facts.processors
+    is_whole = plan.warp_splits == plan.block_splits == plan.token_tiles == 1 and not work.mixed
+    is_uneven = plan.strip_tiles % processors > 0 and 6 * plan.strip_tiles > processors
+    return is_whole and is_uneven and may_stream(work, plan.tiling, plan.facts)
 
 
 def _fit(

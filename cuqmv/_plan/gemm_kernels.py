@@ -8,8 +8,10 @@ from cuqmv._plan import registers, traits
 from cuqmv._plan.work import Work, product_kernel
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel
+from cuqmv._runtime.structs import constant
 
 _MMA_WARPS = 12
+_MOST_STREAMED_ROWS = constant("kMostStreamedRows", 128)
 
 
 class Tiling(NamedTuple):
@@ -69,6 +71,11 @@ def adding_kernel(work: Work) -> Kernel:
 def may_split(work: Work, tiling: Tiling) -> bool:
     """The kernel's kMaySplit: large batches of experts leave no registers for split-K."""
     return not work.experts or tiling.rows <= 64
+
+
+def may_stream(work: Work, tiling: Tiling, facts: Facts) -> bool:
+    """The kernel's kMayStream."""
+    return uses_wgmma(work, facts) and not work.experts and tiling.rows <= _MOST_STREAMED_ROWS
 
 
 def may_leave_sums(work: Work, facts: Facts) -> bool:

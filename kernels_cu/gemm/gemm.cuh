@@ -7,24 +7,27 @@
 //     pipeline of x          a stage holds 64 k of every row
 //
 // With few output tiles there is split-K: among several blocks, and with wgmma among the warpgroups
-// of a block too.
+// of a block too. With a few more output tiles than SMs, there is stream-K: see stream_k.cuh.
 //
 // A token tile is the rows of x in an output tile. With experts, it is one expert's batch, and is
 // multiplied by that expert's weights.
 #pragma once
 #include "gemm/bare_loop.cuh"
 #include "gemm/finish.cuh"
+#include "gemm/stream_k.cuh"
 #include "pipeline/cards.cuh"
 #include "product/entry.cuh"
 
 // The producers are a whole warpgroup, so that they can give registers to the consumers.
 constexpr int kGemmProducers = 4;
+constexpr int kMostStreamedRows = 128;  // Larger sums take too long to hand over.
 
 struct GemmArguments {
   XArguments x_source;
   Problem problem;
   GemmSchedule schedule;
   PartialSums partial;
+  HandedSums handed;
 };
 
 template <class Loop, class XSource, class Routing, class Store, class Card>
@@ -40,6 +43,8 @@ struct Gemm {
   static constexpr bool kWarpsMaySplit = kMaySplit && Loop::kSplitsK;
   static constexpr bool kMayReduce = kMaySplit && Card::kClusters;
   static constexpr bool kMayLeaveSums = !Card::kClusters && !Routing::kRouted;
+  static constexpr bool kMayStream =
+      Loop::kSplitsK && !Routing::kRouted && Loop::kRows <= kMostStreamedRows;
   using OwnStrip = WarpStrip<Store::kStrips, Number::kTerms>;
   using Finisher = GemmFinisher<Gemm, Routing, Store>;
 
@@ -67,16 +72,30 @@ struct Gemm {
   const int warp_strip = (warp - warp_rank * split_warps) * kWarpStrips;
 
   DEVICE bool reduces() const { return kMayReduce && schedule.share.value; }
+  DEVICE bool streams() const { return kMayStream && schedule.run; }
+  DEVICE int run_start() const { return (schedule.blocks - 1 - block) * schedule.run; }
 
   DEVICE OutputTile find_tile(u32 index) const {
-    return schedule.find_tile<Routing>(problem, index, strips);
+    OutputTile tile = schedule.find_tile<Routing>(problem, index, strips);
+    tile.first_k_tile = first_k_tile, tile.k_tiles = k_tiles;
+    if (streams()) {
+      const int start = run_start() - index * k_tiles;
+      tile.first_k_tile = math::max(start, 0);
+      tile.k_tiles = math::min(start + schedule.run, k_tiles) - tile.first_k_tile;
+    }
+    return tile;
+  }
+
+  DEVICE bool has_tile(u32 index) const {
+    return index < schedule.count_tiles<Routing>(problem) &&
+           (!streams() || index * k_tiles < run_start() + schedule.run);
   }
 
   template <class Body>
   DEVICE void for_each_tile(Body body) const {
 #pragma unroll 1
-    for (u32 index = cluster; index < schedule.count_tiles<Routing>(problem);
-         index += schedule.clusters)
+    for (u32 index = streams() ? schedule.k_tiles.divide(run_start()) : cluster; has_tile(index);
+         index += streams() ? 1 : schedule.clusters)
       body(find_tile(index));
   }
 
@@ -108,6 +127,7 @@ struct Gemm {
     if (threadIdx.x == threads - 1) XSource::prepare(arguments.x_source);
     if (Routing::kRouted || warp != consumers) meet();
     if (warp == consumers) fetch_weights();
+    else if (streams() && threadIdx.x >= threads - kLanes) relay_sums();
     else fetch_x();
     ptx::wait_for_copies();  // A thread must not end while its cp.async are in flight.
     __syncwarp();            // Some lanes had nothing to fetch.
@@ -119,6 +139,7 @@ struct Gemm {
     Pipeline(schedule.x).init(XSource::kArrivals, split_warps, consumers);
     Card::publish_barriers();  // TMA signals these barriers too, so it must see them.
     Finisher{*this}.set_up();
+    if (streams()) StreamK<Gemm>{*this}.set_up();
   }
 
   DEVICE void fetch_weights() const {
@@ -128,7 +149,7 @@ struct Gemm {
       const Strip strip = find_strip<Routing, Store>(problem, tile.batch, tile.first_strip + lane);
       if (!Routing::kRouted && fetched == 0) meet();
 #pragma unroll 1
-      for (int k_tile = first_k_tile; k_tile < first_k_tile + k_tiles;
+      for (int k_tile = tile.first_k_tile; k_tile < tile.first_k_tile + tile.k_tiles;
            ++k_tile, pipeline.advance()) {
         pipeline.wait_until_free();  // The consumers are done with what the stage held.
         Card::template fetch_tiles<Format>(pipeline, lane, tile.strips,
@@ -147,9 +168,15 @@ struct Gemm {
     Card::pdl_wait();  // The previous kernel may still be writing x.
     for_each_tile([&](OutputTile tile) {
       XSource::template fetch<Number, Routing, kN8s>(pipeline, arguments.x_source, problem,
-                                                     tile.batch, first_k_tile, k_tiles,
+                                                     tile.batch, tile.first_k_tile, tile.k_tiles,
                                                      1 << warp_split_bits);
     });
+  }
+
+  DEVICE void relay_sums() const {
+    Card::pdl_wait();  // The previous kernel may use the same scratch memory.
+    const StreamK<Gemm> stream_k{*this};
+    for_each_tile([&](OutputTile tile) { stream_k.relay(tile); });
   }
 
   DEVICE void consume() const {
@@ -159,13 +186,15 @@ struct Gemm {
       stream.tile_at[i] = source_strip(i) * Format::kTileBytes;
       stream.source_lane[i] = OwnStrip::source_lane(warp_strip + i, lane);
     }
-    stream.k_tiles = k_tiles, stream.is_tight = Routing::kRouted && Store::kStrips > 1;
+    stream.is_tight = Routing::kRouted && Store::kStrips > 1;
     stream.warp_rank = warp_rank, stream.warp_splits = 1 << warp_split_bits;
     for_each_tile([&](OutputTile tile) {
+      stream.k_tiles = kMayStream ? ptx::keep_uniform(tile.k_tiles) : k_tiles;
       // Past the last strip nothing is fetched, and a warpgroup with no strip skips the work. A
-      // warpgroup that has any strip, or takes part in a reduction, multiplies whatever the stages
-      // hold, and those sums are never stored.
-      if (!reduces() && warp / 4 * 4 * kWarpStrips >= tile.strips) return stream.skip();
+      // warpgroup that has any strip, or shares its sums with others, multiplies whatever the
+      // stages hold, and those sums are never stored.
+      if (!reduces() && !streams() && warp / 4 * 4 * kWarpStrips >= tile.strips)
+        return stream.skip();
 #pragma unroll
       for (int i = 0; i < kWarpStrips; ++i)
         stream.gain[i] = *Store::part_of(problem, tile.first_strip + source_strip(i)).gain;
@@ -179,6 +208,8 @@ struct Gemm {
       Sums sums;  // The sums of rows that the main loop skips stay unset, and are never stored.
       multiply<Loop::kRows>(sums, stream, tile.batch.tokens * Number::kTerms);
       Card::pdl_wait();  // The previous kernel may still write the residual, or read y.
+      if constexpr (kMayStream)
+        if (streams() && !StreamK<Gemm>{*this}.hand_over(sums[0], find_tile(tile.index))) return;
       if constexpr (Loop::kIsCrowded) {  // Recomputing these values frees their registers.
         const Gemm anew{arguments, ptx::keep(block)};
         Finisher{anew}.finish(sums, anew.find_tile(ptx::keep(tile.index)), stream.gain);

@@ -7,6 +7,7 @@ struct OutputTile {
   u32 index;
   int first_strip, strips;
   Batch batch;
+  int first_k_tile, k_tiles;  // These are the block's part of K.
 };
 
 struct GemmSchedule {
@@ -23,6 +24,8 @@ struct GemmSchedule {
   Divisor split_warps;   // The consumers that take the same k.
   Divisor share;         // The pieces that each block finishes, or 0 with no reduction.
   int reads_once;        // Whether most tiles of the weight serve only one token tile.
+  int run;               // With stream-K, each block takes this many k tiles. Otherwise it is 0.
+  Divisor k_tiles;       // Only stream-K divides by these.
 
   // With experts, the schedule's count is only an upper bound, and the sort writes the true one.
   template <class Routing>

@@ -128,12 +128,19 @@ class PartialSums(Struct):
     strip_pieces: Int
 
 
+@twin()
+class HandedSums(Struct):
+    flags: Address
+    data: Address
+
+
 @twin(alignment=64)
 class GemmArguments(Struct):
     x_source: XArguments
     problem: Problem
     schedule: GemmSchedule
     partial: PartialSums
+    handed: HandedSums
 
 
 @twin()

@@ -151,8 +151,8 @@ class ProductSteps:
                     shape = self.tokens * plan.work.terms, plan.work.k
                     maps.append(TensorMap(hole, x.token_stride, shape, plan.box_rows))
                 source = structs.XArguments(box_bytes=X_ROW_BYTES * plan.box_rows)
-                partial = self._partial_sums(plan)
-                jobs.append(structs.GemmArguments(x_source=source, partial=partial, **shared))
+                sums = {"partial": self._partial_sums(plan), "handed": self._handed_sums(plan)}
+                jobs.append(structs.GemmArguments(x_source=source, **sums, **shared))
             elif isinstance(plan, GroupedPlan):
                 jobs.append(structs.GroupedArguments(**shared))
             else:
@@ -174,6 +174,12 @@ class ProductSteps:
             strips=plan.work.strips,
             strip_pieces=plan.strip_pieces,
         )
+
+    def _handed_sums(self, plan: GemmPlan) -> structs.HandedSums:
+        if not plan.streams:
+            return structs.HandedSums()
+        flags = self.steps.scratch(8 * plan.launch.blocks)
+        return structs.HandedSums(flags=flags, data=self.steps.scratch(plan.handed_bytes))
 
     def _routes(self) -> structs.Routes:
         if not self.routed:
