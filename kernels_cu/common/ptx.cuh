@@ -124,6 +124,12 @@ DEVICE float fma(float a, float b, float c) {
   return c;
 }
 
+// The result is clamped to [0, 1], and a NaN becomes 0.
+DEVICE float fma_saturating(float a, float b, float c) {
+  asm("fma.rn.sat.f32 %0, %1, %2, %0;" : "+f"(c) : "f"(a), "f"(b));
+  return c;
+}
+
 DEVICE u32 fma_f16x2(u32 a, u32 b, u32 c) {
   asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
   return c;
@@ -201,7 +207,10 @@ DEVICE u64 describe(Shared rows, int bytes) {
   // The descriptor's fields count 16 bytes.
   constexpr u32 kAddressMask = 0x3ffff, kLeadingOffset = kLeadingBytes / 16 << 16;
   constexpr u64 kEightRows = u64(kGroupBytes / 16) << 32, kSwizzle128 = 1ull << 62;
-  return kSwizzle128 | kEightRows | ((rows & kAddressMask) / 16 + (kLeadingOffset + bytes / 16));
+  // gridDim.z is 1. It hides that the high word is a constant, which the compiler would otherwise
+  // set anew for every wgmma.
+  const u32 high = u32((kSwizzle128 | kEightRows) >> 32) * gridDim.z;
+  return (u64)high << 32 | ((rows & kAddressMask) / 16 + (kLeadingOffset + bytes / 16));
 }
 
 #define CUQMV_LIST_16 "%0, %1, %2, %3, %4, %5, %6, %7"

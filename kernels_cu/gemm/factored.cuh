@@ -51,7 +51,7 @@ class FactoredDequantizer {
 
   template <class Sums>
   DEVICE void finish(Sums& sums) {
-    rescale(sums, 1, 1);
+    rescale(sums, kFills, kFills);
   }
 
   // A whole warp calls this. Steps come in order, and count from this unit or from the start of the
@@ -82,6 +82,7 @@ class FactoredDequantizer {
   static constexpr int kUnitGroups = ceil_div(kUnitK, Format::kGroupK);
   using Groups = typename Format::template Groups<kUnitGroups>;
 
+  static constexpr u32 kExponent = 0x7f800000;
   static constexpr float kUnit = Bytes::kUnit;
   static constexpr bool kHasOffset = !Format::Offsets::kFixed;
   static_assert(!kHasOffset || (kSame<Operand, BF16> && Format::kZeroIsNought &&
@@ -91,9 +92,9 @@ class FactoredDequantizer {
   // A code times a 6-bit integer is exact, so rounding would only drop the offset's rest. That
   // error would be the same for a whole group, and would add up wherever x has a nonzero mean.
   // Multiplying the code and the scale by these constants fills their spare bits, so that the
-  // rounding varies from weight to weight. The factor undoes both.
+  // rounding varies from weight to weight. finish() undoes both.
   static constexpr float kCodeFill = kHasOffset ? 7 / 8.f : 1,
-                         kScaleFill = kHasOffset ? 3 / 4.f : 1;
+                         kScaleFill = kHasOffset ? 3 / 4.f : 1, kFills = kCodeFill * kScaleFill;
 
   // One fma makes a weight, if a byte can serve as an operand without a magic number, and zero *
   // short scale is exact too.
@@ -124,11 +125,13 @@ class FactoredDequantizer {
     float whole;
     if constexpr (kIsStepped) whole = groups.scale.step(half, gain / kUnit);
     else whole = groups.scale.times(half, gain / kUnit);
-    // The limit keeps a scale times kFactor finite.
-    constexpr float kMostPower = kIsStepped ? 0x1p-7f : 1;
-    float power = __uint_as_float(__float_as_uint(whole) & 0x7f800000);
-    if (kAtOnce) power = fminf(power, kMostPower);
-    factors[half] = power ? whole * reciprocal_of_power(power) * (1 / (kCodeFill * kScaleFill)) : 1;
+    float power = __uint_as_float(__float_as_uint(whole) & kExponent);
+    if constexpr (kAtOnce) {
+      power = fminf(power, kIsStepped ? 0x1p-7f : 1);  // This keeps a scale times kFactor finite.
+      factors[half] = power ? whole * reciprocal_of_power(power) : 1;
+    } else {
+      factors[half] = __uint_as_float(and_or(__float_as_uint(whole), ~kExponent, F32::round(1)));
+    }
     return power * kScaleFill;
   }
 
@@ -136,7 +139,8 @@ class FactoredDequantizer {
     float scale = left;
     if constexpr (kIsStepped) scale = groups.scale.counts.times(at, left);
     if constexpr (kHasOffset)
-      return with_offset(scale, groups.offset.times(at, gain) * __fdividef(1, factors[at % 2]));
+      return with_offset(scale,
+                         groups.offset.times(at, gain * kFills * __fdividef(1, factors[at % 2])));
     const float minus = LaneCodes::template float_minus<Operand>(groups.zero[at], at);
     if constexpr (kAtOnce) return {Operand::round(scale * lowering(at), ptx::mul(scale, minus))};
     else return {Operand::round(scale), minus};
@@ -145,17 +149,17 @@ class FactoredDequantizer {
   // The zero is rounded to a multiple of 1/8 within ±32, which is exact in bfloat16. If the scale
   // is 0, any zero will do, and the clamp turns the quotient's NaN into one of its limits.
   static DEVICE Channel with_offset(float scale, float offset) {
-    constexpr float kLeast = -32 * kUnit, kMost = (32 - kCodeFill * LaneCodes::kLargest) * kUnit;
+    static_assert(!kHasOffset || 64 * kUnit == 1, "saturating clamps to a range of 1");
     constexpr float kRounding = 0x1.8p23f * kUnit / 8;
-    const float quotient = fminf(fmaxf(__fdividef(offset, scale), kLeast), kMost);
-    const float minus = ptx::add(quotient, kRounding) - kRounding;
+    const float clamped = ptx::fma_saturating(offset, __fdividef(1, scale), 0.5f);
+    const float minus = ptx::add(clamped, kRounding) - (kRounding + 0.5f);
     return {Operand::round(scale, fmaf(-scale, minus, offset)), minus};
   }
 
   template <int kN8s>
   DEVICE void rescale(SumFragment (&sums)[kN8s], float low, float high) {
-    const float ratios[2] = {__fdividef(factors_of_sums[0], low),
-                             __fdividef(factors_of_sums[1], high)};
+    const float ratios[2] = {factors_of_sums[0] * __fdividef(1, low),
+                             factors_of_sums[1] * __fdividef(1, high)};
     factors_of_sums[0] = low, factors_of_sums[1] = high;
 #pragma unroll
     for (int i = 0; i < 4 * kN8s; ++i)

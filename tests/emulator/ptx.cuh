@@ -49,6 +49,7 @@ inline u32 from_quad(u32 value, int quad) {
 inline float add(float a, float b) { return a + b; }
 inline float mul(float a, float b) { return a * b; }
 inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
+inline float fma_saturating(float a, float b, float c) { return fminf(fmaxf(fma(a, b, c), 0), 1); }
 
 inline u32 fma_f16x2(u32 a, u32 b, u32 c) { return emulator::fma_pair(false, a, b, c); }
 inline u32 fma_bf16x2(u32 a, u32 b, u32 c) { return emulator::fma_pair(true, a, b, c); }

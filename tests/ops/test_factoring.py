@@ -55,7 +55,7 @@ def test_it_is_as_accurate_as_whole_weights(kernels, format, dtype):
 
 # Each is a piece of the source, and what replaces it.
 FAULTS = {
-    "a fixed zero": ("ptx::add(quotient, kRounding) - kRounding", "-7 * kUnit"),
+    "a fixed zero": ("ptx::add(clamped, kRounding) - (kRounding + 0.5f)", "-7 * kUnit"),
     "no fill": ("kHasOffset ? 7 / 8.f : 1", "1"),
     "a stale factor": ("factors_of_sums[0] = low,", ""),
 }
