@@ -64,6 +64,8 @@ def launch_each_plan(gpu):
         x = gaussian((tokens, 1280), BFLOAT16)
         for _ in each_plan(w, x, lambda plan: plan.consumers == 8 and plan.block_splits == 1):
             check(cuqmv.linear(gpu.upload(x), w), x, dense)
+    for _ in each_plan(w, x, lambda plan: plan.streams):
+        check(cuqmv.linear(gpu.upload(x), w), x, dense)
     gpu.facts = facts
     print(f"{len(kinds)} kinds of plan gave right results")
 
