@@ -47,6 +47,8 @@ def wgmma_warps(work: Work, rows: int) -> int:
 def wgmma_steps(format: Format, rows: int, registers: int) -> int:
     """The number of wgmmas that are issued as one batch. Where sums and scales leave no room for
     two, the compiler would make every wgmma wait for the one before."""
+    if format.tile_groups <= 8 and rows <= 64:
+        return 4
     return 1 if format.tile_groups > 8 and registers <= rows // 2 + _LEAST_BESIDE_SUMS else 2
 
 
