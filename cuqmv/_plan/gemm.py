@@ -259,6 +259,7 @@ class GemmPlan:
         slowdown = (1 + latency / self.consumers**2) * (c.routed_share if work.experts else 1)
         dequantizing = c.instruction_ns * instructions * slowdown
         if uses_wgmma(work, self.facts):
+            rows *= work.terms  # Each term of the weights takes a wgmma of its own.
             return max(c.wgmma_row_ns * rows, dequantizing + c.wgmma_stolen_row_ns * rows)
         return dequantizing + (c.mma_row_ns + c.mma_load_row_ns / warp_strips) * rows * work.terms
 

@@ -29,7 +29,8 @@ _MMA_TILINGS = [Tiling(32), Tiling(64), Tiling(96), Tiling(32, 2), Tiling(64, 2)
 def all_tilings(work: Work, facts: Facts) -> list[Tiling]:
     """The tilings whose sums fit into the registers."""
     if uses_wgmma(work, facts):
-        return _WGMMA_TILINGS_OF_EXPERTS if work.experts else _WGMMA_TILINGS
+        dense = [t for t in _WGMMA_TILINGS if t.rows * work.terms <= _WGMMA_TILINGS[-1].rows]
+        return _WGMMA_TILINGS_OF_EXPERTS if work.experts else dense
     return [t for t in _MMA_TILINGS if registers.mma_sums_fit(work, *t, facts)]
 
 
@@ -59,7 +60,7 @@ def _loop(work: Work, tiling: Tiling, warps: int, facts: Facts) -> str:
     taken, left = registers.WGMMA_SHARES[warps]
     if is_bare(work, tiling, facts):
         return f"BareLoop<{types}, {tiling.rows}, {taken}, {left}>"
-    steps = registers.wgmma_steps(work.format, tiling.rows, taken)
+    steps = registers.wgmma_steps(work, tiling.rows, taken)
     return f"WgmmaLoop<{weights}, {tiling.rows}, {taken}, {left}, {steps}>"
 
 
@@ -84,7 +85,8 @@ def may_leave_sums(work: Work, facts: Facts) -> bool:
 
 
 def uses_wgmma(work: Work, facts: Facts) -> bool:
-    return facts.wgmma and facts.capability == 90 and work.terms == 1
+    """The main loops of experts leave no registers for the separate totals of float32."""
+    return facts.wgmma and facts.capability == 90 and not (work.experts and work.terms > 1)
 
 
 def is_bare(work: Work, tiling: Tiling, facts: Facts) -> bool:

@@ -4,7 +4,6 @@ The limits are empirical: they are what NVRTC 12.9 and 13 need. The tests compil
 come nearest to each limit, and `make spills` compiles them all.
 """
 
-from cuqmv._formats.format import Format
 from cuqmv._plan.traits import has_float_zero, has_heavy_fields, has_many_scales, is_bulky
 from cuqmv._plan.work import Store, Work
 from cuqmv._runtime.facts import Facts
@@ -33,6 +32,8 @@ def grouped_warps(work: Work, facts: Facts) -> int:
 
 
 def wgmma_warps(work: Work, rows: int) -> int:
+    if work.terms > 1:  # It has separate totals, and two terms of each weight.
+        rows = 2 * rows + 32
     if is_bulky(work.format) or work.mixed:
         rows += 32
     if work.experts:  # Its several main loops leave the compiler less freedom.
@@ -44,10 +45,13 @@ def wgmma_warps(work: Work, rows: int) -> int:
     return 20 if rows <= 128 else 16 if rows <= 192 else 12
 
 
-def wgmma_steps(format: Format, rows: int, registers: int) -> int:
+def wgmma_steps(work: Work, rows: int, registers: int) -> int:
     """The number of wgmmas that are issued as one batch. Where sums and scales leave no room for
     two, the compiler would make every wgmma wait for the one before."""
-    if format.tile_groups <= 8 and rows <= 64:
+    format = work.format
+    if work.terms > 1:
+        return 1
+    if format.tile_groups <= 8 and rows <= 64 and not work.experts:
         return 4
     return 1 if format.tile_groups > 8 and registers <= rows // 2 + _LEAST_BESIDE_SUMS else 2
 

@@ -36,17 +36,13 @@ struct GemmStream {
 
 // Tensor cores truncate their sums instead of rounding them, and over a long K that error adds up.
 // For float32, the sums move on to a properly rounded total after every k tile.
-template <int kStrips, int kN8s>
-DEVICE void move_sums(SumFragment (&from)[kStrips][kN8s], SumFragment (&to)[kStrips][kN8s]) {
+template <int kN8s>
+DEVICE void move_sums(SumFragment (&from)[kN8s], SumFragment* to) {
 #pragma unroll
-  for (int i = 0; i < kStrips * kN8s * 4; ++i) {
-    float& part = from[i / 4 / kN8s][i / 4 % kN8s].value[i % 4];
-    float& total = to[i / 4 / kN8s][i / 4 % kN8s].value[i % 4];
-    total = ptx::add(total, part), part = 0;
-  }
+  for (int n8 = 0; n8 < kN8s; ++n8) add_to(to[n8], from[n8]), from[n8] = {};
 }
 
-// The main loop with mma.sync, which serves every card and every type.
+// The main loop with mma.sync, which serves every card.
 template <class Weights, int kXRows, int kWarpStrips>
 struct MmaLoop {
   using Format = typename Weights::Format;
@@ -96,7 +92,9 @@ struct MmaLoop {
       stream.weights.release();  // The producer may fill the stage again.
       stream.weights.advance();
       stream.x.advance(kTileUnits);
-      if constexpr (Number::kTerms > 1) move_sums(sums, totals);
+      if constexpr (Number::kTerms > 1)
+#pragma unroll
+        for (int i = 0; i < kStrips; ++i) move_sums(sums[i], totals[i]);
     }
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) weights[i].finish(sums[i]);
@@ -147,13 +145,14 @@ struct WgmmaLoop : DonatingLoop<kRegisters, kProducerRegisters> {
   using Number = typename Weights::Number;
   static constexpr int kRows = kXRows, kStrips = 1;
   static constexpr bool kSplitsK = true, kIsCrowded = false;
-  static_assert(Number::kTerms == 1, "float32 needs the totals of MmaLoop");
   using Sums = SumFragment[1][(kRows + 31) / 32 * 4];  // The size is rounded up to whole pieces.
 
   // The planner gives both pipelines room for a multiple of `warp_splits` whole k tiles.
   template <int kUsed>
-  static DEVICE void run(Sums& all_sums, GemmStream<1>& stream, u32) {
+  static DEVICE void run(Sums& totals, GemmStream<1>& stream, u32) {
     SumFragment sums[kUsed / 8] = {};
+#pragma unroll
+    for (int n8 = 0; n8 < kUsed / 8; ++n8) totals[0][n8] = {};
     const u32 lane = stream.source_lane[0];
     stream.weights.advance(stream.warp_rank);
     stream.x.advance(stream.warp_rank * kTileUnits);
@@ -171,7 +170,7 @@ struct WgmmaLoop : DonatingLoop<kRegisters, kProducerRegisters> {
         const int unit = step / kUnitSteps;
         const bool new_unit = step % kUnitSteps == 0;
         if (new_unit) weights.read_codes(tile, lane, unit);
-        WeightFragment w[kSteps][1];
+        WeightFragment w[kSteps][Number::kTerms];
 #pragma unroll
         for (int i = 0; i < kSteps; ++i) weights.convert(w[i], unit, step + i);
 
@@ -193,12 +192,14 @@ struct WgmmaLoop : DonatingLoop<kRegisters, kProducerRegisters> {
       stream.weights.release();  // wgmma takes the weights from registers.
       stream.weights.advance(stream.warp_splits);
       stream.x.advance(stream.warp_splits * kTileUnits);
+      if constexpr (Number::kTerms > 1) wait_for(sums), move_sums(sums, totals[0]), pin(sums);
     }
     wait_for(sums);  // The sums are complete, and the last x has been read.
     if (stream.k_tiles > stream.warp_rank) x_before.release();
     weights.finish(sums);
+    if constexpr (Number::kTerms == 1)
 #pragma unroll
-    for (int n8 = 0; n8 < kUsed / 8; ++n8) all_sums[0][n8] = sums[n8];
+      for (int n8 = 0; n8 < kUsed / 8; ++n8) totals[0][n8] = sums[n8];
   }
 
  private:
@@ -215,15 +216,17 @@ struct WgmmaLoop : DonatingLoop<kRegisters, kProducerRegisters> {
   }
 
   template <int kN8s>
-  static DEVICE void start_steps(SumFragment (&sums)[kN8s], WeightFragment (&w)[kSteps][1],
-                                 Shared x, int step) {
+  static DEVICE void start_steps(SumFragment (&sums)[kN8s],
+                                 WeightFragment (&w)[kSteps][Number::kTerms], Shared x, int step) {
     const int at = step / kUnitSteps * kRows * kXRowBytes + step % kUnitSteps * 2 * kStepK;
 #pragma unroll
-    for (int i = 0; i < kSteps; ++i) ptx::pin(w[i][0]);
+    for (int i = 0; i < kSteps * Number::kTerms; ++i) ptx::pin(w[i % kSteps][i / kSteps]);
     ptx::wgmma_fence();  // wgmma must see the registers that were just written.
 #pragma unroll
     for (int i = 0; i < kSteps; ++i)
-      Number::wgmma(sums, w[i][0], ptx::describe(x, at + i * 2 * kStepK));
+#pragma unroll
+      for (const WeightFragment& term : w[i])
+        Number::Operand::wgmma(sums, term, ptx::describe(x, at + i * 2 * kStepK));
     ptx::wgmma_commit();
   }
 };
