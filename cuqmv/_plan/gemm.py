@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -22,7 +22,6 @@ from cuqmv._plan.gemm_kernels import (
     kernel,
     may_leave_sums,
     may_split,
-    may_stream,
     most_warps,
     uses_wgmma,
     x_by_tma,
@@ -95,13 +94,16 @@ class GemmPlan:
     block_splits: int  # This many blocks split the K of an output tile.
     weight_stages: int
     x_stages: int
-    streams: bool = False  # See kernels_cu/gemm/stream_k.cuh.
 
     handicap = 1.0  # cost() already includes a GEMM's delay to the next kernel.
 
     @property
     def block_strips(self) -> int:
         return self.consumers // self.warp_splits * self.tiling.warp_strips
+
+    @property
+    def streams(self) -> bool:
+        return self.tiling.streams
 
     @property
     def splits(self) -> tuple[int, ...]:
@@ -364,9 +366,8 @@ def _plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
             if warp_splits * size > 1 and not may_split(work, tiling):
                 break
             if plan := _fit(work, facts, tiling, consumers, warp_splits, size):
-                yield plan
-                if _can_stream(plan):
-                    yield replace(plan, streams=True)
+                if not plan.streams or _can_stream(plan):
+                    yield plan
                 if (
                     not work.bound
                     and plan.strip_tiles * plan.token_tiles * size > 2 * facts.processors
@@ -376,10 +377,8 @@ def _plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
 
 def _can_stream(plan: GemmPlan) -> bool:
     """With fewer output tiles, a block would have too many others' sums to add."""
-    work, processors = plan.work, plan.facts.processors
-    is_whole = plan.warp_splits == plan.block_splits == plan.token_tiles == 1 and not work.mixed
-    is_uneven = plan.strip_tiles % processors > 0 and 6 * plan.strip_tiles > processors
-    return is_whole and is_uneven and may_stream(work, plan.tiling, plan.facts)
+    tiles, processors = plan.strip_tiles, plan.facts.processors
+    return plan.token_tiles == 1 and tiles % processors > 0 and 6 * tiles > processors
 
 
 def _fit(

@@ -8,10 +8,8 @@ from cuqmv._plan import registers, traits
 from cuqmv._plan.work import Work, product_kernel
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel
-from cuqmv._runtime.structs import constant
 
 _MMA_WARPS = 12
-_MOST_STREAMED_ROWS = constant("kMostStreamedRows", 128)
 
 
 class Tiling(NamedTuple):
@@ -19,30 +17,36 @@ class Tiling(NamedTuple):
 
     rows: int  # An output tile has this many rows of x.
     warp_strips: int = 1
+    streams: bool = False  # See kernels_cu/gemm/stream_k.cuh.
 
 
 _WGMMA_TILINGS = [Tiling(rows) for rows in range(32, 257, 32)]
+_STREAMING_TILINGS = [Tiling(rows, streams=True) for rows in (32, 64)]
 _WGMMA_TILINGS_OF_EXPERTS = [Tiling(rows) for rows in (32, 64, 96, 128, 144)]  # More would spill.
 _MMA_TILINGS = [Tiling(32), Tiling(64), Tiling(96), Tiling(32, 2), Tiling(64, 2)]
 
 
 def all_tilings(work: Work, facts: Facts) -> list[Tiling]:
     """The tilings whose sums fit into the registers."""
-    if uses_wgmma(work, facts):
-        dense = [t for t in _WGMMA_TILINGS if t.rows * work.terms <= _WGMMA_TILINGS[-1].rows]
-        return _WGMMA_TILINGS_OF_EXPERTS if work.experts else dense
-    return [t for t in _MMA_TILINGS if registers.mma_sums_fit(work, *t, facts)]
+    if not uses_wgmma(work, facts):
+        return [t for t in _MMA_TILINGS if registers.mma_sums_fit(work, *t[:2], facts)]
+    if work.experts:
+        return _WGMMA_TILINGS_OF_EXPERTS
+    if work.terms > 1:
+        return [t for t in _WGMMA_TILINGS if t.rows <= 128]
+    return _WGMMA_TILINGS if work.mixed else _WGMMA_TILINGS + _STREAMING_TILINGS
 
 
 def kernel(works: Sequence[Work], tiling: Tiling, facts: Facts) -> Kernel:
-    warps = min(most_warps(w._replace(mixed=len(works) > 1), tiling, facts) for w in works)
+    works = [work._replace(mixed=len(works) > 1) for work in works]
+    warps = min(most_warps(work, tiling, facts) for work in works)
 
     def job(work: Work) -> str:
         source = "XByTma" if x_by_tma(work, facts) else "XByThreads"
         if _gathers(work):
             source = "XGathered"
-        loop = _loop(work, tiling, warps, facts)
-        return f"Gemm<{loop}, {source}, {work.cuda_routing_and_store}, {facts.card}>"
+        loop, streams = _loop(work, tiling, warps, facts), ", true" if tiling.streams else ""
+        return f"Gemm<{loop}, {source}, {work.cuda_routing_and_store}, {facts.card}{streams}>"
 
     return product_kernel("gemm/gemm.cuh", warps, map(job, works), uses_wgmma(works[0], facts))
 
@@ -71,12 +75,7 @@ def adding_kernel(work: Work) -> Kernel:
 
 def may_split(work: Work, tiling: Tiling) -> bool:
     """The kernel's kMaySplit: large batches of experts leave no registers for split-K."""
-    return not work.experts or tiling.rows <= 64
-
-
-def may_stream(work: Work, tiling: Tiling, facts: Facts) -> bool:
-    """The kernel's kMayStream."""
-    return uses_wgmma(work, facts) and not work.experts and tiling.rows <= _MOST_STREAMED_ROWS
+    return not tiling.streams and (not work.experts or tiling.rows <= 64)
 
 
 def may_leave_sums(work: Work, facts: Facts) -> bool:

@@ -20,7 +20,6 @@
 
 // The producers are a whole warpgroup, so that they can give registers to the consumers.
 constexpr int kGemmProducers = 4;
-constexpr int kMostStreamedRows = 128;  // Larger sums take too long to hand over.
 
 struct GemmArguments {
   XArguments x_source;
@@ -30,7 +29,7 @@ struct GemmArguments {
   HandedSums handed;
 };
 
-template <class Loop, class XSource, class Routing, class Store, class Card>
+template <class Loop, class XSource, class Routing, class Store, class Card, bool kStreams = false>
 struct Gemm {
   using Arguments = GemmArguments;
   using Format = typename Loop::Format;
@@ -39,12 +38,12 @@ struct Gemm {
   static constexpr int kN8s = Loop::kRows / 8, kWarpStrips = Loop::kStrips;
   // Experts with large batches do without split-K. They have enough output tiles, and their several
   // main loops leave no register to spare.
-  static constexpr bool kMaySplit = !Routing::kRouted || Loop::kRows <= 64;
+  static constexpr bool kMaySplit = !kStreams && (!Routing::kRouted || Loop::kRows <= 64);
   static constexpr bool kWarpsMaySplit = kMaySplit && Loop::kSplitsK;
   static constexpr bool kMayReduce = kMaySplit && Card::kClusters;
+  static_assert(!kStreams || (Card::kClusters && !Routing::kRouted && kWarpStrips == 1),
+                "only dense products with wgmma take stream-K");
   static constexpr bool kMayLeaveSums = !Card::kClusters && !Routing::kRouted;
-  static constexpr bool kMayStream =
-      Loop::kSplitsK && !Routing::kRouted && Loop::kRows <= kMostStreamedRows;
   using OwnStrip = WarpStrip<Store::kStrips, Number::kTerms>;
   using Finisher = GemmFinisher<Gemm, Routing, Store>;
 
@@ -72,13 +71,12 @@ struct Gemm {
   const int warp_strip = (warp - warp_rank * split_warps) * kWarpStrips;
 
   DEVICE bool reduces() const { return kMayReduce && schedule.share.value; }
-  DEVICE bool streams() const { return kMayStream && schedule.run; }
   DEVICE int run_start() const { return (schedule.blocks - 1 - block) * schedule.run; }
 
   DEVICE OutputTile find_tile(u32 index) const {
     OutputTile tile = schedule.find_tile<Routing>(problem, index, strips);
     tile.first_k_tile = first_k_tile, tile.k_tiles = k_tiles;
-    if (streams()) {
+    if constexpr (kStreams) {
       const int start = run_start() - index * k_tiles;
       tile.first_k_tile = math::max(start, 0);
       tile.k_tiles = math::min(start + schedule.run, k_tiles) - tile.first_k_tile;
@@ -88,14 +86,14 @@ struct Gemm {
 
   DEVICE bool has_tile(u32 index) const {
     return index < schedule.count_tiles<Routing>(problem) &&
-           (!streams() || index * k_tiles < run_start() + schedule.run);
+           (!kStreams || index * k_tiles < run_start() + schedule.run);
   }
 
   template <class Body>
   DEVICE void for_each_tile(Body body) const {
 #pragma unroll 1
-    for (u32 index = streams() ? schedule.k_tiles.divide(run_start()) : cluster; has_tile(index);
-         index += streams() ? 1 : schedule.clusters)
+    for (u32 index = kStreams ? schedule.k_tiles.divide(run_start()) : cluster; has_tile(index);
+         index += kStreams ? 1 : schedule.clusters)
       body(find_tile(index));
   }
 
@@ -127,7 +125,7 @@ struct Gemm {
     if (threadIdx.x == threads - 1) XSource::prepare(arguments.x_source);
     if (Routing::kRouted || warp != consumers) meet();
     if (warp == consumers) fetch_weights();
-    else if (streams() && threadIdx.x >= threads - kLanes) relay_sums();
+    else if (kStreams && threadIdx.x >= threads - kLanes) relay_sums();
     else fetch_x();
     ptx::wait_for_copies();  // A thread must not end while its cp.async are in flight.
     __syncwarp();            // Some lanes had nothing to fetch.
@@ -139,7 +137,7 @@ struct Gemm {
     Pipeline(schedule.x).init(XSource::kArrivals, split_warps, consumers);
     Card::publish_barriers();  // TMA signals these barriers too, so it must see them.
     Finisher{*this}.set_up();
-    if (streams()) StreamK<Gemm>{*this}.set_up();
+    if constexpr (kStreams) StreamK<Gemm>{*this}.set_up();
   }
 
   DEVICE void fetch_weights() const {
@@ -189,11 +187,11 @@ struct Gemm {
     stream.is_tight = Routing::kRouted && Store::kStrips > 1;
     stream.warp_rank = warp_rank, stream.warp_splits = 1 << warp_split_bits;
     for_each_tile([&](OutputTile tile) {
-      stream.k_tiles = kMayStream ? ptx::keep_uniform(tile.k_tiles) : k_tiles;
+      stream.k_tiles = kStreams ? ptx::keep_uniform(tile.k_tiles) : k_tiles;
       // Past the last strip nothing is fetched, and a warpgroup with no strip skips the work. A
       // warpgroup that has any strip, or shares its sums with others, multiplies whatever the
       // stages hold, and those sums are never stored.
-      if (!reduces() && !streams() && warp / 4 * 4 * kWarpStrips >= tile.strips)
+      if (!reduces() && !kStreams && warp / 4 * 4 * kWarpStrips >= tile.strips)
         return stream.skip();
 #pragma unroll
       for (int i = 0; i < kWarpStrips; ++i)
@@ -208,8 +206,8 @@ struct Gemm {
       Sums sums;  // The sums of rows that the main loop skips stay unset, and are never stored.
       multiply<Loop::kRows>(sums, stream, tile.batch.tokens * Number::kTerms);
       Card::pdl_wait();  // The previous kernel may still write the residual, or read y.
-      if constexpr (kMayStream)
-        if (streams() && !StreamK<Gemm>{*this}.hand_over(sums[0], find_tile(tile.index))) return;
+      if constexpr (kStreams)
+        if (!StreamK<Gemm>{*this}.hand_over(sums[0], find_tile(tile.index))) return;
       if constexpr (Loop::kIsCrowded) {  // Recomputing these values frees their registers.
         const Gemm anew{arguments, ptx::keep(block)};
         Finisher{anew}.finish(sums, anew.find_tile(ptx::keep(tile.index)), stream.gain);

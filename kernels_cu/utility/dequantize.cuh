@@ -47,31 +47,65 @@ DEVICE void read_unit(UnitWeights& weights, TileSource tile, int pair, int quad,
   }
 }
 
+// Run i is the four columns from first + i * kStepK on.
+template <class Number>
+DEVICE void store_runs(const DequantizeArguments& a, const float (&runs)[kUnitSteps][4], i64 row,
+                       int first) {
+  using Storage = typename Number::Storage;
+  struct alignas(4 * sizeof(Storage)) Run {
+    Storage values[4];
+  };
+  Storage* const dense = (Storage*)a.dense + row * a.dense_k;
+  const bool is_plain = !a.sources && a.k % 4 == 0 && (u64)dense % sizeof(Run) == 0;
+#pragma unroll
+  for (int step = 0; step < kUnitSteps; ++step) {
+    const int k = first + step * kStepK;
+    Run run;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) run.values[i] = Number::round(runs[step][i]);
+    if (is_plain) {
+      if (k < a.k) *(Run*)(dense + k) = run;
+      continue;
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (k + i < a.k)
+        if (const int to = a.sources ? a.sources[k + i] : k + i; to < a.dense_k)
+          dense[to] = run.values[i];
+  }
+}
+
 // Four threads write one unit of a row. Each reads the codes of one lane of an mma's quad.
 template <class Format, class Number>
 __global__ void dequantize(const __grid_constant__ DequantizeArguments a) {
   const int k_tiles = ceil_div(a.k, kTileK), quad = threadIdx.x % 4,
             unit = threadIdx.x / 4 % kTileUnits;
-  const i64 piece = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / (4 * kTileUnits),
-            row = piece / k_tiles;
-  if (row >= a.rows) return;
+  // Threads past the last row repeat it, since their warp's shuffles need them.
+  const u64 piece = math::min<i64>(((i64)blockIdx.x * blockDim.x + threadIdx.x) / (4 * kTileUnits),
+                                   a.rows * k_tiles - 1);
+  const i64 row = piece / u32(k_tiles);
 
-  const i64 id = a.id_bytes ? read_id(a.ids[row], a.id_bytes) : row % a.channels;
+  const u32 matrix = a.id_bytes ? 0 : u64(row) / u32(a.channels);
+  const i64 id = a.id_bytes ? read_id(a.ids[row], a.id_bytes) : row - (i64)matrix * a.channels;
   const bool valid = id >= 0 && id < a.channels;
-  const int channel = valid ? id : 0, pair = channel % kStripChannels / 2, k_tile = piece % k_tiles;
+  const int channel = valid ? id : 0, pair = channel % kStripChannels / 2,
+            k_tile = piece - row * k_tiles;
   const Strip strip{a.tiles, u32(channel / kStripChannels),
-                    u32(ceil_div(a.channels, kStripChannels)),
-                    u32(a.id_bytes ? 0 : row / a.channels)};
-  const TileSource tile = find_source<Format>(strip, k_tile, k_tiles);
-  auto* dense = (typename Number::Storage*)a.dense + row * a.dense_k;
+                    u32(ceil_div(a.channels, kStripChannels)), matrix};
+  UnitWeights both;
+  read_unit<Format>(both, find_source<Format>(strip, k_tile, k_tiles), pair, quad, unit);
 
-  UnitWeights weights;
-  read_unit<Format>(weights, tile, pair, quad, unit);
+  // A lane has two neighbouring k of every eight. Neighbouring lanes trade these, so that each has
+  // runs of four, and a quad's store fills whole sectors.
+  float runs[kUnitSteps][4];
 #pragma unroll
-  for (int i = 0; i < 4 * kUnitSteps; ++i) {
-    const int k = k_tile * kTileK + unit * kUnitK + i / 2 * 8 + 2 * quad + i % 2;
-    const int to = a.sources && k < a.k ? a.sources[k] : k;
-    const float weight = channel % 2 ? weights[i][1] : weights[i][0];
-    if (k < a.k && to < a.dense_k) dense[to] = Number::round(valid ? weight : not_a_number());
+  for (int i = 0; i < 2 * kUnitSteps; ++i) {
+    const auto own = [&](int at) {
+      return !valid ? not_a_number() : channel % 2 ? both[at][1] : both[at][0];
+    };
+    const float early = own(i / 2 * 4 + i % 2), late = own(i / 2 * 4 + 2 + i % 2);
+    const float other = __shfl_xor_sync(~0u, quad % 2 ? early : late, 1);
+    runs[i / 2][i % 2] = quad % 2 ? other : early, runs[i / 2][2 + i % 2] = quad % 2 ? late : other;
   }
+  store_runs<Number>(a, runs, row, k_tile * kTileK + unit * kUnitK + quad % 2 * 8 + quad / 2 * 4);
 }

@@ -200,10 +200,10 @@ def test_the_largest_tiles_run(kernels, tokens):
         check(y, x, d)
 
 
-def test_a_format_and_dtype_need_at_most_16_kernels():
+def test_a_format_and_dtype_need_at_most_18_kernels():
     staging = 2
     for format, dtype, facts in itertools.product(GGML_FORMATS.values(), DTYPES, CARDS.values()):
-        assert len(choice.kernels([Work(format, dtype, 4096, 0, 0)], facts)) + staging <= 16
+        assert len(choice.kernels([Work(format, dtype, 4096, 0, 0)], facts)) + staging <= 18
 
 
 def test_the_choice_follows_the_memorys_speed():
