@@ -70,6 +70,9 @@ def with_x_source(
     work = _as_one(own)
     is_large = work.tokens > 8 and work.tokens * work.k > _MOST_SCATTERED
     can = _planner(work) is matvec and (norms or not (work.terms > 1 or is_large))
+    if can and norms and not work.experts and work.tokens > matvec.most_normed_tokens(work):
+        before = XSource.PREPARED if reorders else XSource.NORMED
+        return tuple(work._replace(x_source=before) for work in works)
     if can and choose(own, facts):
         return own
     return tuple(work._replace(x_source=XSource.PREPARED) for work in works)
@@ -82,6 +85,8 @@ def with_tokens(choice: Choice, tokens: int, facts: Facts) -> Choice:
         return choice
     if isinstance(first, matvec.MatvecPlan):
         plans = [p.with_tokens(tokens) for p in choice.plans if isinstance(p, type(first))]
+        if len(norming := list(filter(None, (p.norming_itself() for p in plans)))) == len(plans):
+            plans = norming
         return Choice(_together(plans[0], plans), tuple(plans), choice.cost)
     # A grouped matvec has only one order of its sums.
     bound = Bound(first.work.tokens, first.splits) if isinstance(first, gemm.GemmPlan) else None
@@ -99,6 +104,8 @@ def kernels(works: Sequence[Work], facts: Facts) -> list[Kernel]:
     if work.experts and not work.batch_tokens:
         return [matvec.kernel(works, facts)]
     most = 0 if work.experts else matvec.most_tokens(work.dtype)
+    if work.norms:
+        work = work._replace(tokens=min(work.tokens, matvec.most_normed_tokens(work)))
     found = [
         matvec.kernel([w._replace(tokens=tokens) for w in works], facts)
         for tokens in range(1, min(work.tokens, most) + 1)

@@ -87,6 +87,9 @@ class MatvecPlan:
     def launch(self) -> Launch:
         # Two blocks of unequal sizes could leave a hole in shared memory that fits neither.
         shared = shared_budget(self.facts, self.resident) if self.takes_turns else self.memory.size
+        if self.takes_turns and self.work.x_source is XSource.NORMED:
+            # The norm's blocks stand on only some SMs, and no other may get two of this kernel's.
+            shared = sole_shared_bytes(self.facts)
         return Launch(
             self.kernel([self.work]),
             blocks=self.blocks + self._spare_blocks,
@@ -166,6 +169,15 @@ class MatvecPlan:
         assert plan, "neither fewer rows nor more batches need more shared memory"
         return plan
 
+    def norming_itself(self) -> "MatvecPlan | None":
+        """A plan that gives the same bits with no kernel before it, if that is faster."""
+        work = self.work._replace(x_source=XSource.PLAIN, norms=True)
+        if self.work.x_source is not XSource.NORMED or work.tokens > most_normed_tokens(work):
+            return None
+        return _fit(
+            work, self.facts, self.clusters, self.block_splits, self.consumers, self.resident
+        )
+
     def cost(self, costs: Costs = COSTS) -> float:
         work, facts, rows = self.work, self.facts, _rows(self.work)
         block = matvec_costs.Block(
@@ -206,7 +218,8 @@ class MatvecPlan:
         """A norm keeps its factors and each warp's squares, and a sum of experts its table."""
         if self.work.sums_experts:
             return _CHOSEN_TILE_BYTES * ceil_div(self.work.k_tiles, self.block_splits)
-        return 4 * (1 + self.consumers) * _bucket(self.work) if self.work.norms else 0
+        has_norm = self.work.norms or self.work.defers_factors
+        return 4 * (1 + self.consumers) * _bucket(self.work) if has_norm else 0
 
     @property
     def _spare_blocks(self) -> int:
@@ -218,6 +231,12 @@ class MatvecPlan:
 
 def most_tokens(dtype: DType) -> int:
     return _TOKEN_BUCKETS[-1] // terms(dtype)
+
+
+def most_normed_tokens(work: Work) -> int:
+    """With more, a kernel that norms each token once is faster than every block norming them all.
+    An act-order weight would need a second such kernel."""
+    return 4 if _scatters(work) else 2
 
 
 def cuda_tile(work: Work, segments: int) -> str:
@@ -236,6 +255,8 @@ def kernel(works: Sequence[Work], facts: Facts) -> Kernel:
         source = "XScattered" if _scatters(work) else "XCopied"
         if work.sums_experts:
             source = "XOfChoices"
+        elif work.defers_factors:
+            source = "XDeferred"
         elif work.norms:
             source = f"XNormed<{str(_scatters(work)).lower()}>"
         return f"Matvec<{tile}, {source}, {work.cuda_routing_and_store}, {facts.card}>"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
-from cuqmv._arrays import FLOAT32, DType, ceil_div, number
+from cuqmv._arrays import FLOAT16, FLOAT32, DType, ceil_div, number
 from cuqmv._formats.fields import TILE_K
 from cuqmv._formats.format import Format
 from cuqmv._formats.tile_layout import tile_bytes
@@ -16,6 +16,7 @@ class XSource(StrEnum):
     PLAIN = "plain"
     SCATTERED = "scattered"  # The matvec itself puts x into an act-order weight's order.
     PREPARED = "prepared"  # A kernel just before has reordered it, or normed it.
+    NORMED = "normed"  # A kernel just before has normed it as the matvec itself would, bit for bit.
 
 
 class Store(StrEnum):
@@ -66,6 +67,11 @@ class Work(NamedTuple):
     def sums_experts(self) -> bool:
         """Whether a token's experts lie side by side along k, so that the sums are the layer's."""
         return self.store is Store.MIXED
+
+    @property
+    def defers_factors(self) -> bool:
+        """Whether the kernel before leaves the norm's factors: see kernels_cu/product/norm.cuh."""
+        return self.x_source is XSource.NORMED and self.dtype != FLOAT16
 
     @property
     def k_tiles(self) -> int:

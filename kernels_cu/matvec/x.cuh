@@ -75,6 +75,32 @@ struct XCopied : XComplete {
   }
 };
 
+// This source copies x times the norm's gain, which the kernel before has written along with each
+// token's factor: see product/norm.cuh.
+struct XDeferred : XCopied {
+  template <class Job>
+  static DEVICE float* factors(const Job& job) {
+    return ptx::pointer<float>(ptx::shared_start() + job.schedule.source_at);
+  }
+
+  template <class Job>
+  static DEVICE void produce(const Job& job) {
+    XCopied::produce(job);
+    if (job.lane < Job::Rows::kTokens)
+      factors(job)[job.lane] = job.problem.norm.factors[math::min(job.lane, job.tokens - 1)];
+  }
+
+  // The block has synchronized since the factors were written.
+  template <class Job>
+  static DEVICE void apply_deferred(const Job& job, SumFragment& sum, int first_row) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int token = math::min((first_row + i % 2) / Job::kTerms, Job::Rows::kTokens - 1);
+      sum.value[i] = ptx::mul(sum.value[i], factors(job)[token]);
+    }
+  }
+};
+
 // The base of the sources whose consumers load all of x into shared memory before the first round.
 // The planner gives x a zeroed stage for every k tile.
 struct XResident : XComplete {
@@ -123,17 +149,10 @@ struct XScattered : XResident {
 // only its own k tiles.
 template <bool kScatters>
 struct XNormed : XResident {
-  // The block has synchronized since prepare(), which left each token's factor before the partials.
   template <class Job>
   static DEVICE void apply_deferred(const Job& job, SumFragment& sum, int first_row) {
-    using Rows = typename Job::Rows;
-    if constexpr (!Normalizer<typename Rows::Number, 1>::kCanDefer) return;
-    const float* factors = ptx::pointer<float>(ptx::shared_start() + job.schedule.source_at);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int token = math::min((first_row + i % 2) / Job::kTerms, Rows::kTokens - 1);
-      sum.value[i] = ptx::mul(sum.value[i], factors[token]);
-    }
+    if constexpr (Normalizer<typename Job::Rows::Number, 1>::kCanDefer)
+      XDeferred::apply_deferred(job, sum, first_row);
   }
 
   template <class Job>
@@ -145,8 +164,7 @@ struct XNormed : XResident {
     const Shared stages = Pipeline(job.schedule.x).data();
     const u32 window_start = job.first_k_tile * kTileK, window = job.k_tiles * kTileK;
     Pipeline meeting(job.schedule.meeting);
-    problem.norm.prefetch_gain(job.consumers * kLanes);
-    float* const factors = ptx::pointer<float>(ptx::shared_start() + job.schedule.source_at);
+    float* const factors = XDeferred::factors(job);
 
     // As many tokens are normed at a time as registers allow.
     constexpr int kTokens = Rows::kRows <= 4 ? Rows::kTokens : Rows::kTokens / 2;

@@ -12,6 +12,7 @@ struct Norm {
   int k;
   float eps;
   int is_settled;  // Whether no kernel in flight writes the gain, which may then be read early.
+  float* factors;  // If a kernel before the matvec defers the factors, it leaves them here.
 
   // A row of bfloat16 or float32 may be so large or so small that its squares, or its product,
   // would leave the range of a float. It is then scaled by powers of two until it is moderate.
@@ -21,15 +22,16 @@ struct Norm {
   }
   // The mean square with its epsilon, of a row that was multiplied by `scale`.
   DEVICE float mean(float squares, float scale) const {
-    return __fdividef(squares, k) + eps * scale * scale;
+    return ptx::add(__fdividef(squares, k), eps * scale * scale);
   }
 
-  // The first `threads` threads call this. A prefetch gives no value, so it may precede the PDL
-  // wait.
-  DEVICE void prefetch_gain(int threads) const {
-    const int bytes = k * (gain_type == kF32 ? 4 : 2);
+  // The first `threads` threads call this, for the columns from `first` on. A prefetch gives no
+  // value, so it may precede the PDL wait.
+  DEVICE void prefetch_gain(int threads, int first = 0) const {
+    const int size = gain_type == kF32 ? 4 : 2;
 #pragma unroll 1
-    for (int at = 128 * threadIdx.x; at < bytes; at += 128 * threads) ptx::prefetch(gain + at);
+    for (int at = first * size + 128 * threadIdx.x; at < k * size; at += 128 * threads)
+      ptx::prefetch(gain + at);
   }
 };
 
@@ -47,6 +49,7 @@ class Normalizer {
 #pragma unroll
     for (float& scale : scales) scale = 1;
     if (norm.is_settled) load_gains(8 * threadIdx.x);
+    norm.prefetch_gain(threads, norm.is_settled ? batch_k() : 0);
   }
 
   // `sync` is a barrier of these threads. `emit` gets each piece's first column, and the operands
@@ -63,7 +66,8 @@ class Normalizer {
       sync();  // Every warp's partial sums are written.
       mean = norm.mean(total(), scale);
       const float step = Norm::next_step(mean);
-      if (!kCanDefer || attempt == Norm::kMostSteps || __all_sync(~0u, step == 1)) break;
+      const bool is_done = !kCanDefer || attempt == Norm::kMostSteps || __all_sync(~0u, step == 1);
+      if (__builtin_expect(is_done, 1)) break;
       spread(scale *= step);
       sync();  // Every warp has read the partial sums.
     }
@@ -91,8 +95,10 @@ class Normalizer {
 
   DEVICE int batch_k() const { return 8 * threads * kPieces; }
   DEVICE int start(int first, int piece) const { return first + 8 * threads * piece; }
+  // In place of a piece past the row's end, a thread loads its first piece again. If all threads
+  // loaded the row's last piece, L2 would serve them one at a time.
   DEVICE u32 loaded_start(int first, int piece) const {
-    return math::min(start(first, piece), (norm.k - 1) & ~7);
+    return start(first, piece) < norm.k ? start(first, piece) : first < norm.k ? first : 0;
   }
 
   // Every lane gets lane t's scale for token t.
@@ -142,8 +148,10 @@ class Normalizer {
       for (int token = 0; token < kTokens; row += ++token < tokens ? x_stride : 0)
         values[piece][token].read(row);
     }
-    if (!has_gains) load_gains(first);
-    if (norm.k % 8) clear_padding(first);
+    // Each block runs this code once, so a jump over either of these would miss the instruction
+    // cache. The hints move them out of the way.
+    if (__builtin_expect(!has_gains, 0)) load_gains(first);
+    if (__builtin_expect(norm.k % 8, 0)) clear_padding(first);
   }
 
   DEVICE void load_gains(int first) {

@@ -10,13 +10,13 @@ struct NormalizeArguments {
   i64 x_stride, normed_stride;
 };
 
-// Each block norms one token, and needs a float of shared memory for each warp.
-template <class Number, class Card>
+// Each block norms one token, and needs a float of shared memory for each warp. With kDefers,
+// the operands have the very bits that a matvec of as many consumer warps would give them.
+template <class Number, class Card, bool kDefers>
 __global__ void normalize(const __grid_constant__ NormalizeArguments a) {
   Card::pdl_launch_dependents();  // The product can then fetch its weights early.
   Normalizer<Number, 1> normalizer(a.norm, a.x + blockIdx.x * a.x_stride, 0, 1, blockDim.x,
                                    ptx::pointer<float>(ptx::shared_start()));
-  a.norm.prefetch_gain(blockDim.x);
   Card::pdl_wait();  // The previous kernel may still write x, or read this scratch memory.
   u8* const rows = a.normed + (i64)blockIdx.x * Number::kTerms * a.normed_stride;
   const auto emit = [&](int start, const Words<16>(&terms)[Number::kTerms]) {
@@ -24,5 +24,6 @@ __global__ void normalize(const __grid_constant__ NormalizeArguments a) {
     for (int term = 0; term < Number::kTerms; ++term)
       *(Words<16>*)(rows + term * a.normed_stride + 2ll * start) = terms[term];
   };
-  normalizer.template run<false>([] { __syncthreads(); }, emit);
+  const float factor = normalizer.template run<kDefers>([] { __syncthreads(); }, emit);
+  if (kDefers && threadIdx.x == 0) a.norm.factors[blockIdx.x] = factor;
 }

@@ -105,7 +105,7 @@ def test_the_norm_keeps_the_range(device, dtype, size, tokens):
 
 
 @pytest.mark.parametrize(("format", "tokens"), [("int4", 1), ("int4", 16), ("act-order", 3)])
-def test_every_plan_that_norms_x_itself(kernels, tmp_path, format, tokens):
+def test_every_plan_with_a_norm(kernels, tmp_path, format, tokens):
     (gate, gate_dense), (up, up_dense) = (
         weight(70, 9000 // tokens, format, kernels, tmp_path) for _ in "ab"
     )
@@ -114,7 +114,7 @@ def test_every_plan_that_norms_x_itself(kernels, tmp_path, format, tokens):
     call = {"gain": gain, "activation": "relu", "is_gated": True}
     expected = np.maximum(normed(x, gain) @ gate_dense.T, 0) * (normed(x, gain) @ up_dense.T)
     for plan in each_plan(w, x, **call):
-        assert "XNormed" in plan.launch.kernel.name
+        assert ("XNormed" in plan.launch.kernel.name) == (tokens < 16)
         norm = cuqmv.RmsNorm(kernels.upload(gain))
         y = cuqmv.glu(kernels.upload(x), w, activation="relu", norm=norm, out_dtype=FLOAT32)
         assert_snr(y, expected, 62)
@@ -123,13 +123,12 @@ def test_every_plan_that_norms_x_itself(kernels, tmp_path, format, tokens):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_a_norm_is_no_launch_of_its_own_in_the_matvec(kernels, dtype):
+def test_a_norm_of_two_tokens_is_no_launch_of_its_own(kernels, dtype):
     w = cuqmv.fuse(*(quantized(32, 1024, format, kernels)[0] for format in ("q4_k", "q6_k")))
-    most = 8 if dtype == FLOAT32 else 16
-    for tokens in 1, 5, most, most + 1:
+    for tokens in 1, 2, 3, 17:
         steps = steps_of(w, gaussian((tokens, 1024), dtype), gain=gains(1024)).steps
         adding = sum(getattr(plan, "leaves_sums", False) for step in steps for plan in step.plans)
-        assert len(steps) == 1 + (tokens > most) + adding
+        assert len(steps) == 1 + (tokens > 2) + adding
 
 
 @pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32], ids=str)

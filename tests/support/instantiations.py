@@ -29,6 +29,7 @@ USES = {
     "down of experts": {"store": Store.BARE, "experts": 8, "gathers": False, "scatters": False},
     "act-order": {"x_source": XSource.SCATTERED},
     "norm": {"norms": True},
+    "normed before": {"x_source": XSource.NORMED},
     "invariant": {"folds": 1},
     "invariant up to four": {"is_invariant": True},
     "sum of experts": {"store": Store.MIXED, "experts": 8},
@@ -102,7 +103,8 @@ def of_experts():
 def of_models():
     """Attention and sampling, and the steps of a Q4_K_M file that come nearest to spilling."""
     for tokens in 1, 2, 3, 4, 8:
-        q = Work(GGML_FORMATS["q4_k"], BFLOAT16, tokens, 0, 0, result=FLOAT32, norms=True)
+        q = Work(GGML_FORMATS["q4_k"], BFLOAT16, tokens, 0, 0, result=FLOAT32)
+        q = q._replace(norms=True) if tokens <= 2 else q._replace(x_source=XSource.NORMED)
         q = q._replace(is_invariant=tokens <= 4)  # Steps are invariant, and prompts are not.
         yield matvec.kernel([q, q._replace(format=GGML_FORMATS["q6_k"])], CARDS[90]), 90
         yield matvec.kernel([q._replace(store=Store.GATED, result=BFLOAT16)], CARDS[90]), 90
@@ -149,7 +151,10 @@ def covering_set():
     others.append(gemm_kernels.adding_kernel(Work(every[0], FLOAT32, 0, 0, 0, store=Store.GATED)))
     for dtype in DTYPES:
         others.append(Kernel("utility/gate.cuh", f"gate<{number(dtype)}>"))
-        others.append(Kernel("utility/normalize.cuh", f"normalize<{number(dtype)}, Ampere>"))
+        defers = str(dtype == BFLOAT16).lower()
+        others.append(
+            Kernel("utility/normalize.cuh", f"normalize<{number(dtype)}, Ampere, {defers}>")
+        )
         others.append(dequantize_kernel(next(rarer if dtype == FLOAT16 else formats), dtype))
     return [*chosen, *nearest_to_spilling(), *zip(others, itertools.cycle(CARDS))]
 

@@ -80,6 +80,7 @@ class Norm(Struct):
     k: Int
     eps: Float
     is_settled: Int
+    factors: Address
 
 
 @twin()

@@ -4,7 +4,6 @@ or reorders x may come first."""
 import ctypes
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from cuqmv._arrays import FLOAT32, DType, ceil_div, number
@@ -62,6 +61,7 @@ class ProductSteps:
     norm: structs.Norm = field(default_factory=structs.Norm)
     residual: structs.Addend = field(default_factory=structs.Addend)
     expert_weights: structs.Addend = field(default_factory=structs.Addend)  # For Store.MIXED.
+    _normings: dict[tuple[int, bool], tuple[Rows, structs.Norm]] = field(default_factory=dict)
 
     def add(
         self,
@@ -122,11 +122,13 @@ class ProductSteps:
     def _add_launch(
         self, choice: Choice, segments: Sequence[_Segment], ys: dict[int, Rows], activation: Any
     ) -> None:
-        first, x, scatter = choice.plans[0], self.x, structs.Scatter()
+        first, x, norm, scatter = choice.plans[0], self.x, self.norm, structs.Scatter()
         if first.work.x_source is XSource.SCATTERED:
             scatter = self._scatter(segments[0][0])
+        elif first.work.x_source is XSource.NORMED:
+            x, norm = self._normed(first.consumers, first.work.defers_factors)
         elif first.work.x_source is XSource.PREPARED:
-            x = self._normed if self.norm.gain else x
+            x = self._normed(_NORM_WARPS, defers=False)[0] if norm.gain else x
             x = x if segments[0][0].w.order is None else self._add_reordering(x, segments[0][0])
         jobs: list[Any] = []
         maps = []
@@ -140,7 +142,7 @@ class ProductSteps:
                 residual=self.residual,
                 routes=self._routes(),
                 scatter=scatter,
-                norm=self.norm,
+                norm=norm,
                 expert_weights=self.expert_weights,
                 activation=structs.ACTIVATION_NUMBERS.get(activation, 0),
             )
@@ -211,23 +213,28 @@ class ProductSteps:
         positions = self.steps.address(f"tables {part.number}") + ORDER_AT
         return structs.Scatter(positions=positions, k=part.w.k)
 
-    @cached_property
-    def _normed(self) -> Rows:
-        """The normed x, from one step that all of this product's launches share."""
+    def _normed(self, warps: int, defers: bool) -> tuple[Rows, structs.Norm]:
+        """The normed x, and the norm with the place of any deferred factors. Launches that ask for
+        the same share one step."""
+        if (warps, defers) in self._normings:
+            return self._normings[warps, defers]
         tokens = self.tokens // (self.routed.rows_per_token if self.routed else 1)
         normed = padded_rows(self.steps, tokens * terms(self.dtype), self.norm.k, 2)
+        norm = structs.Norm.from_buffer_copy(self.norm)
+        norm.factors = self.steps.scratch(4 * tokens) if defers else 0
         arguments = structs.NormalizeArguments(
-            norm=self.norm,
+            norm=norm,
             x=self.x.address,
             normed=normed.address,
             x_stride=self.x.token_stride,
             normed_stride=normed.token_stride,
         )
-        name = f"normalize<{number(self.dtype)}, {self.facts.card}>"
+        name = f"normalize<{number(self.dtype)}, {self.facts.card}, {str(defers).lower()}>"
         kernel = Kernel("utility/normalize.cuh", name)
-        launch = Launch(kernel, tokens, 32 * _NORM_WARPS, 4 * _NORM_WARPS, self.facts.uses_pdl)
-        self.steps.add(launch, arguments)
-        return normed
+        self.steps.add(
+            Launch(kernel, tokens, 32 * warps, 4 * warps, self.facts.uses_pdl), arguments
+        )
+        return self._normings.setdefault((warps, defers), (normed, norm))
 
     def _add_reordering(self, x: Rows, part: Part) -> Rows:
         """Gives x in the order of the weight's stored columns."""
