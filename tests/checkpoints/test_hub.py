@@ -183,3 +183,17 @@ def test_every_command_takes_a_name(hub, tmp_path, capsys):
     ):
         assert main(arguments.split()) == 0
     assert Path("out/tokenizer.json").exists()
+
+
+def test_from_pretrained_downloads_only_what_transformers_can_run(hub, tmp_path):
+    from_pretrained = pytest.importorskip("cuqmv.transformers").from_pretrained
+    files = {path.name: path.read_bytes() for path in write_model(tmp_path / "m").iterdir()}
+    hub.add("o/n", folder_of("unheard_of") | {"a.gguf": gguf_of("unheard_of")})
+    hub.add("o/n", files, "v1")
+    for options in {}, {"gguf_file": "a.gguf"}:
+        with pytest.raises(cuqmv.CheckpointError, match="unheard_of"):
+            from_pretrained("o/n", **options)
+    assert hub.sent == ["config.json"]
+    options = {"format": "q8_0", "device": "cpu", "fuse": False}
+    model = from_pretrained("o/n", revision="v1", cache_dir=tmp_path / "own", **options)
+    assert Path(model.name_or_path).is_relative_to(tmp_path / "own")
