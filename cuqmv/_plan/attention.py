@@ -20,7 +20,14 @@ _PREFILL_CONSUMERS = constant("kPrefillConsumers", 8)
 _SLICE_COLUMNS = 128  # See Variant in kernels_cu/attention/arguments.cuh.
 _PARTIAL_BYTES = {h: constant(f"sizeof(Partial<{h}>)", 4 * (h + 8)) for h in PADDED_HEADS}
 _MOST_DECODED = 16  # More tokens than this fill the GPU without splitting the context.
-_MOST_SPLITS = 16  # One block adds them up, at the end.
+_FAN_IN, _LONG_ROUNDS = constant("kFanIn", 16), constant("kLongRounds", 8)
+_FIRST_ROUNDS = {64: 2, 128: 2, 256: 2, 512: 4}  # They take about as long as a meeting of splits.
+MOST_PARTS = constant("kMostParts", 8)
+_MOST_SPLITS = 64
+_MOST_BATCH_WAVES = 32  # A planned batch's splits for each SM. They bound its scratch memory.
+# For each padded head, the keys in a stage of the wgmma loop. More would not fit.
+_WGMMA_KEYS = {64: 128, 128: 128, 256: 80, 512: 32}
+_WGMMA_COLUMNS = 256
 _MOST_STAGES = 4
 _CHUNK_TOKENS = 256, 1024  # A ring's chunk is as long as its window, within these bounds.
 
@@ -112,15 +119,35 @@ class AttentionWork(NamedTuple):
         return self.cache.kv_heads * ceil_div(tokens * self.group, queries)
 
 
+class Shares(NamedTuple):
+    """How decode shares out its work. See DecodeArguments in kernels_cu/attention/decode.cuh."""
+
+    units: int
+    unit_blocks: int
+    splits: int
+    first_rounds: int
+    slot_queries: int
+
+    @property
+    def slots(self) -> int:
+        """A unit has one for each split, and one for each meeting of splits."""
+        slots = level = self.splits
+        while level > 1:
+            slots += (level := ceil_div(level, _FAN_IN))
+        return max(slots, 2)
+
+    def partial_bytes(self, cache: CacheLayout) -> int:
+        partials = self.units * self.slots * self.slot_queries if self.splits > 1 else 0
+        return partials * _PARTIAL_BYTES[cache.padded_head]
+
+
 class DecodePlan(NamedTuple):
     """See kernels_cu/attention/decode.cuh. Offsets are into shared memory."""
 
     launch: Launch
-    units: int
-    splits: int
-    partial_bytes: int
+    shares: Shares
+    is_one_wave: bool
     tiles: Pipeline
-    meeting: Pipeline
     queries_at: int
     new_heads_at: int
     flag_at: int
@@ -130,6 +157,7 @@ class PrefillPlan(NamedTuple):
     writing: Launch
     launch: Launch
     tiles: Pipeline
+    values: Pipeline
     queries_at: int
 
 
@@ -137,32 +165,27 @@ def plan_decode(work: AttentionWork, facts: Facts) -> DecodePlan | None:
     """None if the tokens are too many for this kernel."""
     if work.tokens > _MOST_DECODED:
         return None
-    # The splits decide the order of the sums, so they must not depend on a step's length.
-    planned_tokens = max(work.tokens, INVARIANT_TOKENS)
-    planned_sequences = work.planned_sequences or work.sequences
-    splits = facts.processors // (planned_sequences * work.units(planned_tokens))
-    splits, units = min(max(splits, 1), _MOST_SPLITS), work.sequences * work.units(work.tokens)
     head, warps = work.cache.padded_head, 6 if facts.shared_bytes > 128 << 10 else 4
     teams = warps // work.team_warps
     warps = teams * work.team_warps
+    shares = _share_out(work, teams, facts)
+    query_bytes = ceil_div(shares.slot_queries, 8) * 8 * 2 * head
+    blocks = shares.units * shares.unit_blocks
+    is_one_wave = blocks <= facts.processors
     # On Hopper, a block leaves a matvec's block the registers that it needs.
     name = f"decode<{16 if facts.capability == 90 else 12}, {work.cuda}, {warps}, {facts.card}>"
 
     def with_stages(team_stages: int) -> DecodePlan:
-        memory = SharedMemory(teams * (team_stages + 1))
+        memory = SharedMemory(teams * team_stages)
         tiles = memory.pipeline(teams * team_stages, work.cache.tile_bytes)
-        meeting = memory.pipeline(teams, 16, 16)
-        places = [
-            memory.take(size) for size in (_WARP_QUERIES * 2 * head, planned_tokens * 4 * head, 4)
-        ]
+        places = [memory.take(size) for size in (query_bytes, work.tokens * 4 * head, 4)]
         kernel = Kernel("attention/decode.cuh", name)
-        launch = Launch(kernel, units * splits, 32 * warps, memory.size, facts.uses_pdl)
-        partial_bytes = units * splits * _WARP_QUERIES * _PARTIAL_BYTES[head]
-        return DecodePlan(launch, units, splits, partial_bytes, tiles, meeting, *places)
+        launch = Launch(kernel, blocks, 32 * warps, memory.size, facts.uses_pdl)
+        return DecodePlan(launch, shares, is_one_wave, tiles, *places)
 
     # A team's partial results take the place of its stages, and need two of them.
     plans = [with_stages(stages) for stages in range(_MOST_STAGES, 1, -1)]
-    is_one_wave, half = units * splits <= facts.processors, shared_budget(facts, 2)
+    half = shared_budget(facts, 2)
     shares_sms = (facts.uses_pdl or not is_one_wave) and plans[-1].launch.shared_bytes <= half
     budget = half if shares_sms else shared_budget(facts, 1)
     plan = next((each for each in plans if each.launch.shared_bytes <= budget), None)
@@ -175,26 +198,56 @@ def plan_decode(work: AttentionWork, facts: Facts) -> DecodePlan | None:
     return plan._replace(launch=launch)
 
 
+def _share_out(work: AttentionWork, teams: int, facts: Facts) -> Shares:
+    """The splits and their rounds decide the order of the sums, so they depend neither on a step's
+    length nor on the sequences in a planned batch."""
+    most = work.units(max(work.tokens, INVARIANT_TOKENS))
+    fewest = most if work.tokens > INVARIANT_TOKENS else work.units(1)
+    if (batch := work.planned_sequences or 1) > 1:
+        # A block of a full batch takes all of its unit's splits in turn, so they must be long.
+        first_rounds = _LONG_ROUNDS
+        blocks = min(facts.processors, _MOST_BATCH_WAVES * facts.processors // batch) // most
+    else:
+        first_rounds = _FIRST_ROUNDS[work.cache.padded_head]
+        blocks = facts.processors // (work.sequences * most)
+    # Half of the SMs can keep the memory busy. Where one token would have fewer, there are more
+    # splits than the longest step has blocks.
+    splits = max(blocks * ceil_div(most, 2 * fewest), 1)
+    rounds = ceil_div(ceil_div(work.cache.window, _TILE_KEYS), teams)
+    useful = max(min(ceil_div(rounds, first_rounds), _FAN_IN), ceil_div(rounds, _LONG_ROUNDS))
+    splits, units = min(splits, useful, _MOST_SPLITS), work.sequences * work.units(work.tokens)
+    unit_blocks = min(max(facts.processors // units, 1), splits * MOST_PARTS)
+    slot_queries = min(work.tokens * work.group, _WARP_QUERIES)
+    return Shares(units, unit_blocks, splits, first_rounds, slot_queries)
+
+
 def plan_prefill(work: AttentionWork, facts: Facts) -> PrefillPlan:
     cache, pdl = work.cache, facts.uses_pdl
-    write_cache, prefill = (
-        Kernel("attention/prefill.cuh", f"{name}<{work.cuda}, {facts.card}>")
-        for name in ("write_cache", "prefill")
-    )
+    write_cache = Kernel("attention/prefill.cuh", f"write_cache<{work.cuda}, {facts.card}>")
     head_lanes = max(cache.padded_head // 16, 8)
     writing = Launch.of_threads(write_cache, head_lanes * 2 * cache.kv_heads * work.tokens)
     writing = writing._replace(blocks=writing.blocks * work.sequences, pdl=pdl)
 
-    queries = _PREFILL_CONSUMERS // work.team_warps * _WARP_QUERIES
-    query_bytes = queries * 2 * cache.padded_head
-    stage_bytes = 4 // work.team_warps * cache.tile_bytes
-    room = facts.shared_bytes - query_bytes - 128  # The barriers take the last term.
-    stages = min(room // stage_bytes, _MOST_STAGES)
-    memory = SharedMemory(stages)
-    tiles, queries_at = memory.pipeline(stages, stage_bytes), memory.take(query_bytes)
+    head = cache.padded_head
+    if uses_wgmma := facts.wgmma and facts.capability == 90:
+        loop, producers = f"WgmmaPrefill<{work.cuda}, {_WGMMA_KEYS[head]}>", 4
+        team_warps, pipelines = ceil_div(head, _WGMMA_COLUMNS), 2
+        stage_bytes, alignment = _WGMMA_KEYS[head] * 2 * head, 1024
+    else:
+        loop, producers = f"MmaPrefill<{work.cuda}, {facts.card}>", 1
+        team_warps, pipelines = work.team_warps, 1
+        stage_bytes, alignment = 4 // team_warps * cache.tile_bytes, 128
+    queries = _PREFILL_CONSUMERS // team_warps * _WARP_QUERIES
+    room = facts.shared_bytes - queries * 2 * head - alignment  # The barriers take the last term.
+    stages = min(room // (pipelines * stage_bytes), _MOST_STAGES)
+    memory = SharedMemory(pipelines * stages)
+    tiles = memory.pipeline(stages, stage_bytes, alignment)
+    values = memory.pipeline(stages if uses_wgmma else 0, stage_bytes, alignment)
+    queries_at = memory.take(queries * 2 * head, alignment)
+    kernel = Kernel("attention/prefill.cuh", f"prefill<{loop}>", uses_wgmma)
     blocks = work.sequences * work.units(work.tokens, queries)
-    launch = Launch(prefill, blocks, 32 * (_PREFILL_CONSUMERS + 1), memory.size, pdl)
-    return PrefillPlan(writing, launch, tiles, queries_at)
+    launch = Launch(kernel, blocks, 32 * (_PREFILL_CONSUMERS + producers), memory.size, pdl)
+    return PrefillPlan(writing, launch, tiles, values, queries_at)
 
 
 def attention_kernels(work: AttentionWork, facts: Facts) -> list[Kernel]:

@@ -15,8 +15,8 @@ struct Variant {
   static constexpr int kHead = kPaddedHead;
   static constexpr bool kGated = kHasGate;
 
-  // A warp has registers for the sums of 128 columns. So a wider head takes a team of warps, which
-  // all work out the same scores, and then each weigh their own slice of the values.
+  // With mma.sync, a warp has registers for the sums of 128 columns. So a wider head takes a team
+  // of warps, each with a slice of the columns.
   static constexpr int kSliceColumns = math::min(kHead, 128), kTeamWarps = kHead / kSliceColumns;
 };
 

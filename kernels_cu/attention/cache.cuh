@@ -1,8 +1,13 @@
 // The cache of keys and values, for heads of kHead values. Shorter heads are padded with zeros.
 //
 // A tile holds 16 positions of one KV head: their keys in float16, which scores need for precision,
-// and then their values in bfloat16, which keeps their range. Both lie as the B operands of an mma,
-// in pieces of 16 bytes for each lane, so that a tile needs neither a swizzle nor a transpose.
+// and then their values in bfloat16, which keeps their range. Both lie in the 128-byte swizzle,
+// which wgmma and ldmatrix read without bank conflicts, and so do the queries in shared memory. An
+// atom of that swizzle is a line of 64 columns of each of 8 rows. With heads of 128:
+//
+//   bytes     0            1024           2048         3072           4096
+//   rows      keys 0 to 7                 keys 8 to 15                values 0 to 7  ...
+//   columns   0 to 63      64 to 127      0 to 63      64 to 127      0 to 63        ...
 //
 // A page holds the tiles of 256 positions for every KV head, and a table gives each sequence's
 // pages. With a window, the table names the same few pages again and again, so they form a ring.
@@ -23,39 +28,30 @@ struct PageTable {
 
 template <int kHead>
 struct CacheTile {
-  static constexpr int kKeyBytes = 2 * kTileKeys * kHead, kTileBytes = 2 * kKeyBytes;
+  static constexpr int kLineColumns = 64, kAtomBytes = 8 * 2 * kLineColumns;
+  static constexpr int kGroupBytes = 8 * 2 * kHead;         // 8 rows.
+  static constexpr int kHalfBytes = kTileKeys * 2 * kHead;  // The keys, or the values.
+  static constexpr int kTileBytes = 2 * kHalfBytes;
   static constexpr bool kSharedFields = false;  // fetch_tiles() moves a tile in one copy.
-  static constexpr int kPieceBytes = 16 * kLanes;
-  static constexpr int kKeyPieces = kHead / 32;  // A piece of 8 keys is two steps of an mma.
 
-  // These three give offsets in bytes.
-  static DEVICE u32 key_at(u32 key, u32 column) {
-    const u32 piece = key / 8 * kKeyPieces + column / 32;
-    return piece * kPieceBytes + key % 8 * 64 + column % 32 * 2;
+  // Gives an offset in bytes. The values are the rows from kTileKeys on.
+  static DEVICE constexpr u32 at(u32 row, u32 column) {
+    const u32 in_atom = (row % 8 * 2 * kLineColumns | column % kLineColumns * 2) ^ row % 8 * 16;
+    return row / 8 * kGroupBytes + column / kLineColumns * kAtomBytes + in_atom;
   }
 
-  // A piece has 16 columns of all 16 keys, and a word has one column of two neighbouring keys.
-  static DEVICE u32 value_at(u32 key, u32 column) {
-    const u32 lane = column % 8 * 4 + key % 8 / 2, word = column % 16 / 8 * 2 + key / 8;
-    return kKeyBytes + column / 16 * kPieceBytes + 16 * lane + 4 * word + key % 2 * 2;
+  // These two give a lane's offset for an ldmatrix of 16 rows by the first 16 columns. The matrices
+  // come in the order of the operand A, which transposed is that of two operands B; or else in the
+  // order of two operands B.
+  static DEVICE u32 lane_of_rows(u32 rows) {
+    return at(math::min(threadIdx.x % 16, rows - 1), threadIdx.x / 16 % 2 * 8);
+  }
+  static DEVICE u32 lane_of_keys() {
+    return at(threadIdx.x / 16 % 2 * 8 + threadIdx.x % 8, threadIdx.x / 8 % 2 * 8);
   }
 
-  // Sixteen queries take as many bytes as a tile's keys. They lie as the A operands for the same
-  // columns, with a piece for each step of an mma.
-  static DEVICE u32 query_at(u32 query, u32 column) {
-    const u32 piece = column / 32 * 2 + column % 8 / 4, lane = query % 8 * 4 + column % 32 / 8;
-    return piece * kPieceBytes + 16 * lane + column % 4 / 2 * 8 + query / 8 * 4 + column % 2 * 2;
-  }
-
-  // `lanes` is a tile's address plus 16 * lane.
-  static DEVICE Words<16> keys(const u8* lanes, int n8, int piece) {
-    return *(const Words<16>*)(lanes + (n8 * kKeyPieces + piece) * kPieceBytes);
-  }
-  static DEVICE WeightFragment queries(const u8* lanes, int step) {
-    const Words<16> piece = *(const Words<16>*)(lanes + step * kPieceBytes);
-    return {{piece.word[0], piece.word[1], piece.word[2], piece.word[3]}};
-  }
-  static DEVICE Words<16> values(const u8* lanes, int piece) {
-    return *(const Words<16>*)(lanes + kKeyBytes + piece * kPieceBytes);
+  // Moves a lane's address on by so many times 16 columns. The rows must be aligned to 128 bytes.
+  static DEVICE Shared at_step(Shared lane, u32 step) {
+    return (lane ^ step % 4 * 32) + step / 4 * kAtomBytes;
   }
 };

@@ -1,8 +1,8 @@
 // Attention for a few new tokens, with RoPE and the cache write, at the speed of reading the cache.
 //
-// A block takes one unit, which is up to 16 queries of one KV head, and one split of the context.
-// Tiles are dealt out to its teams of warps by their position alone, so a token's bits do not
-// depend on how many come with it. With 3 teams and 2 splits:
+// A unit is up to 16 queries of one KV head. Its tiles are dealt out to splits, and to a block's
+// teams of warps, by their position alone. So a token's bits depend neither on how many come with
+// it, nor on the number of blocks that share its splits. With 3 teams and 2 splits:
 //
 //   tile    0 1 2 3 4 5 | 6 7 8 9 10 11 | 12 13 14 | 15 16 17 | 18 ...
 //   team    0 1 2 0 1 2 | 0 1 2 0  1  2 |  0  1  2 |  0  1  2 |  0 ...
@@ -11,26 +11,35 @@
 // Each split starts with several rounds in a row, so that a short context needs only one split.
 // After that they take a round each, which keeps them even.
 //
-// The teams' results meet in shared memory. Those of several splits then meet in global memory,
-// where the last block to finish adds them up.
+// The teams' results meet in shared memory. Those of up to kFanIn splits then meet in global
+// memory, where the last block to finish adds them up. More splits need a second such meeting, so
+// they join only when the first kFanIn have had kLongRounds, and start with that many.
+//
+// A short context leaves most of a unit's blocks without a split. They then share out its queries
+// in parts, since reading a query and adding up its results take longer than a few tiles do.
 #pragma once
-#include "attention/heads.cuh"
+#include "attention/mma_loop.cuh"
 #include "attention/partial.cuh"
 #include "common/last_block.cuh"
 #include "pipeline/cards.cuh"
 #include "pipeline/turns.cuh"
 
-constexpr int kFirstRounds = 2;
+constexpr int kFanIn = 16, kLongRounds = 8;
+constexpr int kMostParts = 8;
 
 struct DecodeArguments {
   Attention attention;
-  Turnstile* turnstiles;   // Null, unless the block fetches while the product before it runs.
-  u8* partials;            // [unit][split][query]
-  u64* finished;           // A ScratchCounter for each unit.
-  PipelineLayout tiles;    // Each team has stages of its own, which its first warp fills.
-  PipelineLayout meeting;  // No data: a barrier for each team.
+  Turnstile* turnstiles;  // Null, unless the block fetches while the product before it runs.
+  u8* partials;   // [unit][slot][query]. The splits' slots come first, and then the meetings'.
+  u64* finished;  // [unit][slot][part]: a ScratchCounter for each meeting.
+  PipelineLayout tiles;  // Each team has stages of its own, which its first warp fills.
   int queries_at, new_heads_at, flag_at;
-  int sequence_units, units, splits;
+  int sequence_units, units;
+  Divisor unit_blocks;
+  int splits;
+  Divisor first_rounds;  // At most kLongRounds.
+  int slots, slot_queries;
+  int is_one_wave;  // Only then must an idle block hold its room.
   // Whether all but Q, K, V and the gate was written before the last launch without PDL. Only then
   // may a block read the starts and the older keys before the previous kernel has ended.
   int is_settled;
@@ -40,6 +49,7 @@ template <class V, int kWarps, class Card>
 struct Decode {
   using Tile = typename V::Tile;
   using Part = Partial<V::kHead>;
+  using Softmax = OnlineSoftmax<V::kSliceColumns>;
   using NewHeads = u16[2][V::kHead];  // A token's key and value.
   static constexpr int kTeamWarps = V::kTeamWarps, kTeams = kWarps / kTeamWarps;
   static_assert(kWarps % kTeamWarps == 0, "a block must have whole teams");
@@ -48,73 +58,120 @@ struct Decode {
   const Attention& a = arguments.attention;
   const int lane = threadIdx.x % kLanes, warp = ptx::keep_uniform(threadIdx.x / kLanes);
   const int team = warp / kTeamWarps, slice = warp % kTeamWarps;
-  const int unit = blockIdx.x % arguments.units, split = blockIdx.x / arguments.units;
+  const int unit = blockIdx.x % arguments.units, own_block = blockIdx.x / arguments.units;
   const int own_unit = unit % arguments.sequence_units;
-  const int first_query = own_unit / a.kv_heads * kWarpQueries;
   const Sequence<V> sequence{a, unit / arguments.sequence_units, own_unit % a.kv_heads};
-  const int count = math::min(sequence.queries() - first_query, kWarpQueries);
-  const int end_tile = ceil_div(sequence.start + sequence.tokens, kTileKeys);
-  const int splits = math::min(ceil_div(end_tile, kFirstRounds* kTeams), arguments.splits);
+  const int end_tile = ceil_div(sequence.end(), kTileKeys), splits = count_splits();
+  const int part_bits = count_part_bits(), part = own_block & (1 << part_bits) - 1;
+  // A block's splits are neighbours, so that no meeting is complete before its last turn.
+  const int turns = arguments.unit_blocks.divide(splits + arguments.unit_blocks.value - 1);
+  const int first_split = (own_block >> part_bits) * turns;
+  const int part_queries = (arguments.slot_queries - 1 >> part_bits) + 1;
+  const int unit_query = own_unit / a.kv_heads * kWarpQueries;
+  const int first_query = unit_query + part * part_queries;
+  const int count = math::min(
+      math::min(sequence.queries(), unit_query + kWarpQueries) - first_query, part_queries);
   u8* const shared = ptx::pointer(ptx::shared_start());
 
-  DEVICE int tile(int round) const {
-    const bool is_early = round < kFirstRounds;
-    return (is_early ? split * kFirstRounds + round : round * arguments.splits + split) * kTeams +
-           team;
+  DEVICE int count_part_bits() const {
+    constexpr int kFewestQueries = V::kHead > 256 ? 2 : 4;  // With so few, all heads fit one pass.
+    static_assert(kFewestQueries * kMostParts >= kWarpQueries, "a part needs a counter");
+    int bits = 0;
+    while (2 * splits << bits <= arguments.unit_blocks.value &&
+           kFewestQueries << bits < arguments.slot_queries)
+      ++bits;
+    return bits;
+  }
+
+  DEVICE int count_splits() const {
+    const int rounds = ceil_div(end_tile, kTeams), late = ceil_div(rounds, kLongRounds);
+    const int early = arguments.first_rounds.divide(rounds + arguments.first_rounds.value - 1);
+    return math::min(late > kFanIn ? late : math::min(early, kFanIn), arguments.splits);
+  }
+
+  DEVICE int tile(int split, int round) const {
+    const int in_a_row = split < kFanIn ? arguments.first_rounds.value : kLongRounds;
+    const int sharing =
+        round < kLongRounds ? math::min(arguments.splits, kFanIn) : arguments.splits;
+    return (round < in_a_row ? split * in_a_row + round : round * sharing + split) * kTeams + team;
   }
 
   // With a window, the rounds before this one have only tiles that no query sees.
-  DEVICE int first_round() const {
+  DEVICE int first_round(int split) const {
     const int first_tile = a.first_seen(sequence.start) / kTileKeys;
-    int round = math::max(first_tile / (kTeams * arguments.splits) - kFirstRounds, 0);
-    while (tile(round) < first_tile) ++round;
+    int round = first_tile / (kTeams * arguments.splits);
+    if (round < kLongRounds) round = 0;
+    while (tile(split, round) < first_tile) ++round;
     return round;
   }
 
   DEVICE void run() const {
-    if (split == 0 && (sequence.tokens < a.tokens || a.pages.oldest)) keep_books();
-    if (split >= splits || count <= 0) return hold_room<Card>();
+    if (own_block == 0 && (sequence.tokens < a.tokens || a.pages.oldest)) keep_books();
+    if (own_block >= arguments.unit_blocks.value || first_split >= splits || count <= 0)
+      return hold_room<Card>(arguments.is_one_wave ? kPlacingCycles : 0);
     const Turn turn(Card::kClusters && threadIdx.x == 0 ? arguments.turnstiles : nullptr);
     Pipeline stage(arguments.tiles);
     stage.init(Card::kFetchArrivals, kTeamWarps);
-    if constexpr (kTeamWarps > 1) Pipeline(arguments.meeting).init(1, kTeamWarps);
     Card::publish_barriers();
-    const int ahead = stage.stages() / kTeams;
-    int round = first_round();
+    stage.advance(team);
+    int split = first_split, round = first_round(split);
     read_heads([&] {
-      // Lane i finds the tile of the team's stage i.
-      const u8* const own = sequence.tile(math::min(tile(round + lane % 4), end_tile - 1));
-      turn.wait_briefly();  // The product before needs its weights sooner than this needs keys.
-      __syncthreads();      // Every barrier is ready.
-#pragma unroll 1
-      for (int i = 0; i < ahead && slice == 0 && tile(round + i) < end_tile; ++i)
-        fetch(stage.ahead(i * kTeams + team), (const u8*)__shfl_sync(~0u, (u64)own, i));
+      // The product before needs its weights sooner than this needs keys.
+      fill(stage, split, round, [&] { turn.wait_briefly(); });
       turn.pass();
     });
-    const ScratchCounter counter(arguments.finished + unit);
-    OnlineSoftmax<V> softmax(a, sequence, first_query, shared + arguments.queries_at, slice);
-    Pipeline meeting = Pipeline(arguments.meeting).ahead(team);
     __syncthreads();  // Each warp reads all the queries.
+    while (true) {
+      const ScratchCounter counter(counter_of(splits + split / kFanIn));
+      Softmax softmax(a, sequence, first_query);
+      attend(softmax, stage, split, round);
+      merge(softmax, counter, split);
+      if (++split == math::min(first_split + turns, splits)) return;
+      Card::publish_barriers();  // This also orders the use of the partials before the next copies.
+      fill(stage, split, round = first_round(split), [] {});
+    }
+  }
+
+  // The whole block calls this. It fills each team's stages, once `wait` has returned.
+  template <class Wait>
+  DEVICE void fill(Pipeline stage, int split, int round, Wait wait) const {
+    // Lane i finds the tile of the team's stage i.
+    const u8* const own = sequence.tile(math::min(tile(split, round + lane % 4), end_tile - 1));
+    wait();
+    __syncthreads();  // Every barrier is ready, and no warp reads the stages' memory.
 #pragma unroll 1
-    for (stage.advance(team); tile(round) < end_tile; ++round, stage.advance(kTeams)) {
-      const bool refills = slice == 0 && tile(round + ahead) < end_tile;
-      const u8* const next = refills ? sequence.tile(tile(round + ahead)) : nullptr;
+    for (int i = 0; i < stage.stages() / kTeams && slice == 0 && tile(split, round + i) < end_tile;
+         ++i, stage.advance(kTeams))
+      fetch(stage, (const u8*)__shfl_sync(~0u, (u64)own, i));
+  }
+
+  DEVICE void attend(Softmax& softmax, Pipeline& stage, int split, int round) const {
+    const MmaTiles<V> tiles(ptx::shared_start() + arguments.queries_at, count, slice,
+                            sequence.end());
+#pragma unroll 1
+    for (int own; (own = tile(split, round)) < end_tile; ++round, stage.advance(kTeams)) {
+      const int later = tile(split, round + stage.stages() / kTeams);
+      const bool refills = slice == 0 && later < end_tile;
+      const u8* const next = refills ? sequence.tile(later) : nullptr;
       stage.wait_until_full();
-      if (a.appends() && (tile(round) + 1) * kTileKeys > sequence.start)
-        complete_tile(ptx::pointer(stage.data()), tile(round), meeting);
-      softmax.template add<1, true>(ptx::pointer(stage.data()), tile(round) * kTileKeys);
-      if (tile(round + ahead) < end_tile) stage.release();
+      if (a.appends() && (own + 1) * kTileKeys > sequence.start)
+        complete_tile(ptx::pointer(stage.data()), own);
+      SumFragment scores[2] = {};
+      tiles.template score<false>(scores, stage.data());
+      if constexpr (kTeamWarps > 1) add_slices(scores, stage.data());
+      tiles.template add<true>(softmax, scores, stage.data(), own * kTileKeys);
+      if constexpr (kTeamWarps > 1) Card::publish_barriers();  // The next copy follows our writes.
+      stage.release();
       if (!refills) continue;
       stage.wait_until_released();  // Every lane of the team has read the tile.
       fetch(stage, next);
     }
     softmax.finish();
-    merge(softmax, counter);
   }
 
   DEVICE void keep_books() const {
     Card::pdl_wait();  // The previous kernel may still read y.
-    sequence.fill_idle_rows(first_query, kWarpQueries);
+    sequence.fill_idle_rows(unit_query, kWarpQueries);
     if (own_unit == 0 && threadIdx.x == 0) sequence.note_oldest();
   }
 
@@ -133,9 +190,11 @@ struct Decode {
       const int wanted = first + kWarpHeads * warp + lane / Head<V>::kHeadLanes,
                 own = math::min(wanted, heads - 1);
       const Role role = own >= others ? kQuery : own % 2 ? kValue : kKey;
-      Head<V> head(a, sequence, role, own >= others ? first_query + own - others : own / 2);
-      head.template aim<!V::kGated>([&](int column) {
-        return role == kQuery ? arguments.queries_at + Tile::query_at(own - others, column)
+      const int number = role == kQuery ? first_query + own - others : own / 2;
+      Head<V> head(a, role, role == kQuery ? sequence.position(number) : sequence.start + number);
+      const u8* const source = sequence.find(a.inputs[role], role == kQuery, number);
+      head.template aim<!V::kGated>(source, [&](int column) {
+        return role == kQuery ? arguments.queries_at + Tile::at(own - others, column)
                               : arguments.new_heads_at + 2 * (own * V::kHead + column);
       });
       if (first == 0) start_fetching();
@@ -155,17 +214,14 @@ struct Decode {
 #pragma unroll 1
     for (int token = math::max(first, 0); token < end; ++token)
 #pragma unroll
-      for (int i = 0; i < V::kSliceColumns; i += 2 * kLanes) {
-        const int column = slice * V::kSliceColumns + i + 2 * lane;
-        const u32 key = *(const u32*)(new_heads()[token][0] + column);
-        const u32 value = *(const u32*)(new_heads()[token][1] + column);
-        *(u32*)(tile + Tile::key_at(token - first, column)) = key;
-        *(u16*)(tile + Tile::value_at(token - first, column)) = value;
-        *(u16*)(tile + Tile::value_at(token - first, column + 1)) = value >> 16;
+      for (int i = 0; i < 2 * V::kSliceColumns; i += 2 * kLanes) {
+        const int half = i / V::kSliceColumns, row = half * kTileKeys + token - first;
+        const int column = slice * V::kSliceColumns + i % V::kSliceColumns + 2 * lane;
+        *(u32*)(tile + Tile::at(row, column)) = *(const u32*)(new_heads()[token][half] + column);
       }
   }
 
-  // One team of one block calls this, while the other teams merge their results.
+  // One team of one block calls this.
   DEVICE void append_to_cache() const {
 #pragma unroll 1
     for (int number = sequence.start / kTileKeys; number < end_tile; ++number)
@@ -173,34 +229,63 @@ struct Decode {
   }
 
   // The tile was fetched without the new tokens.
-  DEVICE void complete_tile(u8* tile, int number, Pipeline& meeting) const {
+  DEVICE void complete_tile(u8* tile, int number) const {
     put_new_heads(tile, number);
-    __syncwarp();  // Lanes read what other lanes have put,
-    if constexpr (kTeamWarps > 1) {
-      meeting.release();
-      meeting.wait_until_released();  // and warps what the other warps of their team have.
-      meeting.advance(kTeams);
+    __syncwarp();  // Lanes read what other lanes have put.
+  }
+
+  // The whole team calls this. Each warp has the scores of its slice, and gets those of the head.
+  // It passes them on in the place of its keys, which it is done with.
+  DEVICE void add_slices(SumFragment (&scores)[2], Shared tile) const {
+    const auto place = [&](int slice, int n8) -> SumFragment& {
+      return ptx::pointer<SumFragment>(tile +
+                                       slice * Tile::at(0, V::kSliceColumns))[n8 * kLanes + lane];
+    };
+    __syncwarp();  // Every lane has read the keys.
+    place(slice, 0) = scores[0], place(slice, 1) = scores[1];
+    ptx::sync_warps(kTeamWarps, 1 + team);
+    scores[0] = place(0, 0), scores[1] = place(0, 1);
+#pragma unroll
+    for (int i = 2; i < 2 * kTeamWarps; ++i) add_to(scores[i % 2], place(i / 2, i % 2));
+  }
+
+  DEVICE u64* counter_of(int slot) const {
+    return arguments.finished + (unit * arguments.slots + slot) * kMostParts + part;
+  }
+  DEVICE Part* partials_of(int slot) const {
+    const i64 first = i64(unit * arguments.slots + slot) * arguments.slot_queries;
+    return (Part*)arguments.partials + first + (first_query - unit_query);
+  }
+
+  DEVICE void merge(const Softmax& softmax, ScratchCounter counter, int split) const {
+    Part* const of_teams = (Part*)(shared + arguments.tiles.start);
+    __syncthreads();  // The partials take the place of the tiles.
+    Part::store(softmax, slice, of_teams + team * kWarpQueries, count);
+    __syncthreads();  // One warp reads all the partials of a query.
+    if (team == kTeams - 1 && split == 0 && first_query == 0 && a.appends()) append_to_cache();
+    add_up<kTeams>(of_teams, kWarpQueries, kTeams, splits > 1 ? partials_of(split) : nullptr);
+    // The slots of a level of the tree are the `level` from `first` on, and this block's is `own`.
+#pragma unroll 1
+    for (int first = 0, level = splits, own = split; level > 1;) {
+      const int members = math::min(level - own / kFanIn * kFanIn, kFanIn);
+      const Part* const from = partials_of(first + own / kFanIn * kFanIn);
+      first += level, level = ceil_div(level, kFanIn), own /= kFanIn;
+      if (!counter.is_last_block(members, (u32*)(shared + arguments.flag_at))) return;
+      if (level > 1) counter = ScratchCounter(counter_of(first + level + own / kFanIn));
+      Part* const to = level > 1 ? partials_of(first + own) : nullptr;
+      add_up<math::min(2048 / V::kHead, 8)>(from, arguments.slot_queries, members, to);
     }
   }
 
-  DEVICE void merge(const OnlineSoftmax<V>& softmax, const ScratchCounter& counter) const {
-    Part* const of_teams = (Part*)(shared + arguments.tiles.start);
-    Part* const of_splits = (Part*)arguments.partials + (i64)unit * arguments.splits * kWarpQueries;
-    __syncthreads();  // The partials take the place of the tiles.
-    Part::store(softmax, slice, of_teams + team * kWarpQueries, count);
-    __syncthreads();  // One team reads all the partials of a query.
-    if (team == kTeams - 1 && split == 0 && first_query == 0 && a.appends()) append_to_cache();
+  // Adds `members` partials of each query. Without `to`, the sum is the query's result.
+  template <int kBatch>
+  DEVICE void add_up(const Part* from, int stride, int members, Part* to) const {
 #pragma unroll 1
-    for (int query = team; query < count; query += kTeams) {
-      const Merged<V, kTeams> merged(of_teams + query, kTeams, slice);
-      if (splits == 1) merged.store_result(sequence, first_query + query, a.head);
-      else merged.store(of_splits[split * kWarpQueries + query]);
+    for (int query = warp; query < count; query += kWarps) {
+      Merged<V, kBatch> merged(from + query, stride, members);
+      if (to) merged.store(to[query]);
+      else merged.store_result(sequence, first_query + query);
     }
-    if (splits == 1 || !counter.is_last_block(splits, (u32*)(shared + arguments.flag_at))) return;
-#pragma unroll 1
-    for (int query = team; query < count; query += kTeams)
-      Merged<V, 8>(of_splits + query, splits, slice)
-          .store_result(sequence, first_query + query, a.head);
   }
 };
 

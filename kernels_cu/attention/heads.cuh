@@ -4,17 +4,17 @@
 
 // A few lanes hold one head, as pairs of columns: first those that RoPE turns together, and then
 // the neighbours among the rest. The gain, RoPE and the scale are one 2 x 2 matrix for each pair.
-// Those matrices do not depend on the head's values, so they can be ready before these exist.
+// Those matrices do not depend on the head's values, so they can be ready before these exist, and
+// can serve several heads at one position.
 template <class V>
 class Head {
  public:
   static constexpr int kHeadLanes = math::max(V::kHead / 16, 8), kWarpHeads = kLanes / kHeadLanes;
 
-  // `number` counts queries, or else tokens.
-  DEVICE Head(const Attention& a, const Sequence<V>& sequence, Role role, int number)
+  // A whole warp calls this.
+  DEVICE Head(const Attention& a, Role role, int position)
       : a(a),
         role(role),
-        from(sequence.find(a.inputs[role], role == kQuery, number)),
         stride(a.inputs[role].stride),
         is_normed(a.norms[role].is_applied),
         eps(a.norms[role].eps) {
@@ -26,7 +26,7 @@ class Head {
       columns[i + 1] = columns[i] + (pair(i) < apart ? apart : 1);
     }
     float cos_sin[kValues];
-    find_angles(cos_sin, role == kQuery ? sequence.position(number) : sequence.start + number);
+    find_angles(cos_sin, position);
     const float scale = role == kQuery ? a.scale * kLog2E : 1;
 #pragma unroll
     for (int i = 0; i < kValues; i += 2) {
@@ -39,13 +39,13 @@ class Head {
   // A whole warp calls this. `place` gives the offset at which write() is to put a column. With
   // kEarly, all offsets are worked out now, which the compiler would put off until they are used.
   template <bool kEarly, class Place>
-  DEVICE void aim(Place place) {
+  DEVICE void aim(const u8* source, Place place) {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
       sources[i] = (is_in_head(i) ? columns[i] : 0) * stride, targets[i] = place(columns[i]);
       if (kEarly) sources[i] = ptx::keep(sources[i]), targets[i] = ptx::keep(targets[i]);
     }
-    if (kEarly) from = ptx::keep(from);
+    from = kEarly ? ptx::keep(source) : source;
   }
 
   // A whole warp calls this.
@@ -75,6 +75,9 @@ class Head {
 
   const Attention& a;
   const Role role;
+  // The compiler would otherwise hoist every address of an angle or a gain out of a loop, and
+  // spill.
+  const int lane = ptx::keep(threadIdx.x) % kHeadLanes;
   const u8* from;
   const int stride;
   const bool is_normed;
@@ -84,7 +87,7 @@ class Head {
   float to_own[kValues], to_mate[kValues];  // What a value adds to its column, and to its mate's.
   u32 words[kValues / 2];
 
-  static DEVICE int pair(int i) { return i / 2 * kHeadLanes + threadIdx.x % kHeadLanes; }
+  DEVICE int pair(int i) const { return i / 2 * kHeadLanes + lane; }
   DEVICE bool is_in_head(int i) const { return pair(i) < a.head / 2; }
 
   DEVICE float mix(const float (&values)[kValues], int i) const {
@@ -122,7 +125,7 @@ class Head {
 #pragma unroll
     for (int distance = 1; distance < kHeadLanes; distance *= 2)
       squares += __shfl_xor_sync(~0u, squares, distance);
-    const float factor = is_normed ? rsqrtf(squares / a.head + eps) : 1;
+    const float factor = is_normed ? rsqrtf(__fdividef(squares, a.head) + eps) : 1;
 #pragma unroll
     for (float& value : values) value = ptx::mul(value, factor);
   }

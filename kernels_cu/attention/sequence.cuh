@@ -8,6 +8,8 @@
 template <class V>
 class Sequence {
  public:
+  using Storage = typename V::Result::Storage;
+
   int start;   // The position of the first token.
   int tokens;  // The launch's last so many rows. Those before them are idle.
 
@@ -23,6 +25,7 @@ class Sequence {
     tokens = fits && !is_lost ? math::max(rows, 0) : 0;
   }
 
+  DEVICE int end() const { return start + tokens; }
   DEVICE int queries() const { return tokens * a.group.value; }
   DEVICE int position(int query) const { return start + a.group.divide(query); }
   DEVICE int query_head(int query) const {
@@ -42,36 +45,27 @@ class Sequence {
            (is_query ? query_head(number) : kv_head) * array.head_stride;
   }
 
-  // A sink is one more score in the softmax's total, with no value.
-  DEVICE float with_sink(float total, float peak, int query) const {
-    if (a.sinks.type == kAbsent) return total;
-    float sink[1];
-    a.sinks.read(sink, [&](int) { return a.sinks.at(query_head(query)); });
-    return total + exp2f(sink[0] * kLog2E - peak);
-  }
-
-  // Where one query's result goes, in pairs of columns.
-  struct Output {
-    using Storage = typename V::Result::Storage;
-    Storage* y;
-    const u8* gate;
-    int gate_stride;
-
-    DEVICE void store(int column, float first, float second) const {
-      if constexpr (V::kGated) first *= sigmoid(column), second *= sigmoid(column + 1);
-      if constexpr (sizeof(Storage) == 2) *(u32*)(y + column) = V::Result::round(first, second);
-      else *(Words<8>*)(y + column) = {{F32::round(first), F32::round(second)}};
+  // Stores some of a query's result, given its sums: pairs of columns that lie kApart, from
+  // `column` on. All loads of the gate come before the stores, which the compiler would not move
+  // them past.
+  template <int kApart, int kPairs>
+  DEVICE void store(int query, int column, float (&sums)[kPairs][2], float total,
+                    float peak) const {
+    const float factor = __fdividef(1, total + sink_weight(query, peak));
+    const u8* const gate = V::kGated ? find(a.gate, true, query) : nullptr;
+#pragma unroll
+    for (int i = 0; i < 2 * kPairs; ++i) {
+      const int own = math::min(column + i / 2 * kApart, a.head - 2) + i % 2;
+      sums[i / 2][i % 2] *= V::kGated ? factor * sigmoid(gate + own * a.gate.stride) : factor;
     }
-
-    DEVICE float sigmoid(int column) const {
-      const auto bits = *(const typename V::Input::Storage*)(gate + column * gate_stride);
-      return __fdividef(1, 1 + __expf(-V::Input::widen(bits)));
+    Storage* const y = result(first_row(), query) + column;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      if (column + i * kApart >= a.head) continue;
+      const auto [low, high] = sums[i];
+      if constexpr (sizeof(Storage) == 2) *(u32*)(y + i * kApart) = V::Result::round(low, high);
+      else *(Words<8>*)(y + i * kApart) = {{F32::round(low), F32::round(high)}};
     }
-  };
-
-  DEVICE Output output(int query) const {
-    return {result(first_row(), query), V::kGated ? find(a.gate, true, query) : nullptr,
-            a.gate.stride};
   }
 
   // A whole block calls this. Idle rows get zeros, or NaN if the start is bad. Here `first` counts
@@ -90,7 +84,7 @@ class Sequence {
   // position 0.
   DEVICE void note_oldest() const {
     if (!a.pages.oldest || !(is_lost || tokens)) return;
-    const int kept = math::max(oldest(), start + tokens - a.pages.ring_tokens);
+    const int kept = math::max(oldest(), end() - a.pages.ring_tokens);
     a.pages.oldest[slot] = is_lost ? a.context : kept;
   }
 
@@ -103,10 +97,22 @@ class Sequence {
   DEVICE int oldest() const { return math::min(+*(volatile int*)(a.pages.oldest + slot), start); }
   DEVICE int first_row() const { return a.first_token + a.tokens - tokens; }
 
-  DEVICE typename Output::Storage* result(int from_row, int query) const {
+  // A sink is one more score in the softmax's total, with no value.
+  DEVICE float sink_weight(int query, float peak) const {
+    if (a.sinks.type == kAbsent) return 0;
+    float sink[1];
+    a.sinks.read(sink, [&](int) { return a.sinks.at(query_head(query)); });
+    return exp2f(sink[0] * kLog2E - peak);
+  }
+
+  static DEVICE float sigmoid(const u8* gate) {
+    return __fdividef(1, 1 + __expf(-V::Input::widen(*(const typename V::Input::Storage*)gate)));
+  }
+
+  DEVICE Storage* result(int from_row, int query) const {
     const u32 row = index * a.call_tokens + from_row + a.group.divide(query);
     const u32 head =
         row * a.kv_heads * a.group.value + query_head(query);  // There are 2^30 at most.
-    return (typename Output::Storage*)a.y + (u64)head * u32(a.head);
+    return (Storage*)a.y + (u64)head * u32(a.head);
   }
 };

@@ -208,9 +208,9 @@ def test_values_that_are_the_keys_under_a_norm(device):
 
 def test_a_tokens_bits_do_not_depend_on_its_batch(device):
     sequences = 2 * getattr(device, "facts", CARDS[90]._replace(processors=1)).processors
-    length = 600 if device.name == "emulator" else 3000
+    length = 1600 if device.name == "emulator" else 3000
     texts = Texts(device, length + 1, sequences=sequences, dtype=BFLOAT16, rotated=0)
-    texts.check([0], length)
+    texts.skip(length)
     inputs, ys = texts.inputs(1, 1), []
     for rows in 1, 3, sequences:
         seats = device.upload(np.int32([(slot, 0) for slot in reversed(range(rows))]))
@@ -235,6 +235,20 @@ def test_pages_behind_a_window_may_be_gone(device):
 def test_a_context_that_goes_round_all_splits(gpu, size):
     dtype = KINDS[str(size)][0]
     Texts(gpu, 3400, kv_heads=2, size=size, dtype=dtype).check_in_chunks([1024, 2300, 1, 4, 16])
+    (texts := Texts(gpu, 60000, group=5, size=size, dtype=dtype, rotated=0)).skip(59000)
+    texts.check([59000], 1), texts.check([59001], 4)
+
+
+@pytest.mark.parametrize("window", [None, 2100])
+def test_splits_that_meet_twice_and_share_blocks(kernels, monkeypatch, window):
+    """More than 16 splits meet on two levels. With four tokens, a block takes several."""
+    monkeypatch.setattr(kernels, "facts", kernels.facts._replace(processors=27))
+    texts = Texts(kernels, 2300, group=9, size=258, window=window, dtype=BFLOAT16, rotated=0)
+    texts.skip(2250)
+    inputs = texts.inputs(1, 4)
+    y = texts.attend(*inputs, [2250])
+    check_heads(y, texts.expected(*inputs, [2250]), kernels)
+    assert texts.attend(*(a[:, :1] for a in inputs), [2250]).tobytes() == y[:, :1].tobytes()
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
@@ -281,14 +295,15 @@ def test_other_cards(card, size):
         (")) >= window)", ")) > window)"),
         ("a.appends()) append_to_cache()", "false) append_to_cache()"),
         ("const int left = kMasked ?", "const int left = false ?"),
-        ("total + exp2f(sink[0]", "total + 0 * exp2f(sink[0]"),
+        ("math::min(end - key, kKeys)", "kKeys"),
+        ("return exp2f(sink[0]", "return 0 * exp2f(sink[0]"),
     ],
 )
 def test_a_planted_fault_is_noticed(old, new):
-    texts = Texts(Emulator(lambda text: text.replace(old, new)), 8, group=2, window=4, sinks=True)
-    texts.attend(*(np.full_like(a, np.nan) for a in texts.inputs(1, 8)), [0])
+    texts = Texts(Emulator(lambda text: text.replace(old, new)), 30, group=2, window=4, sinks=True)
+    texts.attend(*(np.full_like(a, np.nan) for a in texts.inputs(1, 30)), [0])
     with pytest.raises(AssertionError, match=r"0\.012"), np.errstate(invalid="ignore"):
-        texts.check_in_chunks([2, 3, 1])
+        texts.check_in_chunks([2, 3, 1, 17])
 
 
 @pytest.mark.parametrize(

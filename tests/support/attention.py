@@ -4,7 +4,9 @@ import numpy as np
 
 import cuqmv
 from cuqmv._arrays import FLOAT32, to_numpy
+from cuqmv._backends.operations.attend import Attend
 from cuqmv._interop.caller import Caller
+from cuqmv._ops.kv_cache import memory_of
 from cuqmv._ops.running import run_views
 from cuqmv._runtime.device import CPU
 from tests.support import gaussian
@@ -110,6 +112,21 @@ class Texts:
         y = self.attend(*inputs, starts)
         check_heads(y, self.expected(*inputs, starts), self.device)
         return y
+
+    def skip(self, tokens):
+        """Writes the start of the first sequence, with no norm or RoPE. It attends to little."""
+        _, k, v = self.inputs(1, tokens)
+        memory, upload = memory_of(self.cache), self.device.upload
+        self.kept[:, 0, :tokens] = k[0], v[0]
+        k, v, starts = upload(k), upload(v), upload(np.int32([0]))
+        layout, y = (
+            memory.layout._replace(window=1, has_ring=False),
+            upload(np.zeros(k.shape, k.dtype)),
+        )
+        op = Attend(
+            cache=layout, state=memory.arrays, q=k, k=k, v=v, starts=starts, scale=1, results=(y,)
+        )
+        run(self.device, op)
 
     def check_in_chunks(self, lengths):
         """One sequence, which comes in chunks of these lengths."""

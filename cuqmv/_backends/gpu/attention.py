@@ -8,7 +8,14 @@ from cuqmv._backends.gpu.layouts import Layout, Placement
 from cuqmv._backends.gpu.staging import Staging
 from cuqmv._backends.gpu.steps import TURNSTILES, StepList
 from cuqmv._backends.operations.attend import Attend
-from cuqmv._plan.attention import PAGE_TOKENS, AttentionWork, DecodePlan, plan_decode, plan_prefill
+from cuqmv._plan.attention import (
+    MOST_PARTS,
+    PAGE_TOKENS,
+    AttentionWork,
+    DecodePlan,
+    plan_decode,
+    plan_prefill,
+)
 from cuqmv._plan.divisor import Divisor, divisor
 from cuqmv._plan.shared_memory import PipelineLayout
 from cuqmv._runtime.facts import Facts
@@ -93,13 +100,17 @@ class DecodeArguments(Struct):
     partials: Address
     finished: Address
     tiles: PipelineLayout
-    meeting: PipelineLayout
     queries_at: Int
     new_heads_at: Int
     flag_at: Int
     sequence_units: Int
     units: Int
+    unit_blocks: Divisor
     splits: Int
+    first_rounds: Divisor
+    slots: Int
+    slot_queries: Int
+    is_one_wave: Int
     is_settled: Int
 
 
@@ -107,6 +118,7 @@ class DecodeArguments(Struct):
 class PrefillArguments(Struct):
     attention: Attention
     tiles: PipelineLayout
+    values: PipelineLayout
     queries_at: Int
     sequences: Int
 
@@ -125,7 +137,7 @@ def add_attention(op: Attend, placement: Placement, facts: Facts, steps: StepLis
     attention = _describe(op, group, steps)
     attention.y = staging.contiguous_result("out 0")
     if plan := plan_decode(work, facts):
-        _add_decode(attention, plan, sequences, op.is_settled, steps)
+        _add_decode(attention, plan, work, op.is_settled, steps)
     else:
         chunk = min(cache.chunk_tokens or tokens, _MOST_QUERIES // group)
         for first in range(0, tokens, chunk):
@@ -135,22 +147,26 @@ def add_attention(op: Attend, placement: Placement, facts: Facts, steps: StepLis
 
 
 def _add_decode(
-    attention: Attention, plan: DecodePlan, sequences: int, is_settled: bool, steps: StepList
+    attention: Attention, plan: DecodePlan, work: AttentionWork, is_settled: bool, steps: StepList
 ) -> None:
-    takes_turns = is_settled and plan.launch.sole_shared_bytes
+    shares, takes_turns = plan.shares, is_settled and plan.launch.sole_shared_bytes
     arguments = DecodeArguments(
         attention=attention,
         turnstiles=steps.address(TURNSTILES) if takes_turns else 0,
-        finished=steps.scratch(8 * plan.units),
-        partials=steps.scratch(plan.partial_bytes if plan.splits > 1 else 0),
+        finished=steps.scratch(8 * shares.units * shares.slots * MOST_PARTS),
+        partials=steps.scratch(shares.partial_bytes(work.cache)),
         tiles=plan.tiles.layout,
-        meeting=plan.meeting.layout,
         queries_at=plan.queries_at,
         new_heads_at=plan.new_heads_at,
         flag_at=plan.flag_at,
-        sequence_units=plan.units // sequences,
-        units=plan.units,
-        splits=plan.splits,
+        sequence_units=shares.units // work.sequences,
+        units=shares.units,
+        unit_blocks=divisor(shares.unit_blocks),
+        splits=shares.splits,
+        first_rounds=divisor(shares.first_rounds),
+        slots=shares.slots,
+        slot_queries=shares.slot_queries,
+        is_one_wave=plan.is_one_wave,
         is_settled=is_settled,
     )
     steps.add(plan.launch, arguments)
@@ -158,7 +174,9 @@ def _add_decode(
 
 def _add_prefill(attention: Attention, work: AttentionWork, facts: Facts, steps: StepList) -> None:
     plan = plan_prefill(work, facts)
-    arguments = PrefillArguments(attention, plan.tiles.layout, plan.queries_at, work.sequences)
+    arguments = PrefillArguments(
+        attention, plan.tiles.layout, plan.values.layout, plan.queries_at, work.sequences
+    )
     if attention.inputs[1].data:
         steps.add(plan.writing, arguments)
     steps.add(plan.launch, arguments)
