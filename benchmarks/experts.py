@@ -1,7 +1,5 @@
 """Time whole mixture-of-experts layers: python -m benchmarks.experts"""
 
-import tempfile
-from pathlib import Path
 from typing import NamedTuple
 
 import cupy as cp
@@ -9,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 import cuqmv
-from benchmarks import model, peers, random_models
+from benchmarks import peers
 from benchmarks.timing import count_copies, read_bandwidth, rest, time_calls
 from benchmarks.workload import BFLOAT16, clone, exact, gaussian, random_weight, stored_bytes
 
@@ -141,15 +139,6 @@ def measure_layer(layer, humming, skewed, bandwidth):
     return found
 
 
-def measure_model(bandwidth):
-    with tempfile.TemporaryDirectory() as folder:
-        read = random_models.write(path := Path(folder, "model.gguf"), random_models.QWEN_MOE)
-        whole = cuqmv.models.load(path, device="cuda", context=model.CONTEXT)
-    decode, prompt = model.decode(whole, 1), model.prefill(whole, model.LONG)
-    print(found := {"floor": 1e6 * bandwidth / read, "decode": decode, "prompt": prompt})
-    return found
-
-
 def measure():
     bandwidth, found = read_bandwidth(), {}
     for name, shape in {"Qwen3-30B-A3B": QWEN, "Mixtral-8x7B": MIXTRAL}.items():
@@ -163,7 +152,7 @@ def measure():
     layer = Layer(QWEN_35B)
     routed = {tokens: layer.time_routed(tokens) for tokens in (1, 4)}
     print("route", routing, "route and moe", routed)
-    return {"layers": found, "route": routing, "routed": routed, "model": measure_model(bandwidth)}
+    return {"layers": found, "route": routing, "routed": routed}
 
 
 if __name__ == "__main__":

@@ -117,19 +117,21 @@ def launch_norms(gpu, w, dense):
 def launch_experts(gpu):
     """With two SMs, a persistent block has several output tiles."""
     facts, layer = gpu.facts, Layer(gpu, k=520)
-    for capability, rank in (80, 1), (80, 2), *((facts.capability, rank) for rank in (0, 1, 3)):
+    ranks = (facts.capability, None), *((facts.capability, rank) for rank in (0, 1, 3))
+    for capability, rank in (80, None), (80, 1), (80, 2), *ranks:
         override = facts.override._replace(batch_rank=rank)
         gpu.facts = facts._replace(capability=capability, processors=2, override=override)
-        x, ids, weights = layer.inputs(30 if rank else 1)
+        x, ids, weights = layer.inputs({None: 5, 0: 1}.get(rank, 30))
         layer.check(x, ids - 1, weights)
     gpu.facts = facts
     x, ids, weights = layer.inputs(2100)
     layer.check(x, np.where(np.arange(2100)[:, None] % 50, -1, ids), weights)
-    norm, router = cuqmv.RmsNorm(gpu.upload(gains(520))), gpu.upload(gaussian((37, 520), seed=1))
-    for tokens in 2, 35:
-        assert (
-            abs(cuqmv.route(gpu.upload(x[:tokens]), router, 3, norm=norm)[1].sum() - tokens) < 1e-3
-        )
+    norm, router = cuqmv.RmsNorm(gpu.upload(gains(520))), gpu.upload(gaussian((36, 520), seed=1))
+    layer.run(*layer.inputs(1), norm=norm)
+    limits = {"correction_bias": router[:, 0], "groups": 4, "top_groups": 2}
+    for tokens, options in (2, {}), (35, limits), (70, {}):
+        _, weights = cuqmv.route(gpu.upload(x[:tokens]), router, 3, norm=norm, **options)
+        assert abs(weights.sum() - tokens) < 1e-3
 
 
 def launch_attention_and_sampling(gpu):

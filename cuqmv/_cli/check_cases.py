@@ -83,7 +83,7 @@ def _operations() -> Iterator[Case]:
         ("FP8", files.fp8, 90, 50),
         ("gather_linear", partial(products.gathered, n=520), 600, 50),
         ("moe", products.mixture, 600, _ROUNDED_AGAIN_DB),
-        ("route", products.routing, 40, 50),
+        ("route", products.routing, 70, 50),
     ]
     for kind, compute, many, least_db in kinds:
         for tokens in 3, many:

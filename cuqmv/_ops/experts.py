@@ -8,7 +8,7 @@ from typing import Any
 from cuqmv._arrays import AnyArray, Array
 from cuqmv._backends.gpu.replay import replay
 from cuqmv._backends.operations.product import Mixture, Product
-from cuqmv._interop.frameworks import framework_of
+from cuqmv._interop.frameworks import FloatType, framework_of
 from cuqmv._ops import checks
 from cuqmv._ops.norm import RmsNorm
 from cuqmv._ops.options import check_options
@@ -66,6 +66,7 @@ def moe(
     norm: RmsNorm | None = None,
     activation: str = "silu",
     biases: Sequence[Array | None] | None = None,
+    out_dtype: FloatType | None = None,
     invariant_up_to: int | None = None,
 ) -> AnyArray:
     """A mixture-of-experts layer: with `e = ids[t, j]`,
@@ -74,15 +75,14 @@ def moe(
 
     `gate_up` is `fuse(gate, up)`, of two (E, H, K) weights, and `down` is (E, N, H). x is (..., K),
     and `ids` and `weights` are (..., k). `biases` holds those of gate, up and down: each (E, H) or
-    (E, N), or None. The result has the dtype of `out`, or else of x. The other arguments are those
-    of `linear` and `glu`.
+    (E, N), or None. The other arguments are those of `linear` and `glu`.
 
     An id of -1 adds nothing. Any other out of range raises on the CPU. On a GPU it gives its token
     a row of NaN.
     """
     if not isinstance(gate_up, FusedWeight):
         raise TypeError(f"gate_up is a {type(gate_up).__name__}; it must be fuse(gate, up)")
-    gain, options = check_options(norm, activation, True, None, invariant_up_to)
+    gain, options = check_options(norm, activation, True, out_dtype, invariant_up_to)
     each = _NO_BIASES if biases is None else checks.check_each(biases, "biases", 3, _OF_BIASES)
     # A launcher holds down's addresses, and so its key names down.
     key = options, weakref.ref(check_weight(down, "down"))
@@ -105,7 +105,7 @@ def moe(
             invariant_up_to=options.invariant_up_to,
         )
         home = Home(handle(down).device, fused_replays(gate_up), key)
-        results = run(op, partial(_check_mixing, parts), home)
+        results = run(op, partial(_check_mixing, parts, out_dtype), home)
     y: AnyArray = results[0]
     return y
 
@@ -127,7 +127,7 @@ def _check_experts(gate_up: Sequence[QuantizedWeight], down: QuantizedWeight) ->
         )
 
 
-def _check_mixing(parts: Sequence[QuantizedWeight], op: Mixture) -> Results:
+def _check_mixing(parts: Sequence[QuantizedWeight], out_dtype: Any, op: Mixture) -> Results:
     (gate, _, down), x, ids = parts, op.x, op.ids
     checks.check_x(x, gate)
     checks.check_ids(handle(gate).device, ids, gate.shape[0], "experts", least=-1)
@@ -140,4 +140,4 @@ def _check_mixing(parts: Sequence[QuantizedWeight], op: Mixture) -> Results:
     checks.check_biases(op.biases, parts)
     shape: Any = (*x.shape[:-1], down.shape[1])
     checks.check_shared_options(op, shape)
-    return Results([shape], [checks.result_type(op.results, x.dtype)])
+    return Results([shape], [checks.result_type(op.results, x.dtype, out_dtype)])

@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuqmv._arrays import DType
+from cuqmv._arrays import FLOAT32, DType
+from cuqmv._backends.gpu import router
 from cuqmv._backends.gpu.layouts import Layout, Placement, WeightLayout, describe_weights
 from cuqmv._backends.gpu.prepare import prepare
 from cuqmv._backends.gpu.staging import copying_kernel
 from cuqmv._backends.operations.base import Operation
 from cuqmv._backends.operations.product import Mixture, Product
+from cuqmv._backends.operations.route import Route
 from cuqmv._backends.operations.rows import Rows
 from cuqmv._interop.frameworks import FloatType, number_type
-from cuqmv._ops import checks
+from cuqmv._ops import checks, routing
 from cuqmv._ops.kv_cache import CacheMemory, KvCache, memory_of
-from cuqmv._plan import matvec
+from cuqmv._plan import chosen, matvec
 from cuqmv._plan.attention import AttentionWork, attention_kernels
 from cuqmv._plan.batching import MOST_SIZES
 from cuqmv._plan.choice import kernels
@@ -65,6 +67,7 @@ def warmup(
     Kernels compile in parallel. Each set of the other options, which are those of
     `linear`, needs kernels of its own; `norm` only says whether there is one. Experts are
     prepared for `gather_linear`, and for `moe` along with any fused pair of experts that fits them.
+    A weight of 16-bit floats with few enough rows is prepared for `route` too.
     """
     most = checks.check_count(max_tokens, "max_tokens")
     if activation is not None:
@@ -108,7 +111,7 @@ def _kernels(weights: tuple[WeightLayout, ...], use: _Use, facts: Facts) -> Iter
         calls = _calls_of_experts(weights, use)
         each_facts = [
             facts._replace(override=facts.override._replace(batch_rank=i))
-            for i in range(MOST_SIZES)
+            for i in (None, *range(MOST_SIZES))
         ]
     for call, placement, forced in itertools.product(calls, _PLACEMENTS, each_facts):
         for step in prepare(call, placement, forced).steps:
@@ -139,12 +142,26 @@ def _calls(weights: tuple[WeightLayout, ...], use: _Use) -> Iterator[Operation]:
             yield replace(call, results=call.results[:1], activation="silu", is_gated=True)
     if len(weights) == 1:
         yield Rows(weights=weights, results=(make((1, first.k), dtype),), ids=make((1,), _IDS))
+    if len(weights) == 1 and routing.can_route(first) and sizes[0] <= routing.MOST_EXPERTS:
+        yield from _calls_of_a_router(first, use)
+
+
+def _calls_of_a_router(w: WeightLayout, use: _Use) -> Iterator[Operation]:
+    """Its kernels depend on the type of the norm's gain."""
+    make, sizes = Layout.contiguous, (1, 2, router.FEW_TOKENS + 1, router.INVARIANT_TOKENS + 1)
+    gains = [make((w.k,), dtype) for dtype in (use.dtype, FLOAT32)] if use.norms else [None]
+    for tokens, gain in itertools.product(sizes, gains):
+        if tokens <= use.max_tokens:
+            results = (make((tokens, 1), FLOAT32),) * 2
+            yield Route(weights=(w,), x=make((tokens, w.k), use.dtype), gain=gain, results=results)
 
 
 def _calls_of_experts(weights: tuple[WeightLayout, ...], use: _Use) -> Iterator[Operation]:
-    """One row, and the most: each token may have an id for every expert."""
+    """Each number of few tokens, and the most rows: a token may have an id for every expert."""
     make, dtype, first, n = Layout.contiguous, use.dtype, weights[0], weights[-1].shape[1]
-    for tokens, choices in (1, 1), (min(use.max_tokens, _PLENTY_TOKENS), first.shape[0]):
+    few = range(1, min(use.max_tokens, chosen.MOST_ROWS if len(weights) == 3 else 1) + 1)
+    most = min(use.max_tokens, _PLENTY_TOKENS), first.shape[0]
+    for tokens, choices in *((tokens, 1) for tokens in few), most:
         x, ids = make((tokens, first.k), dtype), make((tokens, choices), _IDS)
         if len(weights) == 1:
             yield Product(weights=weights, x=x, results=(make((*ids.shape, n), dtype),), ids=ids)
@@ -157,6 +174,7 @@ def _calls_of_experts(weights: tuple[WeightLayout, ...], use: _Use) -> Iterator[
                 activation="silu",
                 gain=make((first.k,), dtype) if use.norms else None,
                 expert_weights=make(ids.shape, dtype),
+                invariant_up_to=use.invariant_up_to,
             )
 
 

@@ -27,7 +27,7 @@ _INVARIANT_GROUPING_FACTOR = 1.6
 def batch_tokens(works: tuple[Work, ...], is_invariant: bool, facts: Facts) -> int:
     """The cheapest batch size for products that share one sort of the rows."""
     sizes = batch_sizes(works, facts)
-    if (forced := facts.override.batch_rank) and len(sizes) > 1:
+    if (forced := facts.override.batch_rank) is not None:
         return sizes[min(forced, len(sizes) - 1)]
     if works[0].tokens > _MOST_UNGROUPED:
         sizes = sizes[1:] or sizes

@@ -26,7 +26,6 @@ from cuqmv._runtime.structs import Int, Struct, constant, twin
 
 _TOKEN_BUCKETS = (1, 2, 3, 4, 8, 16)
 PRODUCERS = constant("kMatvecProducers", 2)
-_CHOSEN_TILE_BYTES = constant("sizeof(ChosenTile)", 16)
 _SUMS_BYTES = 20 << 10  # More than this would crowd out the pipelines.
 _X_ROUNDS = 3  # Loads of x queue behind the weights, so they too start this many rounds early.
 _PLENTY_X_STAGES = 32  # Every stage costs time to set up.
@@ -132,10 +131,10 @@ class MatvecPlan:
         return _Memory(
             weights=memory.pipeline(self.weight_stages, self.consumers * tile_bytes(work.format)),
             reduction=memory.pipeline(1, 2 * results * work.joined * _strip_sums_bytes(work)),
-            x=memory.pipeline(self.x_stages, _x_stage_bytes(work)),
+            x=memory.pipeline(self.x_stages, x_stage_bytes(work)),
             meeting=memory.pipeline(meetings, 0),
-            source_at=memory.take(self._source_bytes),
-            zeros_at=memory.take(_x_stage_bytes(work) if _folds(work) > 1 else 0),
+            source_at=memory.take(norm_bytes(work, self.consumers)),
+            zeros_at=memory.take(zeros_bytes(work)),
             sums_at=memory.take(sum_copies * _strip_sums_bytes(work)),
             size=memory.size,
         )
@@ -160,9 +159,8 @@ class MatvecPlan:
         ]
 
     def with_tokens(self, tokens: int) -> "MatvecPlan":
-        """A plan for fewer tokens that keeps the blocks and warps, and so the sums' order. Any
-        number of folds above one gives the same bits."""
-        work = self.work._replace(tokens=tokens, folds=1 if _folds(self.work) == 1 else None)
+        """A plan for fewer tokens that keeps the blocks and warps, and so the sums' order."""
+        work = with_fewer_tokens(self.work, tokens)
         plan = _fit(
             work, self.facts, self.clusters, self.block_splits, self.consumers, self.resident
         )
@@ -179,7 +177,7 @@ class MatvecPlan:
         )
 
     def cost(self, costs: Costs = COSTS) -> float:
-        work, facts, rows = self.work, self.facts, _rows(self.work)
+        work, facts, rows = self.work, self.facts, count_rows(self.work)
         block = matvec_costs.Block(
             work.format,
             rows,
@@ -188,7 +186,7 @@ class MatvecPlan:
             consumers=self.consumers,
             weight_stages=self.weight_stages,
             x_stages=self.x_stages,
-            x_stage_bytes=_x_stage_bytes(work),
+            x_stage_bytes=x_stage_bytes(work),
             is_split=self.block_splits > 1,
             is_routed=work.experts > 0,
             x_is_resident=_x_is_resident(work),
@@ -208,18 +206,10 @@ class MatvecPlan:
         """A factor on the cost of a plan that could take turns but does not. Such a kernel frees
         its SMs one by one, so the first free SMs each get two blocks of a next kernel that takes
         turns."""
-        could = _may_take_turns(self.work, self.facts) and _rows(self.work) <= 8
+        could = _may_take_turns(self.work, self.facts) and count_rows(self.work) <= 8
         # Such formats gain more from a whole SM.
         could &= not traits.is_slow_to_decode(self.work.format)
         return _ODD_ONE_FACTOR if could and not self.takes_turns else 1
-
-    @property
-    def _source_bytes(self) -> int:
-        """A norm keeps its factors and each warp's squares, and a sum of experts its table."""
-        if self.work.sums_experts:
-            return _CHOSEN_TILE_BYTES * ceil_div(self.work.k_tiles, self.block_splits)
-        has_norm = self.work.norms or self.work.defers_factors
-        return 4 * (1 + self.consumers) * _bucket(self.work) if has_norm else 0
 
     @property
     def _spare_blocks(self) -> int:
@@ -239,13 +229,18 @@ def most_normed_tokens(work: Work) -> int:
     return 4 if _scatters(work) else 2
 
 
+def with_fewer_tokens(work: Work, tokens: int) -> Work:
+    """Its tiles give the same bits, as they do with any number of folds above one."""
+    return work._replace(tokens=tokens, folds=1 if _folds(work) == 1 else None)
+
+
 def cuda_tile(work: Work, segments: int) -> str:
     tokens = f"{_fewest_tokens(work)}, {_bucket(work)}"
     invariant = ", true" if work.is_invariant and not work.experts and _folds(work) > 1 else ""
     rows = f"MatvecRows<{number(work.dtype)}, {tokens}, {_folds(work)}{invariant}>"
     if work.format.is_float:
         return f"FloatTile<{work.format.cuda}, {rows}>"
-    is_tight = str(traits.is_tight(work, _rows(work), _folds(work), segments)).lower()
+    is_tight = str(traits.is_tight(work, count_rows(work), _folds(work), segments)).lower()
     return f"MatvecTile<{work.format.cuda}, {rows}, {is_tight}>"
 
 
@@ -253,16 +248,16 @@ def kernel(works: Sequence[Work], facts: Facts) -> Kernel:
     def job(work: Work) -> str:
         tile = cuda_tile(work, len(works))
         source = "XScattered" if _scatters(work) else "XCopied"
-        if work.sums_experts:
-            source = "XOfChoices"
-        elif work.defers_factors:
+        if work.defers_factors:
             source = "XDeferred"
         elif work.norms:
             source = f"XNormed<{str(_scatters(work)).lower()}>"
         return f"Matvec<{tile}, {source}, {work.cuda_routing_and_store}, {facts.card}>"
 
     mixed = len(works) > 1
-    warps = min(registers.matvec_warps(w._replace(mixed=mixed), _rows(w), facts) for w in works)
+    warps = min(
+        registers.matvec_warps(w._replace(mixed=mixed), count_rows(w), facts) for w in works
+    )
     return product_kernel("matvec/matvec.cuh", warps, map(job, works))
 
 
@@ -271,7 +266,7 @@ def plans(work: Work, facts: Facts) -> list[MatvecPlan]:
     blocks, small = [(8, 1), (12, 1), (16, 1)], [(4, 1), (2, 1)]
     if _may_take_turns(work, facts) or work.experts:
         has_room = (
-            registers.matvec_warps(work, _rows(work), facts) >= 20 and not work.format.is_float
+            registers.matvec_warps(work, count_rows(work), facts) >= 20 and not work.format.is_float
         )
         blocks.insert(0, (8 if has_room else 4, 2))
     if facts.shared_bytes < _AMPLE_SHARED_BYTES:
@@ -286,7 +281,9 @@ def _plans(work: Work, facts: Facts, blocks: Iterable[tuple[int, int]]) -> Itera
     # Larger clusters leave too many SMs idle.
     sizes = (1, 2) if work.k_tiles > 1 and facts.room(2) else (1,)
     for splits, (consumers, resident) in itertools.product(sizes, blocks):
-        if (consumers + PRODUCERS) * resident > registers.matvec_warps(work, _rows(work), facts):
+        if (consumers + PRODUCERS) * resident > registers.matvec_warps(
+            work, count_rows(work), facts
+        ):
             continue
         # The blocks form the fewest whole waves that leave room for each block's sums.
         wave, batches = facts.room(splits), _batches(work)
@@ -318,7 +315,7 @@ def _fit(
         )
         if (spare := budget - plan.memory.size) >= 0:
             # 128 bytes are held back, since more barriers can move the aligned stages that far.
-            more = max(spare - 128, 0) // (_x_stage_bytes(work) + BARRIER_PAIR_BYTES)
+            more = max(spare - 128, 0) // (x_stage_bytes(work) + BARRIER_PAIR_BYTES)
             more = min(more, max(_PLENTY_X_STAGES - x_stages, 0))
             return replace(plan, x_stages=min(x_stages + more, k_tiles))
     return None
@@ -336,7 +333,9 @@ def _may_take_turns(work: Work, facts: Facts) -> bool:
     """See kernels_cu/pipeline/turns.cuh."""
     if work.x_source is XSource.PREPARED:  # The kernel that prepares x takes no turn.
         return False
-    if _x_is_resident(work) and _rows(work) > 4:  # All of x would leave too little of half an SM.
+    if (
+        _x_is_resident(work) and count_rows(work) > 4
+    ):  # All of x would leave too little of half an SM.
         return False
     return facts.uses_pdl
 
@@ -366,20 +365,29 @@ def _fewest_tokens(work: Work) -> int:
     return max(below, default=0) + 1
 
 
-def _rows(work: Work) -> int:
+def count_rows(work: Work) -> int:
     return _bucket(work) * work.terms
 
 
 def _folds(work: Work) -> int:
     """See kernels_cu/matvec/rows.cuh. With few groups there is too little to save."""
-    if traits.has_stepped_tile(work.format) and _rows(work) > 2:
+    if traits.has_stepped_tile(work.format) and count_rows(work) > 2:
         return work.folds or 1
-    return work.folds or (max(8 // _rows(work), 1) if work.format.tile_groups >= 8 else 1)
+    return work.folds or (max(8 // count_rows(work), 1) if work.format.tile_groups >= 8 else 1)
 
 
-def _x_stage_bytes(work: Work) -> int:
-    return _rows(work) * 2 * TILE_K
+def x_stage_bytes(work: Work) -> int:
+    return count_rows(work) * 2 * TILE_K
+
+
+def zeros_bytes(work: Work) -> int:
+    return x_stage_bytes(work) if _folds(work) > 1 else 0
+
+
+def norm_bytes(work: Work, consumers: int) -> int:
+    """A norm keeps its factors, and each warp's squares."""
+    return 4 * (1 + consumers) * _bucket(work) if work.norms or work.defers_factors else 0
 
 
 def _strip_sums_bytes(work: Work) -> int:
-    return 512 * ceil_div(_rows(work), 8)
+    return 512 * ceil_div(count_rows(work), 8)

@@ -26,7 +26,6 @@ class Store(StrEnum):
     LINEAR = "Linear"
     ACTIVATED = "Activated"
     GATED = "Gated"
-    MIXED = "Mixed"  # See kernels_cu/matvec/choices.cuh.
 
 
 class Bound(NamedTuple):
@@ -62,11 +61,6 @@ class Work(NamedTuple):
     def joined(self) -> int:
         """The strips that make one result, and so must stay in one block."""
         return 2 if self.store is Store.GATED else 1
-
-    @property
-    def sums_experts(self) -> bool:
-        """Whether a token's experts lie side by side along k, so that the sums are the layer's."""
-        return self.store is Store.MIXED
 
     @property
     def defers_factors(self) -> bool:
@@ -109,7 +103,6 @@ class Work(NamedTuple):
     def cuda_routing_and_store(self) -> str:
         sides = f"{self.gathers}, {self.scatters}".lower()
         routing = f"ByExpert<{sides}>" if self.experts else "InOrder"
-        routing = "OverChoices" if self.sums_experts else routing
         return f"{routing}, {self.cuda_store}"
 
     @property

@@ -7,7 +7,7 @@ class Override(NamedTuple):
     """How tests and benchmarks force a plan or a build."""
 
     rank: int = 0  # Among the plans by cost. Beyond the last, it is the last.
-    batch_rank: int = 0  # If not 0, likewise among the sizes of experts' batches.
+    batch_rank: int | None = None  # If given, likewise among the sizes of experts' batches.
     racecheck: bool = False  # See kReleasingLanes in kernels_cu/pipeline/pipeline.cuh.
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from cuqmv._ops import attention, experts, linear, rows
+from cuqmv._ops import attention, experts, linear, routing, rows
 from cuqmv._ops.norm import RmsNorm, UncheckedNorm, gain_and_eps
 from cuqmv._torch.caches import put_cache_together
 from cuqmv._torch.operands import put_together, shapes
@@ -81,13 +81,24 @@ def _product_results(x: Any, memory: Any, text: str, gated: bool, *options: Any)
 def _moe(x: Any, memory: Any, text: str, ids: Any, weights: Any, *options: Any) -> Any:
     biases, dtype, keywords = _keywords(3, *options)
     gate_up, down = put_together(memory, text, 2)
-    if dtype != x.dtype:
-        keywords["out"] = _moe_result(x, memory, text, ids, weights, *options)
-    return experts.moe(x, gate_up, down, ids, weights, biases=biases, **keywords)
+    return experts.moe(x, gate_up, down, ids, weights, biases=biases, out_dtype=dtype, **keywords)
 
 
 def _moe_result(x: Any, memory: Any, text: str, ids: Any, weights: Any, *options: Any) -> Any:
     return x.new_empty((*x.shape[:-1], shapes(text)[-1][-2]), dtype=options[-2])
+
+
+def _route(x: Any, dense: Any, memory: Any, text: str, top_k: int, *options: Any) -> Any:
+    gain, eps, *others = options
+    names = "scoring", "normalize", "bias", "correction_bias", "groups", "top_groups", "scale"
+    router = put_together(memory, text)[0] if dense is None else dense
+    norm = None if gain is None else _norm(gain, eps)
+    return routing.route(x, router, top_k, norm=norm, **dict(zip(names, others, strict=True)))
+
+
+def _route_results(x: Any, dense: Any, memory: Any, text: str, top_k: int, *options: Any) -> Any:
+    shape = *x.shape[:-1], top_k
+    return x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32)
 
 
 def _attention(q: Any, k: Any, v: Any, memory: Any, sizes: Any, starts: Any, *options: Any) -> Any:
@@ -113,6 +124,13 @@ _define(
     f"_moe(Tensor x, {_WEIGHTS}, Tensor ids, Tensor weights, {_OPTIONS}) -> Tensor",
     _moe,
     _moe_result,
+)
+_define(
+    f"_route(Tensor x, Tensor? dense, {_WEIGHTS}, int top_k, Tensor? gain, float eps, str scoring, "
+    "bool normalize, Tensor? bias, Tensor? correction_bias, int groups, int? top_groups, "
+    "float scale) -> (Tensor, Tensor)",
+    _route,
+    _route_results,
 )
 _define(
     f"_take(Tensor ids, {_WEIGHTS}, ScalarType dtype) -> Tensor",

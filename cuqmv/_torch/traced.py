@@ -57,8 +57,7 @@ def _product(
 ) -> Any:
     if biases is None or outs is None or not _can_take([x], [residual, *biases, *outs], norm):
         return None
-    brought = [out.dtype for out in outs if out is not None]
-    dtype = [*brought, x.dtype][0] if out_dtype is None else _torch_dtype(out_dtype)
+    dtype = _result_dtype(out_dtype, outs, x.dtype)
     options = operator.options(dtype, biases, residual, _pair(norm), activation, invariant_up_to)
     results = torch.ops.cuqmv._product(x, *tracing.take_apart(parts), gated, *options)
     return _deliver(results, outs)
@@ -76,6 +75,7 @@ def _moe(
     norm: Any = None,
     activation: Any = "silu",
     biases: Any = None,
+    out_dtype: Any = None,
     invariant_up_to: Any = None,
 ) -> Any:
     biases = _each(biases, 3)
@@ -86,16 +86,51 @@ def _moe(
         or not _can_take([x, ids, weights], [residual, out, *biases], norm)
     ):
         return None
-    dtype = x.dtype if out is None else out.dtype
+    dtype = _result_dtype(out_dtype, [out], x.dtype)
     options = operator.options(dtype, biases, residual, _pair(norm), activation, invariant_up_to)
     memory, text = tracing.take_apart((*gate_up.parts, down))
     return _only(_deliver([torch.ops.cuqmv._moe(x, memory, text, ids, weights, *options)], [out]))
 
 
-def _take(w: Any, ids: Any, *, dtype: Any = torch.float32) -> Any:
-    if not isinstance(w, QuantizedWeight) or not _can_take([ids], []):
+def _route(
+    x: Any,
+    router: Any,
+    top_k: Any,
+    *,
+    scoring: Any = "softmax",
+    normalize: Any = True,
+    bias: Any = None,
+    norm: Any = None,
+    correction_bias: Any = None,
+    groups: Any = 1,
+    top_groups: Any = None,
+    scale: Any = 1.0,
+    out: Any = None,
+) -> Any:
+    outs, is_weight = _each(out, 2), isinstance(router, QuantizedWeight)
+    dense, (memory, text) = (
+        (None, tracing.take_apart((router,))) if is_weight else (router, ([], ""))
+    )
+    if (
+        outs is None
+        or not _can_take([x] if is_weight else [x, dense], [bias, correction_bias, *outs], norm)
+        # The operator would convert these, where the operation refuses them.
+        or not isinstance(normalize, bool)
+        or any(isinstance(number, bool) for number in (top_k, groups, top_groups, scale))
+    ):
         return None
-    return torch.ops.cuqmv._take(ids, *tracing.take_apart((w,)), _torch_dtype(dtype))
+    gain, eps = _pair(norm) or (None, 0.0)
+    options = scoring, normalize, bias, correction_bias, groups, top_groups, scale
+    return _deliver(
+        torch.ops.cuqmv._route(x, dense, memory, text, top_k, gain, eps, *options), outs
+    )
+
+
+def _take(w: Any, ids: Any, *, dtype: Any = None, out: Any = None) -> Any:
+    if not isinstance(w, QuantizedWeight) or not _can_take([ids], [out]):
+        return None
+    dtype = _result_dtype(dtype, [out], torch.float32)
+    return _only(_deliver([torch.ops.cuqmv._take(ids, *tracing.take_apart((w,)), dtype)], [out]))
 
 
 def _gather_linear(x: Any, experts: Any, ids: Any, *, out: Any = None) -> Any:
@@ -135,7 +170,7 @@ def _attention(
 
 
 _OPERATIONS: dict[str, Any] = {"linear": _linear, "glu": _glu, "moe": _moe, "take": _take}
-_OPERATIONS |= {"gather_linear": _gather_linear, "attention": _attention}
+_OPERATIONS |= {"gather_linear": _gather_linear, "route": _route, "attention": _attention}
 
 
 def _can_take(arrays: list[Any], optional: list[Any], norm: Any = None) -> bool:
@@ -172,6 +207,11 @@ def _deliver(results: Any, outs: Any) -> Any:
 
 def _only(results: Any) -> Any:
     return None if results is None else results[0]
+
+
+def _result_dtype(wanted: Any, outs: Any, usual: Any) -> Any:
+    brought = [out.dtype for out in outs if out is not None]
+    return [*brought, usual][0] if wanted is None else _torch_dtype(wanted)
 
 
 def _torch_dtype(dtype: Any) -> Any:

@@ -19,25 +19,24 @@ struct alignas(16) Post {
     ptx::store_volatile(&low, kMark | bits & 0xffff, kMark | bits >> 16);
   }
 
-  // Waits for some posts. `find` gives the address of each, or null if there is none.
-  template <int kCount, class Find>
-  static DEVICE void collect(float (&values)[kCount], Find find) {
-    for (u64 missing = 1; missing;) {
-      Post seen[kCount];
+  // Waits for those of some posts, kStride apart, that `is_sent` names. The others give any value.
+  // A lone warp runs this on the critical path, so nothing here branches but the loop.
+  template <int kStride, int kCount, class IsSent>
+  static DEVICE void collect(float (&values)[kCount], Post* posts, IsSent is_sent) {
+    Post seen[kCount];
+    for (bool is_missing = true; is_missing;) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        seen[i] = {kMark, kMark};
-        if (const Post* post = find(i)) ptx::load_volatile(seen[i].low, seen[i].high, &post->low);
-      }
-      missing = 0;
+      for (int i = 0; i < kCount; ++i)
+        ptx::load_volatile(seen[i].low, seen[i].high, &posts[i * kStride].low);
+      is_missing = false;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        missing |= ((seen[i].low ^ kMark) | (seen[i].high ^ kMark)) >> 16;
-        values[i] = __uint_as_float(u16(seen[i].low) | u32(seen[i].high) << 16);
-      }
+      for (int i = 0; i < kCount; ++i)
+        is_missing |= is_sent(i) & (((seen[i].low ^ kMark) | (seen[i].high ^ kMark)) >> 16 != 0);
     }
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      if (Post* post = find(i)) *post = {};
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = __uint_as_float(u16(seen[i].low) | u32(seen[i].high) << 16);
+      posts[i * kStride] = {};
+    }
   }
 };

@@ -18,7 +18,6 @@
 // If a block had few strips, reading x would cost it more than reading its weights. In that case
 // the two blocks of a cluster work on the same strips, and each sums half of K (split-K).
 #pragma once
-#include "matvec/choices.cuh"
 #include "matvec/float_tile.cuh"
 #include "matvec/tile.cuh"
 #include "matvec/x.cuh"
@@ -109,8 +108,7 @@ struct Matvec {
   const int first_strip =
       kJoined * (cluster * schedule.share + math::min(cluster, schedule.clusters_with_one_more));
   const int strips = kJoined * (schedule.share + (cluster < schedule.clusters_with_one_more));
-  const typename Routing::Walk walk{problem, batch_index};
-  const int all_k_tiles = walk.k_tiles(problem);
+  const int all_k_tiles = problem.k_tiles();
   const int first_k_tile = (rank * all_k_tiles) >> split_bits;
   const int k_tiles = (((rank + 1) * all_k_tiles) >> split_bits) - first_k_tile;
   const Shared sums = ptx::shared_start() + schedule.sums_at;
@@ -204,10 +202,8 @@ struct Matvec {
       // While the pipeline first fills, only two rounds are in flight at a time, so that the loads
       // of x do not queue behind a whole pipeline of weights.
       if (round >= 2 && round < pipeline.stages()) first_stage.ahead(round - 2).wait_until_full();
-      Strip strip = find_strip<Routing, Store>(problem, batch, first_strip + tile.strip);
-      u32 k_tile = first_k_tile + tile.k_tile;
-      XSource::locate(*this, tile.k_tile, strip, k_tile);
-      const TileSource source = find_source<Format>(strip, k_tile, problem.k_tiles());
+      const Strip strip = find_strip<Routing, Store>(problem, batch, first_strip + tile.strip);
+      const TileSource source = find_source<Format>(strip, first_k_tile + tile.k_tile, all_k_tiles);
       pipeline.wait_until_free();  // The consumers are done with what the stage held.
       Card::template fetch_tiles<Format>(pipeline, lane, math::min(left, consumers), source, true);
       last_stage = pipeline;
@@ -244,7 +240,6 @@ struct Matvec {
       multiplier.multiply(product, ptx::pointer(weights.data() + warp * Format::kTileBytes),
                           x.data());
       x.release();  // The stage is free once every strip has used it.
-      XSource::weigh(*this, tile.k_tile, product[0]);
 
       // Another warp may have added to these sums in that round.
       round_before.wait_until_released();

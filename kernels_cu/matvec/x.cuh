@@ -4,8 +4,6 @@
 //   set_up()          is called by the whole block, before its first barrier
 //   produce()         is called by the warp that fetches x
 //   prepare()         is called by the consumers, before their first round
-//   locate()          may replace the matrix and the k tile that one of the block's k tiles reads
-//   weigh()           scales the product of one of the block's k tiles
 //   apply_deferred()  scales the finished sums of two rows, from a given one on
 #pragma once
 #include "pipeline/pipeline.cuh"
@@ -13,12 +11,8 @@
 
 constexpr int kMatvecProducers = 2;  // One warp fetches weights, and another x.
 
-// The base of sources that walk along one matrix, and whose operands need no factor afterwards.
+// The base of sources whose operands need no factor afterwards.
 struct XComplete {
-  template <class Job>
-  static DEVICE void locate(const Job&, u32, Strip&, u32&) {}
-  template <class Job>
-  static DEVICE void weigh(const Job&, u32, SumFragment&) {}
   template <class Job>
   static DEVICE void apply_deferred(const Job&, SumFragment&, int) {}
 };

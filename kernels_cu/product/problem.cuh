@@ -108,9 +108,8 @@ struct Problem {
   Part parts[kMaxParts];
   Addend residual;
   Routes routes;
-  Scatter scatter;        // Only the matvec uses this.
-  Norm norm;              // Only the matvec uses this.
-  Addend expert_weights;  // (tokens, choices), for matvec/choices.cuh.
+  Scatter scatter;  // Only the matvec uses this.
+  Norm norm;        // Only the matvec uses this.
   Activation activation;
 
   DEVICE int k_tiles() const { return ceil_div(k, kTileK); }

@@ -24,8 +24,7 @@ struct Routes {
   DEVICE const u8* id_at(int token, int choice) const {
     return ids + token * token_stride + choice * choice_stride;
   }
-  DEVICE i64 id(int token, int choice) const { return read_id(id_at(token, choice), id_bytes); }
-  DEVICE i64 id(int row) const { return id(row / choices, row % choices); }
+  DEVICE i64 id(int row) const { return read_id(id_at(row / choices, row % choices), id_bytes); }
   // An id out of range becomes `experts`.
   DEVICE int expert(int row) const { return math::min<u64>(id(row), experts); }
   DEVICE bool is_dropped(int expert) const { return drops && expert == experts; }

@@ -5,7 +5,6 @@
 //   kRouted    whether batch() reads what earlier kernels wrote
 //   kGathers   whether a batch's rows of x are gathered by index
 //   kScatters  whether its rows of y are scattered by index
-//   Walk       says how many k tiles a matvec block sums
 //   begin()    is called by every thread, before batch(). It lets the next kernel start (PDL).
 //   batch()    the tokens of a token tile
 //   matrix()   the matrix that a batch takes
@@ -18,11 +17,6 @@
 // The routing of a dense layer: there is one matrix, and a token's position is its row.
 struct InOrder {
   static constexpr bool kRouted = false, kGathers = false, kScatters = false;
-
-  struct Walk {
-    DEVICE Walk(const Problem&, int) {}
-    static DEVICE int k_tiles(const Problem& problem) { return problem.k_tiles(); }
-  };
 
   template <class Card>
   static DEVICE void begin(const Problem&) {

@@ -32,6 +32,7 @@ def test_every_operation(library, dynamic):
     pair, gate_up = cuqmv.fuse(a, b), cuqmv.fuse(gate, up)
     gain, bias = (to_torch(gaussian(64, seed=seed), library) for seed in (1, 2))
     biases, norm = to_torch(gaussian((3, 64)), library), cuqmv.RmsNorm(gain, eps=0.3)
+    router = quantized(64, 64, "bfloat16", library)[0]
 
     def layer(tokens, ids, weights, out):
         x = cuqmv.take(a, tokens, dtype=torch.float16)
@@ -40,7 +41,11 @@ def test_every_operation(library, dynamic):
         wide = cuqmv.linear(h, c, residual=q, activation="relu", out_dtype=np.float32)
         cuqmv.linear(k, b, out=out, invariant_up_to=8)
         mixed = cuqmv.moe(x, gate_up, down, ids, weights, residual=q, biases=(None, biases, None))
-        return wide, mixed, cuqmv.gather_linear(x, gate, ids), cuqmv.take(c, tokens)
+        routes = cuqmv.route(x, biases, 2, norm=norm, scale=2.5)
+        exact = cuqmv.moe(x, gate_up, down, *routes, out_dtype=torch.float32)
+        limited = cuqmv.route(x, router, 3, correction_bias=bias, groups=4, top_groups=2)
+        rows = cuqmv.take(c, tokens), cuqmv.take(c, tokens, out=torch.empty_like(x))
+        return wide, mixed, exact, *limited, cuqmv.gather_linear(x, gate, ids), *rows
 
     compiled = torch.compile(layer, **compile_options(library, dynamic=dynamic))
     for seed, count in enumerate([4, 4, 4, 5, 7] if dynamic else [4, 4, 4]):

@@ -45,6 +45,7 @@ def test_the_other_operations(library, make):
     w, dense = quantized(64, 64, "int4", library)
     experts = cuqmv.quantize(gaussian((3, 20, 64)), "int5").to(library)
     x, ids = gaussian((2, 64), BFLOAT16), np.int32([[2, 0], [1, 1]])
+    router = quantized(8, 64, "float16", library)[0]
     operations = [
         lambda x, ids: x @ w.T,
         lambda x, ids: w @ x.T,
@@ -54,6 +55,7 @@ def test_the_other_operations(library, make):
         lambda x, ids: cuqmv.glu(x, cuqmv.fuse(w, w)),
         lambda x, ids: cuqmv.gather_linear(x, experts, ids),
         lambda x, ids: cuqmv.take(w, ids, dtype=BFLOAT16),
+        lambda x, ids: cuqmv.route(x, router, 2, groups=2, top_groups=1)[1],
     ]
     for operation in operations:
         given = make(x, library)

@@ -11,7 +11,7 @@ from cuqmv._interop.caller import Caller
 from cuqmv._ops.running import run_views
 from cuqmv._weights.handle import handle
 from cuqmv.testing import assert_snr
-from tests.support import BFLOAT16, DTYPES, check, each_plan, gaussian, quantized
+from tests.support import BFLOAT16, DTYPES, check, each_plan, gaussian, quantized, strided
 from tests.support.experts import BATCHES, force_batches
 
 OUT_OF_RANGE = [-1, 37, 2**32, -(2**63)]
@@ -33,7 +33,7 @@ def check_routed(y, x, dense, ids):
             assert np.isnan(y[chosen].astype(FLOAT32)).all()
 
 
-@pytest.fixture(params=list(BATCHES)[:3])
+@pytest.fixture(params=list(BATCHES)[1:4])
 def grouping(request, monkeypatch):
     name = "device" if "device" in request.fixturenames else "kernels"
     force_batches(request.getfixturevalue(name), monkeypatch, request.param)
@@ -155,6 +155,21 @@ def test_take(device, format):
     rows = cuqmv.take(w, device.upload(ids)[::-1, ::2].T, dtype=BFLOAT16)
     np.testing.assert_array_equal(to_numpy(rows), dense[ids[::-1, ::2].T].astype(BFLOAT16))
     np.testing.assert_array_equal(to_numpy(cuqmv.take(w, device.upload(np.array(42)))), dense[42])
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "fortran", "over the ids"])
+def test_take_into_out(device, layout):
+    w, dense = quantized(43, 64, "int4", device)
+    ids, out = np.int32([[7, 42, 0], [1, 1, 30]]), device.upload(np.zeros((2, 3, 64), FLOAT16))
+    own = device.upload(ids)
+    if layout == "fortran":
+        out = strided(np.zeros(out.shape, FLOAT16), layout, device)[0]
+    elif layout == "over the ids":
+        (own := out.view(np.int32)[0, 0, :6].reshape(2, 3))[...] = device.upload(ids)
+    assert cuqmv.take(w, own, out=out) is out
+    np.testing.assert_array_equal(to_numpy(out), dense[ids].astype(FLOAT16))
+    with pytest.raises(TypeError, match="out is float16; it must have the result's dtype, float32"):
+        cuqmv.take(w, device.upload(ids), dtype=FLOAT32, out=out)
 
 
 @pytest.mark.parametrize("tokens", [1, 40, 700])

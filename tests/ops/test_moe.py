@@ -25,7 +25,7 @@ def batches(request, monkeypatch):
 
 
 def enough_tokens(batches):
-    return {"ungrouped": 2, "the largest batches": 130}.get(batches, 30)
+    return {"as planned": 4, "ungrouped": 2, "the largest batches": 130}.get(batches, 30)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -41,13 +41,13 @@ def test_any_shape_and_routing(device, monkeypatch):
         tokens=st.integers(1, 24),
         choices=st.integers(1, 9),
         dropped=st.sampled_from([0, 0.3, 1]),
-        batches=st.sampled_from(list(BATCHES)[:3]),
+        batches=st.sampled_from(list(BATCHES)[:4]),
     )
     def check(sizes, tokens, choices, dropped, batches):
         force_batches(device, monkeypatch, batches)
         layer = Layer(device, *sizes)
         x, ids, weights = layer.inputs(
-            min(tokens, 2) if batches == "ungrouped" else tokens, choices
+            {"as planned": tokens % 8 + 1, "ungrouped": 2}.get(batches, tokens), choices
         )
         ids[np.random.default_rng(1).random(ids.shape) < dropped] = -1
         layer.check(x, ids, weights)
@@ -124,6 +124,9 @@ def test_out_may_be_x_or_overlap_it_and_have_another_type(device):
     own = device.upload(np.vstack([x, x]))
     check_rows(layer.run(own[:3], ids, weights, out=own[1:4]), expected)
     check_rows(layer.run(x, ids, weights, out=device.empty(x.shape, FLOAT32)), expected, BFLOAT16)
+    y = layer.run(x, ids, weights, out_dtype=FLOAT32)
+    assert y.dtype == FLOAT32
+    check_rows(y, expected, BFLOAT16)
 
 
 def test_one_token_and_none(device):
@@ -177,6 +180,21 @@ def test_invariant_up_to(device, bound):
         part = out[: len(x[some])]
         y = layer.run(x[some], ids[some], weights[some], out=part, invariant_up_to=bound)
         np.testing.assert_array_equal(y, whole[some])
+
+
+@pytest.mark.parametrize("bound", [4, 8])
+def test_few_tokens_are_invariant_whoever_shares_their_experts(kernels, bound):
+    """With folds, a norm, several pieces of K, an id that repeats, and a neighbour that is NaN."""
+    layer = Layer(kernels, 4, 1280, 768, 70, ("q4_k", "q4_k", "q6_k"))
+    (x, ids, weights), gain = layer.inputs(bound - 1, 3), gains(layer.k)
+    ids[0], x[1] = (2, 0, 2), np.nan
+    norm = cuqmv.RmsNorm(kernels.upload(gain))
+    options = {"norm": norm, "out_dtype": FLOAT32, "invariant_up_to": bound}
+    whole = layer.run(x, ids, weights, **options)
+    check_rows(whole[::2], layer.expected(normed(x, gain), ids, weights)[::2], BFLOAT16)
+    for token in 0, 2:
+        alone = layer.run(x[token], ids[token], weights[token], **options)
+        np.testing.assert_array_equal(alone, whole[token])
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)

@@ -69,8 +69,19 @@ def test_a_layer_of_experts(kernels, compiled):
     layer = Layer(kernels)
     cuqmv.warmup([layer.gate_up, layer.down], BFLOAT16, 12)
     warmed = set(compiled)
-    for tokens, choices in (1, 2), (12, 2), (12, 5):
+    for tokens, choices in (1, 2), (3, 2), (12, 2), (12, 5):
         layer.check(*layer.inputs(tokens, choices))
+    assert compiled == warmed
+
+
+def test_a_router(kernels, compiled, monkeypatch):
+    router = cuqmv.quantize(gaussian((8, 64)), "bfloat16").to(kernels)
+    cuqmv.warmup(router, BFLOAT16, 65, norm=True)
+    warmed, norm = set(compiled), cuqmv.RmsNorm(kernels.upload(gaussian(64)))
+    if kernels.name == "emulator":  # No result is read, so a launch only asks for its kernel.
+        monkeypatch.setattr(kernels, "run", lambda launch, _: kernels.compile(launch.kernel))
+    for tokens in 1, 3, 40, 65:
+        cuqmv.route(kernels.upload(gaussian((tokens, 64), BFLOAT16)), router, 2, norm=norm)
     assert compiled == warmed
 
 

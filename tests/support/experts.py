@@ -10,11 +10,17 @@ from tests.support import BFLOAT16, gaussian
 
 # Besides the roundings of a product, there are those of the hidden values and of each expert's row.
 LEAST_DB = {BFLOAT16: 45, FLOAT16: 60, FLOAT32: 70}
-BATCHES = {"ungrouped": 0, "batches of 8": 1, "batches of 32": 2, "the largest batches": 99}
+BATCHES = {
+    "as planned": None,
+    "ungrouped": 0,
+    "batches of 8": 1,
+    "batches of 32": 2,
+    "the largest batches": 99,
+}
 
 
 def force_batches(device, monkeypatch, name):
-    """Few rows are otherwise not grouped. The number counts among batching.batch_sizes."""
+    """The number counts among batching.batch_sizes."""
     if device is not CPU:
         override = device.facts.override._replace(batch_rank=BATCHES[name])
         monkeypatch.setattr(device, "facts", device.facts._replace(override=override))

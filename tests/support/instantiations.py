@@ -9,9 +9,10 @@ from rich.progress import track
 from cuqmv._arrays import FLOAT16, FLOAT32, number
 from cuqmv._backends.gpu import blend, grouping, mixture, sampling, tiled
 from cuqmv._formats.fields import Fixed, Floats
-from cuqmv._formats.format import FLOAT_FORMATS, GGML_FORMATS, Format
+from cuqmv._formats.format import FLOAT_FORMATS, GGML_FORMATS, MXFP4, Format
 from cuqmv._plan import batching, choice, gemm_kernels, matvec
 from cuqmv._plan.attention import PADDED_HEADS, AttentionWork, CacheLayout, attention_kernels
+from cuqmv._plan.chosen import MOST_ROWS, choose
 from cuqmv._plan.delta import SIZES, DeltaLayout, delta_kernels
 from cuqmv._plan.gemm_kernels import Tiling
 from cuqmv._plan.work import Store, Work, XSource
@@ -32,7 +33,6 @@ USES = {
     "normed before": {"x_source": XSource.NORMED},
     "invariant": {"folds": 1},
     "invariant up to four": {"is_invariant": True},
-    "sum of experts": {"store": Store.MIXED, "experts": 8},
     "norm and act-order": {"norms": True, "x_source": XSource.SCATTERED, "store": Store.GATED},
     "activation": {"store": Store.ACTIVATED, "result": FLOAT32},
 }
@@ -44,11 +44,20 @@ def product_kernels(format, dtype, card, use="linear", beside=()):
     if use == "act-order" and work.terms > 1:
         work = work._replace(x_source=XSource.PREPARED)
     if work.experts:
-        sizes = [0] if work.sums_experts else batching.batch_sizes([work], CARDS[card])
+        sizes = batching.batch_sizes([work], CARDS[card])
         return [
             k for n in sizes for k in choice.kernels([work._replace(batch_tokens=n)], CARDS[card])
         ]
     return choice.kernels([work, *(work._replace(format=other) for other in beside)], CARDS[card])
+
+
+def chosen_kernels(format, dtype, card, tokens=range(1, MOST_ROWS + 1)):
+    """Those of `moe` with few tokens: gate and up with a norm and without, and down."""
+    uses = {"store": Store.GATED, "norms": True}, {"store": Store.GATED}, {"store": Store.BARE}
+    for count, use in itertools.product(tokens, uses):
+        work = Work(format, dtype, count, 2, 256, is_invariant=count <= 4, **use)
+        if plan := choose(work, 8, 2, CARDS[card]):
+            yield plan.launch.kernel
 
 
 def dequantize_kernel(format, dtype):
@@ -88,15 +97,20 @@ def nearest_to_spilling():
 
 def of_experts():
     """All that a layer in q4_k needs on an H100, and the smaller kernels elsewhere."""
-    for use in "gate and up of experts", "down of experts", "sum of experts":
+    for use in "gate and up of experts", "down of experts":
         yield from ((k, 90) for k in product_kernels(GGML_FORMATS["q4_k"], BFLOAT16, 90, use))
-    for card in 86, 90:
-        facts = CARDS[card]
-        names = (
-            f"route<BF16, F32, F32, 1, 1, 8, {facts.card}>",
-            f"route<F32, F32, F32, 8, 4, 32, {facts.card}>",
-        )
-        yield from ((Kernel("experts/route.cuh", name), card) for name in names)
+    yield from ((k, 90) for k in chosen_kernels(GGML_FORMATS["q4_k"], BFLOAT16, 90, [1, 4, 8]))
+    for card, format, dtype in (90, MXFP4, BFLOAT16), (86, GGML_FORMATS["q6_k"], FLOAT32):
+        facts, router = CARDS[card], "DenseRouter<F32>, F32"
+        yield from ((k, card) for k in chosen_kernels(format, dtype, card, [4]))
+        names = {
+            f"route<BF16, {router}, 1, 1, 16, 8, {facts.card}>": "route",
+            f"route<F32, {router}, 2, 1, 4, 32, {facts.card}>": "route",
+            f"route<F32, TiledRouter<F16>, F32, 8, 4, 1, 32, {facts.card}>": "route",
+            f"find_logits<F32, {router}, 8, {facts.card}>": "route_many",
+            f"choose_experts<F32, 32, {facts.card}>": "route_many",
+        }
+        yield from ((Kernel(f"experts/{file}.cuh", name), card) for name, file in names.items())
         yield mixture.combining_kernel(FLOAT32, BFLOAT16, facts), card
 
 
@@ -187,7 +201,7 @@ def main():
         cards, [*all_formats(), *FLOAT_FORMATS.values()], DTYPES
     ):
         kernels = [k for name in USES for k in product_kernels(format, dtype, card, name)]
-        kernels.append(dequantize_kernel(format, dtype))
+        kernels += [dequantize_kernel(format, dtype), *chosen_kernels(format, dtype, card)]
         jobs |= {(kernel, card): None for kernel in kernels}
     for card, *sizes in itertools.product(cards, SIZES, SIZES):
         jobs |= dict.fromkeys(of_delta(*sizes, card))

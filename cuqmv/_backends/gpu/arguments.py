@@ -6,6 +6,8 @@ from functools import cache
 from typing import Annotated, Any
 
 from cuqmv._backends.operations.activations import GATES
+from cuqmv._plan.chosen import ChosenSchedule
+from cuqmv._plan.divisor import Divisor
 from cuqmv._plan.gemm import GemmSchedule
 from cuqmv._plan.grouped import GroupedSchedule
 from cuqmv._plan.matvec import MatvecSchedule
@@ -18,6 +20,9 @@ TERM_BYTES = constant("sizeof(Term)", 12)
 COMBINED_CHANNELS = constant("kCombinedChannels", 8)
 POST_BYTES = constant("sizeof(Post)", 16)
 MOST_ROUTER_WARPS = constant("kMostRouterWarps", 4)
+# A warp's shared memory, by the number of experts that each of its lanes has registers for.
+CHOOSER_BYTES = {n: constant(f"sizeof(ChooserMemory<{32 * n}>)", 512 * n + 32) for n in (4, 8, 32)}
+LOGIT_WARPS, LOGIT_ROWS = constant("kLogitWarps", 8), constant("kLogitRows", 32)
 
 NUMBER_TYPES = {
     name: constant(f"NumberType::k{name}", value)
@@ -94,7 +99,6 @@ class Problem(Struct):
     routes: Routes
     scatter: Scatter
     norm: Norm
-    expert_weights: Addend
     activation: Int
 
 
@@ -106,6 +110,14 @@ class MatvecArguments(Struct):
     turnstiles: Address
     problem: Problem
     schedule: MatvecSchedule
+
+
+@twin()
+class ChosenArguments(Struct):
+    turnstiles: Address
+    problem: Problem
+    expert_weights: Addend
+    schedule: ChosenSchedule
 
 
 @twin()
@@ -192,6 +204,13 @@ class CombineArguments(Struct):
 
 
 @twin()
+class RouteResult(Struct):
+    data: Address
+    token_stride: Long
+    choice_stride: Long
+
+
+@twin()
 class RouteArguments(Struct):
     x: Address
     router: Address
@@ -199,19 +218,24 @@ class RouteArguments(Struct):
     router_stride: Long
     norm: Norm
     bias: Addend
+    corrections: Addend
     scales: Addend
     logits: Address
-    ids: Address
-    weights: Address
+    ids: RouteResult
+    weights: RouteResult
     tokens: Int
     experts: Int
     rows: Int
     choices: Int
     first_shared: Int
     shared: Int
+    group_size: Divisor
+    groups: Int
+    top_groups: Int
     tile_blocks: Int
     is_sigmoid: Int
     normalizes: Int
+    scale: Float
 
 
 # ---- kernels_cu/utility/

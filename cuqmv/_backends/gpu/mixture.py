@@ -6,10 +6,9 @@ from cuqmv._backends.gpu import grouping
 from cuqmv._backends.gpu.layouts import Placement
 from cuqmv._backends.gpu.product import Part, ProductSteps, Routed, gated_works, plain_work
 from cuqmv._backends.gpu.staging import Rows, Staging, padded_rows
-from cuqmv._backends.gpu.steps import StepList
+from cuqmv._backends.gpu.steps import TURNSTILES, StepList
 from cuqmv._backends.operations.product import Mixture
-from cuqmv._formats.fields import TILE_K
-from cuqmv._plan import grouped
+from cuqmv._plan import chosen, grouped
 from cuqmv._plan.batching import batch_tokens
 from cuqmv._plan.work import Store, Work, terms
 from cuqmv._runtime.facts import Facts
@@ -17,8 +16,6 @@ from cuqmv._runtime.jit import Kernel, Launch
 
 _CHUNK_BYTES = 900 << 20  # The most scratch memory. More tokens go in chunks, which share it.
 _COMBINING_THREADS = 128
-# kernels_cu/matvec/choices.cuh has a lane for each choice, and a table of k tiles in shared memory.
-_MOST_SUMMED_CHOICES, _MOST_SUMMED_TILES = 32, 1024
 
 
 def add_mixture(op: Mixture, placement: Placement, facts: Facts, steps: StepList) -> None:
@@ -41,7 +38,63 @@ class _MixtureSteps:
         ]
 
     def add(self) -> None:
-        tokens, y = self.op.x.rows, self.whole.result("out 0")
+        y = self.whole.result("out 0")
+        if plans := self._plans_for_few():
+            self._add_few(*plans, y)
+        else:
+            self._add_chunks(y)
+        self.whole.finish()
+
+    def _plans_for_few(self) -> tuple[chosen.ChosenPlan, chosen.ChosenPlan] | None:
+        """Those of gate and up and of down, if kernels_cu/matvec/chosen.cuh can do the layer."""
+        op, (gate_up, *others, down) = self.op, self._works(1)
+        if others or self.facts.override.batch_rank is not None:
+            return None
+        tokens, bound = op.x.rows, op.invariant_up_to
+        works = gate_up._replace(norms=bool(op.gain)), down._replace(result=op.results[0].dtype)
+        first, second = (
+            chosen.choose(
+                work._replace(tokens=bound or tokens, experts=0, is_invariant=bool(bound)),
+                self.experts,
+                self.choices,
+                self.facts,
+            )
+            for work in works
+        )
+        return (first.with_tokens(tokens), second.with_tokens(tokens)) if first and second else None
+
+    def _add_few(self, gate_up: chosen.ChosenPlan, down: chosen.ChosenPlan, y: Rows) -> None:
+        op, dtype, staging = self.op, self.dtype, Staging(self.op, self.placement, self.steps)
+        x, routed = self._x(staging), Routed(self._routes(staging), 1, 0)
+        residual, weights = staging.addend("residual"), staging.addend("expert_weights")
+        product = ProductSteps(
+            self.facts, self.steps, x, dtype, op.x.rows, None, routed, self.norm, residual
+        )
+        hidden = padded_rows(self.steps, gate_up.rows + 1, self.hidden, dtype.itemsize)
+        ys = {0: hidden, 1: hidden}
+        self._launch(gate_up, product.problem(x, self.parts[:2], ys, op.activation), weights)
+        if dtype == FLOAT32:
+            hidden = staging.split(hidden, gate_up.rows, self.hidden)
+        self._launch(down, product.problem(hidden, self.parts[2:], {2: y}, None), weights)
+
+    def _launch(
+        self, plan: chosen.ChosenPlan, problem: structs.Problem, weights: structs.Addend
+    ) -> None:
+        turnstiles = self.steps.address(TURNSTILES) if plan.takes_turns else 0
+        arguments = structs.ChosenArguments(turnstiles, problem, weights, plan.schedule)
+        self.steps.add(plan.launch, arguments)
+
+    def _x(self, staging: Staging) -> Rows:
+        return staging.aligned("x") if self.op.gain else staging.operands(padded=False)
+
+    def _routes(self, staging: Staging) -> structs.Routes:
+        ids, id_bytes = staging.rows("ids"), self.op.ids.dtype.itemsize
+        routes = grouping.ungrouped(ids, self.choices, id_bytes, self.experts)
+        routes.drops = True
+        return routes
+
+    def _add_chunks(self, y: Rows) -> None:
+        tokens = self.op.x.rows
         most = max(_CHUNK_BYTES // self._token_bytes(), 1)
         size = ceil_div(tokens, ceil_div(tokens, most))
         bound = self.op.invariant_up_to
@@ -53,7 +106,6 @@ class _MixtureSteps:
         for first in range(0, tokens, size):
             with self.steps.lending_scratch():
                 self._add_chunk(range(first, min(first + size, tokens)), work, planned, y)
-        self.whole.finish()
 
     def _token_bytes(self) -> int:
         """At most, with every array staged."""
@@ -71,13 +123,8 @@ class _MixtureSteps:
     def _add_chunk(self, tokens: range, work: Work, planned: int | None, y: Rows) -> None:
         op, steps, dtype, rows = self.op, self.steps, self.dtype, len(tokens) * self.choices
         staging = Staging(op, self.placement, steps, tokens)
-        x = staging.aligned("x") if op.gain else staging.operands(padded=False)
-        ids, weights, residual = (
-            staging.rows("ids"),
-            *map(staging.addend, ("expert_weights", "residual")),
-        )
-        routes = grouping.ungrouped(ids, self.choices, op.ids.dtype.itemsize, self.experts)
-        routes.drops, batch = True, work.batch_tokens
+        x, routes, batch = self._x(staging), self._routes(staging), work.batch_tokens
+        weights, residual = staging.addend("expert_weights"), staging.addend("residual")
         positions = steps.scratch(4 * rows) if batch else 0
         if batch:
             grouping.add_grouping(routes, work._replace(tokens=rows), positions, self.facts, steps)
@@ -91,15 +138,6 @@ class _MixtureSteps:
             hidden = staging.split(hidden, rows, self.hidden)
         routed = Routed(routes, 1, batch, gathers=False, scatters=False, is_settled=True)
         y = y._replace(address=y.address + tokens.start * y.token_stride)
-        tiles = self.choices * ceil_div(self.hidden, TILE_K)
-        if not batch and self.choices <= _MOST_SUMMED_CHOICES and tiles <= _MOST_SUMMED_TILES:
-            summing = ProductSteps(
-                self.facts, steps, hidden, dtype, len(tokens), planned and 1, routed
-            )
-            summing.residual, summing.expert_weights = residual, weights
-            summing.add(self.parts[2:], [y], Store.MIXED, op.results[0].dtype)
-            return
-
         # The GEMM has so many rows that their size counts. It rounds them as `linear` would.
         row_type = dtype if batch * terms(dtype) > grouped.ROWS else FLOAT32
         results = padded_rows(steps, rows, self.channels, row_type.itemsize)

@@ -84,11 +84,10 @@ def _add_routes(
 
 
 def _add_rows(op: Rows, placement: Placement, facts: Facts, steps: StepList) -> None:
-    """The result is new, and so contiguous."""
-    (w,), (dense,), ids = op.weights, op.results, op.ids
+    (w,), (dense,), ids, staging = op.weights, op.results, op.ids, Staging(op, placement, steps)
     arguments = structs.DequantizeArguments(
         tiles=steps.address("tiles 0"),
-        dense=steps.address("out 0"),
+        dense=staging.contiguous_result("out 0"),
         rows=dense.rows,
         channels=w.shape[-2],
         k=w.shape[-1],
@@ -101,6 +100,7 @@ def _add_rows(op: Rows, placement: Placement, facts: Facts, steps: StepList) -> 
         arguments.sources = steps.address("tables 0") + ORDER_AT + sources_at(w.k)
     kernel = Kernel("utility/dequantize.cuh", f"dequantize<{w.format.cuda}, {number(dense.dtype)}>")
     steps.add(Launch.of_threads(kernel, 16 * dense.rows * ceil_div(w.shape[-1], TILE_K)), arguments)
+    staging.finish()
 
 
 _ADDING: dict[type[Operation], Callable[[Any, Placement, Facts, StepList], None]] = {

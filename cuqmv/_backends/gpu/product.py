@@ -12,7 +12,6 @@ from cuqmv._backends.gpu.layouts import WeightLayout
 from cuqmv._backends.gpu.staging import Rows, padded_rows
 from cuqmv._backends.gpu.steps import TURNSTILES, StepList, TensorMap
 from cuqmv._backends.gpu.tiled import ORDER_AT, gain_at
-from cuqmv._formats.fields import TILE_K
 from cuqmv._formats.tile_layout import count_strips
 from cuqmv._plan.choice import Choice, choose, with_tokens, with_x_source
 from cuqmv._plan.gemm import X_ROW_BYTES, GemmPlan
@@ -60,7 +59,6 @@ class ProductSteps:
     routed: Routed | None = None
     norm: structs.Norm = field(default_factory=structs.Norm)
     residual: structs.Addend = field(default_factory=structs.Addend)
-    expert_weights: structs.Addend = field(default_factory=structs.Addend)  # For Store.MIXED.
     _normings: dict[tuple[int, bool], tuple[Rows, structs.Norm]] = field(default_factory=dict)
 
     def add(
@@ -107,14 +105,28 @@ class ProductSteps:
         kernel = Kernel("utility/gate.cuh", f"gate<{number(result)}>")
         self.steps.add(Launch.of_threads(kernel, self.tokens * n), arguments)
 
+    def problem(
+        self, x: Rows, segment: _Segment, ys: dict[int, Rows], activation: Any
+    ) -> structs.Problem:
+        """`ys` has a result under the number of each part."""
+        return structs.Problem(
+            x=x.address,
+            x_stride=x.token_stride,
+            tokens=self.tokens,
+            k=segment[0].w.shape[-1],
+            parts=self._parts(segment, ys),
+            residual=self.residual,
+            routes=self._routes(),
+            norm=self.norm,
+            activation=structs.ACTIVATION_NUMBERS.get(activation, 0),
+        )
+
     def _work(self, segment: _Segment) -> Work:
         work = plain_work(segment, self.dtype, self.planned_tokens or self.tokens)
         work = work._replace(is_invariant=bool(self.planned_tokens))
         if not (routed := self.routed):
             return work
         work = work._replace(experts=routed.routes.experts, batch_tokens=routed.batch_tokens)
-        if self.expert_weights.data:
-            return work._replace(k=routed.routes.choices * work.k_tiles * TILE_K)
         if not routed.batch_tokens:  # Unsorted rows are all routed alike, so one kernel serves.
             return work
         return work._replace(gathers=routed.gathers, scatters=routed.scatters)
@@ -133,19 +145,8 @@ class ProductSteps:
         jobs: list[Any] = []
         maps = []
         for plan, segment in zip(choice.plans, segments, strict=True):
-            problem = structs.Problem(
-                x=x.address,
-                x_stride=x.token_stride,
-                tokens=self.tokens,
-                k=segment[0].w.shape[-1],
-                parts=self._parts(segment, ys),
-                residual=self.residual,
-                routes=self._routes(),
-                scatter=scatter,
-                norm=norm,
-                expert_weights=self.expert_weights,
-                activation=structs.ACTIVATION_NUMBERS.get(activation, 0),
-            )
+            problem = self.problem(x, segment, ys, activation)
+            problem.scatter, problem.norm = scatter, norm
             shared = {"problem": problem, "schedule": plan.schedule}
             if isinstance(plan, GemmPlan):
                 if plan.box_rows:  # The map is the first member of a job's arguments.

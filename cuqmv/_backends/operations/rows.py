@@ -3,16 +3,25 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from cuqmv._backends.operations.base import Operation
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rows(Operation):
-    """The result, which is contiguous, gets the rows that `ids` names, or else the whole weight."""
+    """The result gets the rows that `ids` names, or else the whole weight."""
 
     INPUTS: ClassVar = {"ids": "ids"}
 
     ids: Any = None
 
     def compute(self) -> None:
-        self.weights[0].write_dense(self.results[0], self.ids)
+        (out,), ids = (
+            self.results,
+            None if self.ids is None else self.ids.copy(),
+        )  # They may overlap.
+        dense = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
+        self.weights[0].write_dense(dense, ids)
+        if dense is not out:
+            out[...] = dense
