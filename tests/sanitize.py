@@ -141,6 +141,8 @@ def launch_attention_and_sampling(gpu):
         gpu.facts = facts._replace(capability=capability, processors=2)
         texts = Texts(gpu, 900, size=size, normed=True, sinks=True)
         texts.check_in_chunks([830 * 128 // max(size, 128), 3, 16])
+    gpu.facts = facts._replace(processors=4)  # Blocks take splits in turn, or share out queries.
+    Texts(gpu, 400, size=256, group=9).check_in_chunks([20, 1, 300, 4])
     texts = Texts(gpu, 900, sequences=2, window=30)
     for starts, tokens in ([0, -1], 520), ([515, 0], 2), ([-1, 2], 1):
         texts.check(starts, tokens)
