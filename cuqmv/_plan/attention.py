@@ -213,6 +213,7 @@ def _share_out(work: AttentionWork, teams: int, facts: Facts) -> Shares:
     # Half of the SMs can keep the memory busy. Where one token would have fewer, there are more
     # splits than the longest step has blocks.
     splits = max(blocks * ceil_div(most, 2 * fewest), 1)
+    # See Splits::count. A window's tiles would leave any further splits with none.
     rounds = ceil_div(ceil_div(work.cache.window, _TILE_KEYS), teams)
     useful = max(min(ceil_div(rounds, first_rounds), _FAN_IN), ceil_div(rounds, _LONG_ROUNDS))
     splits, units = min(splits, useful, _MOST_SPLITS), work.sequences * work.units(work.tokens)
@@ -222,13 +223,12 @@ def _share_out(work: AttentionWork, teams: int, facts: Facts) -> Shares:
 
 
 def plan_prefill(work: AttentionWork, facts: Facts) -> PrefillPlan:
-    cache, pdl = work.cache, facts.uses_pdl
+    cache, head, pdl = work.cache, work.cache.padded_head, facts.uses_pdl
     write_cache = Kernel("attention/prefill.cuh", f"write_cache<{work.cuda}, {facts.card}>")
-    head_lanes = max(cache.padded_head // 16, 8)
+    head_lanes = max(head // 16, 8)
     writing = Launch.of_threads(write_cache, head_lanes * 2 * cache.kv_heads * work.tokens)
     writing = writing._replace(blocks=writing.blocks * work.sequences, pdl=pdl)
 
-    head = cache.padded_head
     if uses_wgmma := facts.wgmma and facts.capability == 90:
         loop, producers = f"WgmmaPrefill<{work.cuda}, {_WGMMA_KEYS[head]}>", 4
         team_warps, pipelines = ceil_div(head, _WGMMA_COLUMNS), 2

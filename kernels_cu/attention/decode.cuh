@@ -1,43 +1,35 @@
 // Attention for a few new tokens, with RoPE and the cache write, at the speed of reading the cache.
 //
-// A unit is up to 16 queries of one KV head. Its tiles are dealt out to splits, and to a block's
-// teams of warps, by their position alone. So a token's bits depend neither on how many come with
-// it, nor on the number of blocks that share its splits. With 3 teams and 2 splits:
+// A unit is up to 16 queries of one KV head, and a block takes one or more splits of its context.
+// Tiles go to splits and to teams of warps by their position alone. So a token's bits depend
+// neither on how many come with it, nor on the number of blocks that share its splits.
 //
-//   tile    0 1 2 3 4 5 | 6 7 8 9 10 11 | 12 13 14 | 15 16 17 | 18 ...
-//   team    0 1 2 0 1 2 | 0 1 2 0  1  2 |  0  1  2 |  0  1  2 |  0 ...
-//   split   0           | 1             |  0       |  1       |  0
-//
-// Each split starts with several rounds in a row, so that a short context needs only one split.
-// After that they take a round each, which keeps them even.
-//
-// The teams' results meet in shared memory. Those of up to kFanIn splits then meet in global
-// memory, where the last block to finish adds them up. More splits need a second such meeting, so
-// they join only when the first kFanIn have had kLongRounds, and start with that many.
+// The teams' results meet in shared memory. Those of several splits then meet in global memory,
+// where the last block to finish adds them up.
 //
 // A short context leaves most of a unit's blocks without a split. They then share out its queries
 // in parts, since reading a query and adding up its results take longer than a few tiles do.
 #pragma once
 #include "attention/mma_loop.cuh"
 #include "attention/partial.cuh"
+#include "attention/splits.cuh"
 #include "common/last_block.cuh"
 #include "pipeline/cards.cuh"
 #include "pipeline/turns.cuh"
 
-constexpr int kFanIn = 16, kLongRounds = 8;
 constexpr int kMostParts = 8;
 
 struct DecodeArguments {
   Attention attention;
   Turnstile* turnstiles;  // Null, unless the block fetches while the product before it runs.
-  u8* partials;   // [unit][slot][query]. The splits' slots come first, and then the meetings'.
-  u64* finished;  // [unit][slot][part]: a ScratchCounter for each meeting.
+  // A slot holds `slot_queries` partials. The splits' slots come first, and then the meetings'.
+  u8* partials;          // [unit][slot][query]
+  u64* finished;         // [unit][slot][part]: a ScratchCounter for each meeting.
   PipelineLayout tiles;  // Each team has stages of its own, which its first warp fills.
   int queries_at, new_heads_at, flag_at;
   int sequence_units, units;
   Divisor unit_blocks;
-  int splits;
-  Divisor first_rounds;  // At most kLongRounds.
+  Splits splits;
   int slots, slot_queries;
   int is_one_wave;  // Only then must an idle block hold its room.
   // Whether all but Q, K, V and the gate was written before the last launch without PDL. Only then
@@ -61,7 +53,8 @@ struct Decode {
   const int unit = blockIdx.x % arguments.units, own_block = blockIdx.x / arguments.units;
   const int own_unit = unit % arguments.sequence_units;
   const Sequence<V> sequence{a, unit / arguments.sequence_units, own_unit % a.kv_heads};
-  const int end_tile = ceil_div(sequence.end(), kTileKeys), splits = count_splits();
+  const int end_tile = ceil_div(sequence.end(), kTileKeys);
+  const int splits = arguments.splits.count(ceil_div(end_tile, kTeams));
   const int part_bits = count_part_bits(), part = own_block & (1 << part_bits) - 1;
   // A block's splits are neighbours, so that no meeting is complete before its last turn.
   const int turns = arguments.unit_blocks.divide(splits + arguments.unit_blocks.value - 1);
@@ -83,24 +76,14 @@ struct Decode {
     return bits;
   }
 
-  DEVICE int count_splits() const {
-    const int rounds = ceil_div(end_tile, kTeams), late = ceil_div(rounds, kLongRounds);
-    const int early = arguments.first_rounds.divide(rounds + arguments.first_rounds.value - 1);
-    return math::min(late > kFanIn ? late : math::min(early, kFanIn), arguments.splits);
-  }
-
   DEVICE int tile(int split, int round) const {
-    const int in_a_row = split < kFanIn ? arguments.first_rounds.value : kLongRounds;
-    const int sharing =
-        round < kLongRounds ? math::min(arguments.splits, kFanIn) : arguments.splits;
-    return (round < in_a_row ? split * in_a_row + round : round * sharing + split) * kTeams + team;
+    return arguments.splits.place(split, round) * kTeams + team;
   }
 
   // With a window, the rounds before this one have only tiles that no query sees.
   DEVICE int first_round(int split) const {
     const int first_tile = a.first_seen(sequence.start) / kTileKeys;
-    int round = first_tile / (kTeams * arguments.splits);
-    if (round < kLongRounds) round = 0;
+    int round = arguments.splits.rounds_before(first_tile / kTeams);
     while (tile(split, round) < first_tile) ++round;
     return round;
   }
@@ -154,8 +137,10 @@ struct Decode {
       const bool refills = slice == 0 && later < end_tile;
       const u8* const next = refills ? sequence.tile(later) : nullptr;
       stage.wait_until_full();
-      if (a.appends() && (own + 1) * kTileKeys > sequence.start)
-        complete_tile(ptx::pointer(stage.data()), own);
+      if (a.appends() && (own + 1) * kTileKeys > sequence.start) {
+        put_new_heads(ptx::pointer(stage.data()), own);  // The tile was fetched without them.
+        __syncwarp();                                    // Lanes read what other lanes have put.
+      }
       SumFragment scores[2] = {};
       tiles.template score<false>(scores, stage.data());
       if constexpr (kTeamWarps > 1) add_slices(scores, stage.data());
@@ -226,12 +211,6 @@ struct Decode {
 #pragma unroll 1
     for (int number = sequence.start / kTileKeys; number < end_tile; ++number)
       put_new_heads(sequence.tile(number), number);
-  }
-
-  // The tile was fetched without the new tokens.
-  DEVICE void complete_tile(u8* tile, int number) const {
-    put_new_heads(tile, number);
-    __syncwarp();  // Lanes read what other lanes have put.
   }
 
   // The whole team calls this. Each warp has the scores of its slice, and gets those of the head.

@@ -285,10 +285,8 @@ CUQMV_WGMMA(256, "{%128, %129, %130, %131}, %132, %133")
 
 // In these, the 64 rows of A are in shared memory too.
 CUQMV_WGMMA_OF_SHARED(32, "%16, %17, %18")
-CUQMV_WGMMA_OF_SHARED(64, "%32, %33, %34")
 CUQMV_WGMMA_OF_SHARED(80, "%40, %41, %42")
 CUQMV_WGMMA_OF_SHARED(128, "%64, %65, %66")
-CUQMV_WGMMA_OF_SHARED(160, "%80, %81, %82")
 
 // A whole warpgroup calls these. A batch is a fence, some wgmmas and a commit. wgmma_wait waits for
 // all but the last kRunning batches.

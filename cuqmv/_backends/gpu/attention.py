@@ -94,6 +94,12 @@ class Attention(Struct):
 
 
 @twin()
+class Splits(Struct):
+    most: Int
+    first_rounds: Divisor
+
+
+@twin()
 class DecodeArguments(Struct):
     attention: Attention
     turnstiles: Address
@@ -106,8 +112,7 @@ class DecodeArguments(Struct):
     sequence_units: Int
     units: Int
     unit_blocks: Divisor
-    splits: Int
-    first_rounds: Divisor
+    splits: Splits
     slots: Int
     slot_queries: Int
     is_one_wave: Int
@@ -162,8 +167,7 @@ def _add_decode(
         sequence_units=shares.units // work.sequences,
         units=shares.units,
         unit_blocks=divisor(shares.unit_blocks),
-        splits=shares.splits,
-        first_rounds=divisor(shares.first_rounds),
+        splits=Splits(shares.splits, divisor(shares.first_rounds)),
         slots=shares.slots,
         slot_queries=shares.slot_queries,
         is_one_wave=plan.is_one_wave,
