@@ -220,6 +220,8 @@ def choose(work: Work, experts: int, choices: int, facts: Facts) -> ChosenPlan |
     """The plan for gate and up if the store is gated, and else for down, or None if none fits."""
     if work.tokens * work.terms > MOST_ROWS or choices > _MOST_CHOICES:
         return None
+    if work.norms and work.k % 8:  # XNormed takes only rows of whole pieces.
+        return None
     fitting = filter(None, (plan.deepest() for plan in _plans(work, experts, choices, facts)))
     ranked = sorted(fitting, key=ChosenPlan.cost)
     return ranked[min(facts.override.rank, len(ranked) - 1)] if ranked else None
