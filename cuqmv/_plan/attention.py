@@ -210,9 +210,9 @@ def _share_out(work: AttentionWork, teams: int, facts: Facts) -> Shares:
     else:
         first_rounds = _FIRST_ROUNDS[work.cache.padded_head]
         blocks = facts.processors // (work.sequences * most)
-    # Half of the SMs can keep the memory busy. Where one token would have fewer, there are more
-    # splits than the longest step has blocks.
-    splits = max(blocks * ceil_div(most, 2 * fewest), 1)
+    # Half of the SMs can keep the memory busy, unless a block has only one team. Where one token
+    # would have fewer, there are more splits than the longest step has blocks.
+    splits = max(blocks * ceil_div(most, min(teams, 2) * fewest), 1)
     # See Splits::count. A window's tiles would leave any further splits with none.
     rounds = ceil_div(ceil_div(work.cache.window, _TILE_KEYS), teams)
     useful = max(min(ceil_div(rounds, first_rounds), _FAN_IN), ceil_div(rounds, _LONG_ROUNDS))

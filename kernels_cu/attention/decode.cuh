@@ -147,9 +147,8 @@ struct Decode {
       tiles.template add<true>(softmax, scores, stage.data(), own * kTileKeys);
       if constexpr (kTeamWarps > 1) Card::publish_barriers();  // The next copy follows our writes.
       stage.release();
-      if (!refills) continue;
-      stage.wait_until_released();  // Every lane of the team has read the tile.
-      fetch(stage, next);
+      if (slice == 0) stage.wait_until_released();  // Every lane of the team has read the tile.
+      if (refills) fetch(stage, next);
     }
     softmax.finish();
   }

@@ -56,11 +56,6 @@ struct PrefillBlock {
       return math::min(team_query + first + i, sequence.queries() - 1);
     };
 #pragma unroll 1
-    for (int i = 1; i < kRows; ++i)  // Each query waits for the one before it.
-      ptx::prefetch(sequence.find(a.inputs[kQuery], true, query(i)) +
-                    lane % Head<V>::kHeadLanes * a.head / Head<V>::kHeadLanes *
-                        a.inputs[kQuery].stride);
-#pragma unroll 1
     for (int i = 0; i < kRows;) {
       const int position = sequence.position(query(i));
       Head<V> head(a, kQuery, position);

@@ -242,7 +242,7 @@ def test_a_context_that_goes_round_all_splits(gpu, size):
 @pytest.mark.parametrize("window", [None, 2100])
 def test_splits_that_meet_twice_and_share_blocks(kernels, monkeypatch, window):
     """More than 16 splits meet on two levels. With four tokens, a block takes several."""
-    monkeypatch.setattr(kernels, "facts", kernels.facts._replace(processors=27))
+    monkeypatch.setattr(kernels, "facts", kernels.facts._replace(processors=19))
     texts = Texts(kernels, 2300, group=9, size=258, window=window, dtype=BFLOAT16, rotated=0)
     texts.skip(2250)
     inputs = texts.inputs(1, 4)
