@@ -160,11 +160,14 @@ def _error(name: str, problem: str) -> CheckpointError:
 
 def _split_layer(entries: dict[str, Entry], name: str, interleaved: bool) -> None:
     joined, down = entries[name], name.removesuffix("gate_up_proj") + "down_proj"
-    if not (_has_halves(joined) and down in entries and entries[down].quantized):
+    # cuqmv.transformers saves gate and up apart, but their biases as transformers has them.
+    is_fused = joined.type == "fused" and len(joined.shape) == 3
+    if not ((is_fused or _has_halves(joined)) and down in entries and entries[down].quantized):
         return
     if f"{name}.weight" in entries:
         return
-    entries[f"{name}.weight"] = _in_halves(entries.pop(name), interleaved)
+    del entries[name]
+    entries[f"{name}.weight"] = joined if is_fused else _in_halves(joined, interleaved)
     entries[f"{down}.weight"] = entries.pop(down)
     if (bias := entries.get(f"{name}_bias")) and bias.shape == joined.shape[:2]:
         del entries[f"{name}_bias"]

@@ -255,6 +255,6 @@ def test_a_saved_mixture_opens_in_models(source, options, tmp_path):
     check_saved_folder_opens_in_models(path, tmp_path / "saved", **options)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3moe"])
+@pytest.mark.parametrize("name", ["llama", "qwen3moe", "newer/gptoss", "newer/qwen35moe"])
 def test_a_real_file_that_was_saved_opens_in_models(data, name, tmp_path):
     check_saved_folder_opens_in_models(data / "models" / f"{name}.gguf", tmp_path, fuse=True)
