@@ -96,8 +96,7 @@ class PromptPlan(NamedTuple):
 
 
 def plan_step(layout: DeltaLayout, sequences: int, facts: Facts) -> Launch:
-    # On Hopper, a block leaves a matvec's block the registers that it needs.
-    name = f"delta_step<{20 if facts.capability == 90 else 16}, {layout.cuda}, {facts.card}>"
+    name = f"delta_step<{layout.cuda}, {facts.card}>"
     kernel, blocks = Kernel("delta/step.cuh", name), sequences * layout.value_heads
     launch = Launch(kernel, blocks, 32 * _STEP_WARPS, _STEP_SHARED_BYTES, facts.uses_pdl)
     if not facts.uses_pdl or blocks > facts.processors:

@@ -50,7 +50,7 @@ struct DeltaStep {
 
   DEVICE void run() const {
     if (!sequence.tokens) return clear_padding();
-    MatrixStrip<Sizes> strip{sequence.heads[head], warp};
+    MatrixStrip<Sizes> strip{sequence.heads[head], warp, strip_lane()};
     Update<Sizes>* const log = resume(strip);
     read_tokens(log);
     __syncthreads();  // Every warp reads all of q and k.
@@ -166,26 +166,54 @@ struct DeltaStep {
       *(Float4*)(sequence.history(token) + channel) = inputs[kTaps - 1];
   }
 
+  // The token reads the matrix from before its update, and adds that update's share. So one pass
+  // over the strip serves both k and q, and the last token of a step updates nothing.
   DEVICE void advance(MatrixStrip<Sizes>& strip, int token, Update<Sizes>& logged) const {
     const auto vector = [&](Role role) { return shared.mixed[token][role]->value; };
+    float recalled[2] = {}, k_dot_q = 0;
+    ValuePair read = {}, u = *(const ValuePair*)(vector(kValue) + strip.first_value);
+#pragma unroll
+    for (int j = 0; j < Sizes::kKeys / 16; ++j) {
+      const Float4 k = strip.own_keys(vector(kKey), j), q = strip.own_keys(vector(kQuery), j);
+#pragma unroll
+      for (int key = 0; key < 4; ++key) {
+        k_dot_q = fmaf(k.value[key], q.value[key], k_dot_q);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          recalled[i] = fmaf(strip.element(j, key, i), k.value[key], recalled[i]);
+          read.of[i] = fmaf(strip.element(j, key, i), q.value[key], read.of[i]);
+        }
+      }
+    }
     const float decay = shared.decay_and_beta[token].of[0],
                 beta = shared.decay_and_beta[token].of[1];
-    const ValuePair recalled = strip.times(vector(kKey));
-    ValuePair u = *(const ValuePair*)(vector(kValue) + strip.first_value);
+    k_dot_q = sum_over_keys(k_dot_q);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) u.of[i] = beta * fmaf(-decay, recalled.of[i], u.of[i]);
-    if (strip.quad == 0) *(ValuePair*)(logged.u + strip.first_value) = u;
+    for (int i = 0; i < 2; ++i) {
+      u.of[i] = beta * fmaf(-decay, sum_over_keys(recalled[i]), u.of[i]);
+      read.of[i] = fmaf(k_dot_q, u.of[i], decay * sum_over_keys(read.of[i]));
+    }
+    if (strip.quad == 0) {
+      *(ValuePair*)(logged.u + strip.first_value) = u;
+      *(ValuePair*)(shared.read[token]->value + strip.first_value) = read;
+    }
     ptx::hold_loads(token / kStepTokens);  // There are no registers to keep k in.
-    strip.update(vector(kKey), u, decay);
-    const ValuePair read = strip.times(vector(kQuery));
-    if (strip.quad == 0) *(ValuePair*)(shared.read[token]->value + strip.first_value) = read;
+    if (token + 1 < sequence.tokens) strip.update(vector(kKey), u, decay);
+  }
+
+  // Shared memory serves wide loads twice as fast if neighbouring lanes read the same address. So
+  // neighbours hold the same keys here, and a quad of the strip is every other lane of eight.
+  DEVICE int strip_lane() const { return lane / 8 * 8 + lane % 2 * 4 + lane % 8 / 2; }
+
+  static DEVICE float sum_over_keys(float x) {
+    x += __shfl_xor_sync(~0u, x, 2);
+    return x + __shfl_xor_sync(~0u, x, 4);
   }
 };
 
-// kMostWarps is for a whole SM, and sets the registers of a thread.
-template <int kMostWarps, class Sizes, class Card>
-__global__ void __launch_bounds__(kLanes* kMostWarps, 1)
-    delta_step(const __grid_constant__ DeltaNet net) {
+// With registers for 20 warps on an SM, a block leaves a matvec's block those that it needs.
+template <class Sizes, class Card>
+__global__ void __launch_bounds__(kLanes * 20, 1) delta_step(const __grid_constant__ DeltaNet net) {
   Card::pdl_launch_dependents();  // At once, so that the next product can fetch its weights.
   if (blockIdx.x >= net.sequences * net.value_heads) return hold_room<Card>();
   DeltaStep<Sizes, Card>{net}.run();

@@ -18,9 +18,15 @@ struct MatrixStrip {
 
   HeadMemory<Sizes>& memory;
   const int strip;
-  const int lane = threadIdx.x % kLanes, quad = lane % 4;
+  const int lane = threadIdx.x % kLanes;  // The lane of the mma whose elements this thread holds.
+  const int quad = lane % 4;
   const int first_value = strip * kStripChannels + lane / 4 * 2;
   SumFragment sums[kFragments];
+
+  DEVICE float& element(int j, int key, int value) {
+    return sums[2 * j + key / 2].value[2 * value + key % 2];
+  }
+  DEVICE Float4 own_keys(const float* x, int j) const { return ((const Float4*)x)[4 * j + quad]; }
 
   DEVICE void load() {
 #pragma unroll
@@ -37,46 +43,23 @@ struct MatrixStrip {
     for (int i = 0; i < kFragments; ++i) sums[i] = {{value, value, value, value}};
   }
 
-  // A whole warp calls this. It gives S'x.
-  DEVICE ValuePair times(const float* x) const {
-    SumFragment partial = {};
-    for_each_element(x, [&](int fragment, int i, float factor) {
-      partial.value[i] = ptx::fma(sums[fragment].value[i], factor, partial.value[i]);
-    });
-    ValuePair total;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      total.of[i] = partial.value[2 * i] + partial.value[2 * i + 1];
-      total.of[i] += __shfl_xor_sync(~0u, total.of[i], 1);
-      total.of[i] += __shfl_xor_sync(~0u, total.of[i], 2);
-    }
-    return total;
-  }
-
   // New tokens and logged ones both come through here, and so leave the same bits.
   DEVICE void update(const float* k, ValuePair u, float decay) {
-    for_each_element(k, [&](int fragment, int i, float factor) {
-      float& element = sums[fragment].value[i];
-      element = ptx::fma(factor, u.of[i / 2], ptx::mul(element, decay));
-    });
+#pragma unroll
+    for (int j = 0; j < kFragments / 2; ++j) {
+      const Float4 keys = own_keys(k, j);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        float& own = element(j, i % 4, i / 4);
+        own = ptx::fma(keys.value[i % 4], u.of[i / 4], ptx::mul(own, decay));
+      }
+    }
   }
 
   DEVICE void replay(const Update<Sizes>* log, int count) {
 #pragma unroll 1
     for (int i = 0; i < count; ++i)
       update(log[i].k, *(const ValuePair*)(log[i].u + first_value), log[i].decay);
-  }
-
- private:
-  // `use` gets each element's place, and the number that x has for its key.
-  template <class Use>
-  DEVICE void for_each_element(const float* x, Use use) const {
-#pragma unroll
-    for (int j = 0; j < kFragments / 2; ++j) {
-      const Float4 keys = *(const Float4*)(x + 16 * j + 4 * quad);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) use(2 * j + i / 4, i % 4, keys.value[i / 4 * 2 + i % 2]);
-    }
   }
 };
 
