@@ -1,5 +1,7 @@
 """The gated delta net of Qwen3.5: what it adds to a chain of its two projections, and alone."""
 
+from functools import partial
+
 import cupy as cp
 import numpy as np
 
@@ -39,11 +41,13 @@ class Layers:
         alike |= {"rates": -ones / 8, "dt_bias": ones, "gain": ones, "eps": 1e-6, "results": (y,)}
         alike["starts"] = cp.zeros(sequences, cp.int32)
         alike["seats"] = cp.array([(slot, 0) for slot in range(sequences)], cp.int32)
+        gain = cp.ones(self.hidden, cp.float32)
+        product = partial(Product, is_settled=True, invariant_up_to=max(rows, STEP_TOKENS))
         for (up, down), conv in zip(self.weights, self.convs, strict=True):
             state = cp.empty(sequences * size, cp.uint8), offsets
-            yield Product(x=x, weights=(up,), results=(projected.reshape(rows, -1),))
+            yield product(x=x, weights=(up,), results=(projected.reshape(rows, -1),), gain=gain)
             yield Delta(layout=self.layout, conv=conv, state=state, **alike)
-            yield Product(x=y.reshape(rows, -1), weights=(down,), results=(out,))
+            yield product(x=y.reshape(rows, -1), weights=(down,), results=(out,), residual=x)
 
 
 def time_chain(operations, starts, tokens, wanted=slice(None)):

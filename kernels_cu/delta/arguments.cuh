@@ -72,11 +72,13 @@ template <class Sizes>
 struct DeltaSequence {
   const DeltaNet& net;
   const int index;
-  const int start = net.starts[index];
-  const int padding = start < 0 ? net.rows : net.seats[2 * index + 1];
+  // These three do not depend on each other, and so take one trip to memory.
+  const int start = net.starts[index], slot = net.seats[2 * index],
+            idle_rows = net.seats[2 * index + 1];
+  const int padding = math::max(idle_rows, start < 0 ? net.rows : 0);
   const int tokens = net.rows - padding;
   HeadMemory<Sizes>* const heads =
-      tokens ? (HeadMemory<Sizes>*)(net.base + net.offsets[net.seats[2 * index]]) : nullptr;
+      tokens ? (HeadMemory<Sizes>*)(net.base + net.offsets[slot]) : nullptr;
 
   DEVICE int first_channel(int role, int head) const {
     return role * net.key_heads * Sizes::kKeys + head * Sizes::of(role);

@@ -23,6 +23,11 @@ static_assert(kTaps - 1 + kLogTokens <= kHistoryTokens, "the history must outlas
 constexpr int kStepTeams = 2, kStepTeamWarps = kRoles + 1;
 constexpr int kStepWarps = kStepTeams * kStepTeamWarps;
 
+struct DeltaStepArguments {
+  DeltaNet net;
+  int blocks_ahead;  // Each block prefetches the matrix of the block so much further on.
+};
+
 template <class Sizes>
 struct StepMemory {
   using Head = Float4[kLanes];
@@ -37,14 +42,16 @@ struct StepMemory {
 
 template <class Sizes, class Card>
 struct DeltaStep {
-  const DeltaNet& net;
+  const DeltaStepArguments& arguments;
+  const DeltaNet& net = arguments.net;
   const int lane = threadIdx.x % kLanes, warp = ptx::keep_uniform(threadIdx.x / kLanes);
   const int team = warp / kStepTeamWarps, role = warp % kStepTeamWarps;
-  const int head = blockIdx.x % net.value_heads, key_head = net.key_head(head);
+  const int head = blockIdx.x % net.value_heads;
   const DeltaSequence<Sizes> sequence{net, int(blockIdx.x / net.value_heads)};
   const bool has_strip = Sizes::kStrips == kStepWarps || warp < Sizes::kStrips;
   const bool has_channels = 4 * lane < Sizes::of(role), has_values = 4 * lane < Sizes::kValues;
-  const int channel = sequence.first_channel(role, role == kValue ? head : key_head) + 4 * lane;
+  const int channel =
+      sequence.first_channel(role, role == kValue ? head : net.key_head(head)) + 4 * lane;
   const Shared shared_start = ptx::keep_shared(0);
   StepMemory<Sizes>& shared = *ptx::pointer<StepMemory<Sizes>>(shared_start);
 
@@ -97,15 +104,37 @@ struct DeltaStep {
     }
   }
 
+  DEVICE void fetch_log(const HeadMemory<Sizes>& memory, int first, int end) const {
+    constexpr int kPieces = sizeof(Update<Sizes>) / sizeof(Float4);
+#pragma unroll 1
+    for (int i = first * kPieces + threadIdx.x; i < end * kPieces; i += kStepWarps * kLanes)
+      fetch((Float4*)shared.log + i, (const Float4*)memory.log + i);
+  }
+
+  // An SM holds only two blocks, which alone would leave the memory idle while they compute.
+  DEVICE void prefetch_for(u32 block) const {
+    if (block >= net.sequences * net.value_heads) return;
+    const DeltaSequence<Sizes> later{net, int(block / net.value_heads)};
+    if (!later.tokens) return;
+    const HeadMemory<Sizes>& memory = later.heads[block % net.value_heads];
+    constexpr int kBytes = sizeof(memory.matrix) + kCommitTokens * sizeof(Update<Sizes>);
+#pragma unroll
+    for (int first = 0; first < kBytes; first += 128 * kStepWarps * kLanes) {
+      const int at = first + 128 * threadIdx.x;
+      if (at < kBytes) ptx::prefetch((const u8*)&memory + at);
+    }
+    if (threadIdx.x == 0) ptx::prefetch((const u8*)&memory.committed);
+  }
+
   // Brings the strip to the sequence's start, and gives the place of the first token's update.
   DEVICE Update<Sizes>* resume(MatrixStrip<Sizes>& strip) const {
     HeadMemory<Sizes>& memory = strip.memory;
     Resumption from(memory, sequence.start);
     if (has_strip) strip.load();
     fetch_history_and_weights();
-#pragma unroll 1
-    for (int i = threadIdx.x; i < from.pending * sizeof(Update<Sizes>) / 16; i += blockDim.x)
-      fetch((Float4*)shared.log + i, (const Float4*)memory.log + i);
+    fetch_log(memory, 0, kCommitTokens);  // It seldom has more, and these need not wait for `from`.
+    prefetch_for(blockIdx.x + arguments.blocks_ahead);
+    fetch_log(memory, kCommitTokens, from.pending);
     ptx::wait_for_copies();
     __syncthreads();  // Every warp reads the whole log, and has read the positions.
 
@@ -161,8 +190,7 @@ struct DeltaStep {
     }
     const Float4 mixed = shared.mixed[token][role][lane] = convolve(role, inputs, taps);
     if (has_channels && role == kKey) ((Float4*)logged.k)[lane] = mixed;
-    // The value heads of a group all have the same inputs of q and k, so one keeps them.
-    if (has_channels && (role == kValue || head == net.value_head(key_head, 0)))
+    if (has_channels)  // The value heads of a group write the same history of q and k.
       *(Float4*)(sequence.history(token) + channel) = inputs[kTaps - 1];
   }
 
@@ -211,10 +239,12 @@ struct DeltaStep {
   }
 };
 
-// With registers for 20 warps on an SM, a block leaves a matvec's block those that it needs.
+// Under PDL, a block shares its SM with one of a matvec, and must leave it enough registers.
 template <class Sizes, class Card>
-__global__ void __launch_bounds__(kLanes * 20, 1) delta_step(const __grid_constant__ DeltaNet net) {
+__global__ void __launch_bounds__(kLanes*(Card::kClusters ? 20 : 16), 1)
+    delta_step(const __grid_constant__ DeltaStepArguments arguments) {
+  const DeltaNet& net = arguments.net;
   Card::pdl_launch_dependents();  // At once, so that the next product can fetch its weights.
   if (blockIdx.x >= net.sequences * net.value_heads) return hold_room<Card>();
-  DeltaStep<Sizes, Card>{net}.run();
+  DeltaStep<Sizes, Card>{arguments}.run();
 }

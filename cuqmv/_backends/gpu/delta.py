@@ -41,6 +41,12 @@ class DeltaNet(Struct):
 
 
 @twin()
+class DeltaStepArguments(Struct):
+    net: DeltaNet
+    blocks_ahead: Int
+
+
+@twin()
 class ChunkArguments(Struct):
     net: DeltaNet
     keys: Address
@@ -76,7 +82,7 @@ def add_delta(op: Delta, placement: Placement, facts: Facts, steps: StepList) ->
         eps=op.eps,
     )
     if rows <= STEP_TOKENS:
-        steps.add(plan_step(layout, sequences, facts), net)
+        steps.add(plan_step(layout, sequences, facts), DeltaStepArguments(net, facts.processors))
         return
     plan = plan_prompt(layout, sequences, rows, facts)
     keys, factors = steps.scratch(plan.keys_bytes), steps.scratch(plan.factors_bytes)
