@@ -1,7 +1,7 @@
 """The gated delta net's plans: what a sequence remembers, and the launches that use it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,7 +61,7 @@ class DeltaLayout(NamedTuple):
         orders the matrix's elements in its own way."""
         keys, values = self.key_size, self.value_size
         update = [("k", "f4", keys), ("u", "f4", values), ("decay", "f4"), ("", "V28")]
-        head = [("matrix", "f4", (keys, values)), ("log", update, _LOG_TOKENS)]
+        head: list[Any] = [("matrix", "f4", (keys, values)), ("log", update, _LOG_TOKENS)]
         head += [("committed", "i4"), ("end", "i4"), ("", "V120")]
         history = "history", "f4", (HISTORY_TOKENS, self.channels)
         return np.dtype([("heads", head, self.value_heads), history])

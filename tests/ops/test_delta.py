@@ -180,15 +180,14 @@ def test_a_snapshot_lasts_until_its_text_is_replaced(device):
     assert not net.ask("can_resume", 0, 29)
 
 
-@pytest.mark.parametrize("length", [4, 1000])
-def test_a_long_text_does_not_drift(library, length):
+def test_a_long_text_does_not_drift(library):
     layout, tokens = DeltaLayout(1, 2, 32, 32, 4, is_tiled=True), 20_000
-    if library is CPU and length == 4:
-        pytest.skip("NumPy computes a step as it does a prompt")
     text, weights = random_text(layout, tokens), random_weights(layout, (1e-6, 1e-2))
     text[:, columns(layout)[2]] -= 6  # The state then remembers thousands of tokens.
-    y = Net(library, layout, weights).read_in_passes(text, [length] * (tokens // length))
-    check(y[-1000:], reference(layout, weights, text)[-1000:], library)
+    y = Net(library, layout, weights).read_in_passes(text, [1000] * 10 + [4] * 2250 + [1000])
+    expected = reference(layout, weights, text)
+    for end in 10_000, 19_000, tokens:
+        check(y[end - 1000 : end], expected[end - 1000 : end], library)
 
 
 @pytest.mark.parametrize(
