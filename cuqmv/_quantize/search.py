@@ -8,6 +8,7 @@ import ctypes
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -121,12 +122,12 @@ class Groups:
 
     def _error(self, grid: Grid) -> Array:
         step = self._step(grid)
-        return self._moments(step, grid.offset)[4] * (step * self._unit) ** 2
+        return self._moments(step, grid.offset, fits=False)[4] * (step * self._unit) ** 2
 
     def _refit(self, grid: Grid) -> tuple[Array, Grid]:
         """The error and the grid, after a least-squares fit to the codes that `grid` gives."""
         step = self._step(grid)
-        code, code_squared, miss, miss_code, error = self._moments(step, grid.offset)
+        code, code_squared, miss, miss_code, error = self._moments(step, grid.offset, fits=True)
         if self._low >= 0:
             code_squared = code_squared - code * code
             miss_code, error = miss_code - miss * code, error - miss * miss
@@ -143,18 +144,21 @@ class Groups:
         for error, grid in trials:
             better = error < least
             least = where(better, error, least)
-            best = Grid(
-                where(better, grid.scale, best.scale), where(better, grid.offset, best.offset)
-            )
+            offset = where(better, grid.offset, best.offset) if self._low >= 0 else best.offset
+            best = Grid(where(better, grid.scale, best.scale), offset)
         return best
 
     def _step(self, grid: Grid) -> Array:
         """The grid's scale, with 0 replaced by one so small that every code gives the offset."""
         return self._xp.where(grid.scale == 0, self._tiny, grid.scale)
 
-    def _moments(self, step: Array, offset: Array) -> Array:
+    def _moments(self, step: Array, offset: Array, fits: bool) -> Array:
         """The means of code, code², miss, miss * code and miss², where a miss is a weight's
-        rounding error in units of the scale. A symmetric grid needs no first and third."""
+        rounding error in units of the scale.
+
+        The CPU leaves at 0 those that have no use: all but the last unless the caller `fits` a
+        grid to them, and the first and third if the grid is symmetric.
+        """
         (size, count), factors = self._weights.shape, reciprocal(step)
         if isinstance(gpu := self._device, Gpu):
             moments = gpu.empty((5, count), np.float32)
@@ -174,24 +178,26 @@ class Groups:
             return moments
         sums, at_once = np.zeros((5, count), np.float32), max(_CACHED_WEIGHTS // size, 256)
         for some in (slice(start, start + at_once) for start in range(0, count, at_once)):
-            self._add_up(self._weights[:, some], offset[some], factors[some], sums[:, some])
+            self._add_up(self._weights[:, some], offset[some], factors[some], sums[:, some], fits)
         return np.multiply(sums, 1 / size, out=sums)
 
-    def _add_up(self, weights: Array, offset: Array, factors: Array, sums: Array) -> None:
+    def _add_up(
+        self, weights: Array, offset: Array, factors: Array, sums: Array, fits: bool
+    ) -> None:
         """The sums of `_moments` on the CPU, where each pass over the weights counts."""
         has_offset = self._low >= 0
-        miss = weights - offset if has_offset else weights * factors
-        if has_offset:
-            miss *= factors
+        miss = (weights - offset if has_offset else weights) * factors
         if self._table is None:
             code = np.rint(miss)
             code.clip(self._low, self._high, out=code)
         else:
             code = self._table[self.codes(miss)]
         miss -= code
-        for row, pair in (1, (code, code)), (3, (miss, code)), (4, (miss, miss)):
-            np.einsum("ij,ij->j", *pair, out=sums[row])
-        if has_offset:
+        add_products = partial(np.einsum, "ij,ij->j")
+        sums[4] = add_products(miss, miss)
+        if fits:
+            sums[1], sums[3] = add_products(code, code), add_products(miss, code)
+        if fits and has_offset:
             sums[0], sums[2] = code.sum(0), miss.sum(0)
 
 
