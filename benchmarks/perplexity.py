@@ -13,7 +13,7 @@ import transformers
 import cuqmv
 from cuqmv._interop.caller import on_host
 
-FORMATS = ["q8_0", "q6_k", "int6", "q5_1", "q5_0", "int5", "q4_k", "q4_1", "q4_0", "int4"]
+FORMATS = ["q8_0", "q6_k", "int6", "q4_k_m", "q5_1", "q5_0", "int5", "q4_k", "q4_1", "q4_0", "int4"]
 
 
 def perplexity(logits_of, windows):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,14 +23,14 @@ def _as_tensor(memory: CacheMemory) -> torch.Tensor:
 OPERAND_MAKERS["torch cache"] = _as_tensor
 
 
-def put_cache_together(data: torch.Tensor, sizes: Sequence[int]) -> CacheMemory:
+def put_cache_together(data: torch.Tensor, sizes: Sequence[Any]) -> CacheMemory:
     if data.is_cuda:
         return _on_gpu(data.device.index, data.data_ptr(), data.numel(), *sizes)
     return CacheMemory(CacheLayout(*sizes[1:]), sizes[0], CPU, data.numpy())
 
 
 @lru_cache(maxsize=1 << 12)  # It keeps the replays. It owns no memory, and so is never stale.
-def _on_gpu(index: int, address: int, size: int, sequences: int, *layout: int) -> CacheMemory:
+def _on_gpu(index: int, address: int, size: int, sequences: int, *layout: Any) -> CacheMemory:
     gpu = find_gpu(index)
     data = gpu.wrap(address, (1, size), np.dtype(np.uint8), (size, 1), owner=gpu)
     return CacheMemory(CacheLayout(*layout), sequences, gpu, data)

@@ -84,7 +84,7 @@ def add_flags(model: torch.nn.Module) -> None:
 
 def _gate_halves(activate: Any, gate_up: torch.Tensor) -> torch.Tensor:
     gate, up = gate_up.chunk(2, -1)
-    return activate(gate) * up  # type: ignore[no-any-return]
+    return activate(gate) * up
 
 
 def is_experts(module: torch.nn.Module) -> bool:

@@ -98,7 +98,7 @@ def foreign_private_names(sources):
                     defined[node.attr].add(folder)
             elif isinstance(node, ast.ImportFrom):
                 used.update((path, folder, alias.name) for alias in node.names)
-    for name in "_parameters", "_arrays":  # The first is torch's too, and the second a module.
+    for name in "_parameters", "_buffers", "_arrays":  # Two are torch's too, and one is a module.
         defined[name].clear()
     return sorted(
         f"{path} uses {name}"
