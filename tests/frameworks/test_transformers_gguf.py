@@ -26,7 +26,7 @@ REAL += [f"newer/{name}" for name in ("gptoss", "gemma3", "gemma4", "gemma4moe")
 def test_real_files(library, data, name, tmp_path):
     torch_on(library)
     path, answers = data / "models" / f"{name}.gguf", np.load(data / "models" / f"{name}.npz")
-    model = from_pretrained(path, device=library.name, dtype=torch.float32)
+    model = from_pretrained(path, device=library.name)
     ids = torch.tensor(answers["ids"][None], dtype=torch.long, device=model.device)
     logits = model(ids).logits[0].cpu()
     assert_snr(logits, answers["logits"], 80 if library is CPU else 30)
