@@ -13,7 +13,7 @@
 #include "pipeline/turns.cuh"
 
 // The matrix is written back once this many updates wait. The log keeps room for tentative steps.
-constexpr int kCommitTokens = 4;
+constexpr int kCommitTokens = 5;
 constexpr int kTentativeTokens = 8;
 static_assert(kCommitTokens - 1 + kTentativeTokens <= kLogTokens, "the log is too short");
 static_assert(kTaps - 1 + kLogTokens <= kHistoryTokens, "the history must outlast the log");
