@@ -4,6 +4,7 @@ It is private to the kernels, whose side of it is in kernels_cu/format/.
 """
 
 import math
+from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ import numpy as np
 from cuqmv._arrays import Array, Shape, ceil_div
 from cuqmv._formats.fields import TILE_K, WHOLE_ROW, Plane
 from cuqmv._formats.format import STRIP_CHANNELS, Format
+
+_SECTOR_BYTES = 32  # Every tile starts at a multiple of this.
 
 
 class Region(NamedTuple):
@@ -40,7 +43,7 @@ def plane_bytes(plane: Plane) -> int:
 @cache
 def tile_bytes(format: Format) -> int:
     """The size of a tile in shared memory."""
-    return sum(map(plane_bytes, format.planes))
+    return _padded_bytes(format.planes)
 
 
 def strip_bytes(format: Format, k: int) -> int:
@@ -60,7 +63,11 @@ def regions(format: Format, strips: int) -> list[Region]:
 
 
 def _shared_bytes(format: Format) -> int:
-    return sum(plane_bytes(plane) for plane in format.planes if plane.covers == WHOLE_ROW)
+    return _padded_bytes(plane for plane in format.planes if plane.covers == WHOLE_ROW)
+
+
+def _padded_bytes(planes: Iterable[Plane]) -> int:
+    return ceil_div(sum(map(plane_bytes, planes)), _SECTOR_BYTES) * _SECTOR_BYTES
 
 
 @cache

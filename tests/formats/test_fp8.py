@@ -65,7 +65,7 @@ def test_blocks_take_almost_no_room_until_rows_are_picked(kernels):
     on_cpu = random_weight(FP8_FORMATS["fp8 by block"], (48, 512))
     w, dense = on_cpu.to(kernels), cuqmv.dequantize(on_cpu)
     whole, picked = w[16:40], w[8:32]
-    assert w.nbytes < 1.004 * 48 * 512
+    assert w.nbytes < 1.008 * 48 * 512
     assert whole.bits_per_weight < 8.02 < picked.bits_per_weight
     for found, expected in [
         (w.shard(0, 1, 2), dense[24:]),
