@@ -45,9 +45,11 @@ struct HeadSizes {
   static constexpr int kKeys = kKeySize, kValues = kValueSize;
   static constexpr int kLargest = math::max(kKeys, kValues);
   static constexpr int kStrips = kValues / kStripChannels;  // A warp holds a strip of the matrix.
+  // Only then does every warp do the same work, which takes the fewest registers.
+  static constexpr bool kSquare = kKeys == kValues;
   static_assert(kLargest <= 4 * kLanes, "a warp must hold a head, with four values in each lane");
 
-  static DEVICE int of(int role) { return kKeys == kValues || role < kValue ? kKeys : kValues; }
+  static DEVICE int of(int role) { return kSquare || role < kValue ? kKeys : kValues; }
 };
 
 // What one token does to a head's matrix: S = decay * S + k u'.

@@ -136,7 +136,7 @@ struct PrepareChunk {
 
 // After sm_90, the same code needs more registers than three blocks on an SM would have.
 template <class Sizes, class Card>
-__global__ void __launch_bounds__(kLanes* kChunkWarps, CUQMV_ARCH > 900 ? 2 : 3)
+__global__ void __launch_bounds__(kLanes* kChunkWarps, CUQMV_ARCH <= 900 && Sizes::kSquare ? 3 : 2)
     prepare_chunks(const __grid_constant__ ChunkArguments arguments) {
   Card::pdl_launch_dependents();
   Card::pdl_wait();  // The previous kernel may still write the inputs, or read y.

@@ -241,7 +241,10 @@ struct DeltaStep {
 
 // Under PDL, a block shares its SM with one of a matvec, and must leave it enough registers.
 template <class Sizes, class Card>
-__global__ void __launch_bounds__(kLanes*(Card::kClusters ? 20 : 16), 1)
+__global__ void __launch_bounds__(kLanes * (!Sizes::kSquare   ? 12
+                                            : Card::kClusters ? 20
+                                                              : 16),
+                                  1)
     delta_step(const __grid_constant__ DeltaStepArguments arguments) {
   const DeltaNet& net = arguments.net;
   Card::pdl_launch_dependents();  // At once, so that the next product can fetch its weights.
