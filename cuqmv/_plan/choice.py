@@ -70,8 +70,8 @@ def with_x_source(
     work = _as_one(own)
     is_large = work.tokens > 8 and work.tokens * work.k > _MOST_SCATTERED
     can = _planner(work) is matvec and (norms or not (work.terms > 1 or is_large))
-    if can and norms and not work.experts and work.tokens > matvec.most_normed_tokens(work):
-        before = XSource.PREPARED if reorders else XSource.NORMED
+    if can and norms and not matvec.norms_itself(work):
+        before = XSource.PREPARED if reorders or work.experts else XSource.NORMED
         return tuple(work._replace(x_source=before) for work in works)
     if can and choose(own, facts):
         return own

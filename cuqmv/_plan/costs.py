@@ -94,8 +94,7 @@ class GemmCosts(NamedTuple):
     # With split-K, each further wave needs this long to start its blocks.
     new_block_ns: float = 1810
     stream_k_ns: float = 2400  # This is the fixed cost of handing sums over in stream-K.
-    late_sums_ns: float = 400  # Sums that are handed over at the last moment add this.
-    handed_ns: float = 1  # Each block whose sums are added costs this for each strip and row.
+    handed_ns: float = 1  # It adds this for each strip and row.
     handover_ns: float = 334  # This is lost if some blocks of the next kernel cannot start early.
     late_ns: float = 1090  # This is lost too, times the share of those blocks that start late.
 

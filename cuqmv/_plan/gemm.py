@@ -279,10 +279,8 @@ class GemmPlan:
         if self.leaves_sums:
             return c.adding_ns + c.partial_ns * results
         if self.streams:
-            stored, givers = self.run / self.work.k_tiles, ceil_div(self.work.k_tiles, self.run)
-            # A run that lies within one output tile gives its sums only at its end.
-            late = c.late_sums_ns if givers > 1 else 0
-            return c.stream_k_ns + late + results * (c.store_ns * stored + c.handed_ns * givers)
+            stored = self.run / self.work.k_tiles
+            return c.stream_k_ns + results * (c.store_ns * stored + c.handed_ns)
         if not self._share:
             return c.store_ns * results
         each = c.reduced_ns - c.local_saving_ns / self.block_splits
@@ -376,9 +374,9 @@ def _plans(work: Work, facts: Facts) -> Iterator[GemmPlan]:
 
 
 def _can_stream(plan: GemmPlan) -> bool:
-    """With fewer output tiles, a block would have too many others' sums to add."""
-    tiles, processors = plan.strip_tiles, plan.facts.processors
-    return plan.token_tiles == 1 and tiles % processors > 0 and 6 * tiles > processors
+    """With fewer output tiles than SMs, split-K within a cluster is faster."""
+    waves, rest = divmod(plan.strip_tiles, plan.facts.processors)
+    return plan.token_tiles == 1 and waves > 0 and rest > 0
 
 
 def _fit(

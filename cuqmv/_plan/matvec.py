@@ -170,7 +170,7 @@ class MatvecPlan:
     def norming_itself(self) -> "MatvecPlan | None":
         """A plan that gives the same bits with no kernel before it, if that is faster."""
         work = self.work._replace(x_source=XSource.PLAIN, norms=True)
-        if self.work.x_source is not XSource.NORMED or work.tokens > most_normed_tokens(work):
+        if self.work.x_source is not XSource.NORMED or not norms_itself(work):
             return None
         return _fit(
             work, self.facts, self.clusters, self.block_splits, self.consumers, self.resident
@@ -234,6 +234,12 @@ def with_fewer_tokens(work: Work, tokens: int) -> Work:
     return work._replace(tokens=tokens, folds=1 if _folds(work) == 1 else None)
 
 
+def norms_itself(work: Work) -> bool:
+    """See kRagged in kernels_cu/product/norm.cuh for the limit on K."""
+    is_whole = work.k % 8 == 0 or _scatters(work)
+    return is_whole and (work.experts > 0 or work.tokens <= most_normed_tokens(work))
+
+
 def cuda_tile(work: Work, segments: int) -> str:
     tokens = f"{_fewest_tokens(work)}, {_bucket(work)}"
     invariant = ", true" if work.is_invariant and not work.experts and _folds(work) > 1 else ""
@@ -288,6 +294,8 @@ def _plans(work: Work, facts: Facts, blocks: Iterable[tuple[int, int]]) -> Itera
         # The blocks form the fewest whole waves that leave room for each block's sums.
         wave, batches = facts.room(splits), _batches(work)
         fewest = ceil_div(work.strips * _strip_sums_bytes(work), _SUMS_BYTES)
+        if fewest > wave and not work.experts:  # The kernel's own blocks then share the SMs.
+            wave *= resident
         clusters = ceil_div(fewest * batches, wave) * wave // batches
         # A kernel that takes turns must have a block on every SM, even an idle one: see hold_room.
         # Experts get theirs from _spare_blocks.

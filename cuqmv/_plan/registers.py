@@ -52,7 +52,7 @@ def wgmma_steps(work: Work, rows: int, registers: int) -> int:
     if work.terms > 1:
         return 1
     is_crowded = work.experts or work.mixed or work.store is Store.ACTIVATED or is_bulky(format)
-    if format.tile_groups <= 8 and not is_crowded and rows <= (32 if work.joined > 1 else 64):
+    if format.tile_groups <= 8 and not is_crowded and rows <= 32:
         return 4
     return 1 if format.tile_groups > 8 and registers <= rows // 2 + _LEAST_BESIDE_SUMS else 2
 

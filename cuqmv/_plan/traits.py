@@ -103,7 +103,7 @@ def is_bulky(format: Format) -> bool:
 def is_tight(work: Work, rows: int, folds: int, segments: int) -> bool:
     """Whether a matvec reads a tile's scales a few at a time. A norm leaves it fewer registers."""
     is_rich = work.format.has_shift or (segments > 1 and work.format.tile_groups > 8)
-    is_full = (rows <= 4 and folds <= 2) or (rows > 8 and work.joined > 1)
+    is_full = rows <= 4 and folds <= 2
     return has_heavy_fields(work.format) or (work.norms and is_rich and is_full)
 
 

@@ -62,6 +62,11 @@ DEVICE void store_if(bool wanted, u8* global, u32 value) {
                ::"r"(u32(wanted)), "l"(global), "r"(value) : "memory");
 }
 
+DEVICE void store_if(bool wanted, u8* global, float first, float second) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }"
+               ::"r"(u32(wanted)), "l"(global), "f"(first), "f"(second) : "memory");
+}
+
 // Two neighbouring words in one access that no SM's cache serves. Each word moves as a whole.
 DEVICE void store_volatile(u64* global, u64 first, u64 second) {
   asm volatile("st.volatile.global.v2.u64 [%0], {%1, %2};" ::"l"(global), "l"(first), "l"(second) : "memory");

@@ -29,9 +29,10 @@ struct GemmFinisher {
   // The consumers call this before the block's first barrier.
   DEVICE void set_up() const {
     if constexpr (Job::kMayReduce)
-      if (job.block_splits > 1) {
+      if (job.reduces()) {
         const u32 senders = (job.block_splits - 1) << job.warp_split_bits;
-        Reduction(schedule.reduction).open(senders * own_pieces() * sizeof(Piece) * kLanes);
+        Reduction(schedule.reduction)
+            .open(senders * own_pieces() * sizeof(Piece) * kLanes, job.consumers * kLanes);
       }
   }
 
@@ -50,12 +51,13 @@ struct GemmFinisher {
   DEVICE void finish(Sums& sums, OutputTile tile, const float (&gain)[kWarpStrips]) const {
     const bool leaves_sums = Job::kMayLeaveSums && job.block_splits > 1;
     if constexpr (kHasShortcut)
-      if (!job.reduces() && !leaves_sums && allows_shortcut(problem)) {
+      if (!job.reduces() && !leaves_sums &&
+          allows_shortcut<typename Store::Number, Routing>(problem)) {
 #pragma unroll
         for (int i = 0; i < kWarpStrips; ++i)
           store_by_shortcut<Store, Routing, kN8s>(
               problem, tile.batch, find_origin(tile, (job.warp_strip + i) * kStripPieces), sums[i],
-              reciprocal_of_power(gain[i]));
+              reciprocal_of_power(gain[i]), [] {});
         return;
       }
 #pragma unroll
@@ -66,7 +68,8 @@ struct GemmFinisher {
     if constexpr (Job::kMayReduce) {
       if (job.reduces()) gather(pieces);
       if constexpr (kHasShortcut)
-        if (allows_shortcut(problem)) return reduce_by_shortcut(pieces[0], tile);
+        if (allows_shortcut<typename Store::Number, Routing>(problem))
+          return reduce_by_shortcut(pieces[0], tile);
     }
     store_pieces(pieces, tile);
   }
@@ -84,9 +87,9 @@ struct GemmFinisher {
   DEVICE void reduce_by_shortcut(Piece& sums, OutputTile tile) const {
 #pragma unroll 1
     for (int i = job.warp; i < own_pieces(); i += job.consumers) {
-      add_up(sums, i);
-      store_by_shortcut<Store, Routing, kPieceN8s>(
-          problem, tile.batch, find_origin(tile, first_own_piece() + i), sums, 1);
+      store_by_shortcut<Store, Routing, kPieceN8s>(problem, tile.batch,
+                                                   find_origin(tile, first_own_piece() + i), sums,
+                                                   1, [&] { add_up(sums, i); });
     }
   }
 
@@ -104,6 +107,9 @@ struct GemmFinisher {
       OwnStrip::add(results, pieces[0], job.lane);
       Store::template finish<Routing>(problem, tile.batch, results);
     }
+    // A short batch may have skipped every piece, but the block must not end before they arrive.
+    if constexpr (Routing::kRouted && Job::kMayReduce)
+      if (reduces) Reduction(schedule.reduction).wait();
   }
 
   static DEVICE int first_token(u32 piece) { return first_token_of<kTerms>(piece % kStripPieces); }
@@ -146,8 +152,7 @@ struct GemmFinisher {
       Reduction::wait_until_allowed();
     }
     put(pieces);
-    ptx::sync_warps(job.consumers);  // This block's own sums are in,
-    if (job.block_splits > 1) Reduction(schedule.reduction).wait();  // and so are the others'.
+    Reduction(schedule.reduction).written();
   }
 
   DEVICE void put(const Piece* pieces) const {
@@ -172,7 +177,9 @@ struct GemmFinisher {
   }
 
   DEVICE void add_up(Piece& sums, u32 piece) const {
-    const SumFragment* from = Reduction(schedule.reduction).data() + fragments_at(piece, 0);
+    const Reduction reduction(schedule.reduction);
+    reduction.wait();  // This wait comes late, so that a residual is loaded meanwhile.
+    const SumFragment* from = reduction.data() + fragments_at(piece, 0);
 #pragma unroll
     for (int n8 = 0; n8 < kPieceN8s; ++n8) sums[n8] = from[n8 * kLanes];
 #pragma unroll 1

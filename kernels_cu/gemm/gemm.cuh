@@ -143,6 +143,7 @@ struct Gemm {
   DEVICE void fetch_weights() const {
     Pipeline pipeline(schedule.weights);
     int fetched = 0;
+    bool has_x = false;
     for_each_tile([&](OutputTile tile) {
       const Strip strip = find_strip<Routing, Store>(problem, tile.batch, tile.first_strip + lane);
       if (!Routing::kRouted && fetched == 0) meet();
@@ -153,9 +154,13 @@ struct Gemm {
         Card::template fetch_tiles<Format>(pipeline, lane, tile.strips,
                                            find_source<Format>(strip, k_tile, problem.k_tiles()),
                                            schedule.reads_once);
-        // Once every warp has a tile in flight, the producer pauses, so that the first loads of x
-        // do not queue behind a whole pipeline of weights.
-        if (++fetched == 1 << warp_split_bits) pipeline.wait_until_full();
+        // Loads of x would queue behind a whole pipeline of weights, for microseconds. So until the
+        // first x has landed, each warp has only one tile in flight.
+        const bool ends_round = ++fetched >> warp_split_bits << warp_split_bits == fetched;
+        if (ends_round && !has_x && fetched <= pipeline.stages()) {
+          pipeline.wait_until_full();
+          has_x = __all_sync(~0u, Pipeline(schedule.x).is_full());
+        }
       }
     });
   }

@@ -4,9 +4,9 @@
 //     output tile   |     0     |     1     |     2     |     3     |
 //     block         |       2       |       1       |       0       |
 //
-// The block that has an output tile's first k stores its results, and does so at the end of its
-// run. Any other block begins its run with that tile, and hands its sums over in scratch memory.
-// So a block waits only for blocks with lower numbers, which have started before it.
+// A run is longer than an output tile's K, so at most two blocks share a tile. The one that has its
+// last k begins with it, and hands its sums over in scratch memory. The other ends with it, and
+// stores the results. So a block waits only for the block before it, which has started earlier.
 //
 // One spare producer warp, the messenger, raises and polls the flags that go with the sums, so that
 // no consumer has to sit out a fence.
@@ -27,7 +27,7 @@ struct StreamK {
 
   const Job& job;
   const HandedSums& handed = job.arguments.handed;
-  // The messenger fills this when the other blocks' sums are there, and the consumers release it
+  // The messenger fills this when the other block's sums are there, and the consumers release it
   // when they have written their own.
   const Pipeline signals{job.schedule.reduction};
 
@@ -42,11 +42,9 @@ struct StreamK {
       *(volatile u64*)&handed.flags[job.block] = kRaised;
       return;
     }
-    for_each_giver(tile, [&](u32 giver) {
-      while (*(volatile u64*)&handed.flags[giver] != kRaised) ptx::pause();
-      handed.flags[giver] = 0;
-    });
-    __threadfence();  // The sums may be read only after the flags.
+    while (*(volatile u64*)&handed.flags[job.block - 1] != kRaised) ptx::pause();
+    handed.flags[job.block - 1] = 0;
+    __threadfence();  // The sums may be read only after the flag.
     ptx::arrive(signals.full());
   }
 
@@ -64,19 +62,8 @@ struct StreamK {
       return false;
     }
     signals.wait_until_full();
-    for_each_giver(tile, [&](u32 giver) {
 #pragma unroll
-      for (int n8 = 0; n8 < kN8s; ++n8) add_to(sums[n8], fragments(giver)[n8 * kLanes]);
-    });
+    for (int n8 = 0; n8 < kN8s; ++n8) add_to(sums[n8], fragments(job.block - 1)[n8 * kLanes]);
     return true;
-  }
-
-  // Goes through the blocks that have the rest of this tile's K, in the order of k.
-  template <class Body>
-  DEVICE void for_each_giver(OutputTile tile, Body body) const {
-    u32 giver = job.block;
-#pragma unroll 1
-    for (int k_tile = tile.k_tiles; k_tile < job.problem.k_tiles(); k_tile += job.schedule.run)
-      body(--giver);
   }
 };

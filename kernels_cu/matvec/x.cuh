@@ -19,6 +19,8 @@ struct XComplete {
 
 // This source copies x from global memory as it is.
 struct XCopied : XComplete {
+  static constexpr bool kIsResident = false;
+
   template <class Job>
   static DEVICE void set_up(const Job&) {}
   template <class Job>
@@ -98,6 +100,8 @@ struct XDeferred : XCopied {
 // The base of the sources whose consumers load all of x into shared memory before the first round.
 // The planner gives x a zeroed stage for every k tile.
 struct XResident : XComplete {
+  static constexpr bool kIsResident = true;
+
   template <class Job>
   static DEVICE void set_up(const Job& job) {
     Pipeline(job.schedule.meeting).init(1, job.consumers);
@@ -179,7 +183,7 @@ struct XNormed : XResident {
             *ptx::pointer<Words<16>>(at(row, start - window_start)) = rows[row];
         }
       };
-      Normalizer<Number, kTokens> normalizer(
+      Normalizer<Number, kTokens, kScatters> normalizer(
           problem.norm, x + first * problem.x_stride, problem.x_stride, job.tokens - first,
           job.consumers * kLanes, factors + Rows::kTokens + first * job.consumers);
       job.wait_for_x();  // The previous kernel may also be writing the gain.

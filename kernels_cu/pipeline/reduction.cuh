@@ -8,9 +8,10 @@ class Reduction {
   // A whole warp calls this. The layout is that of a pipeline with one stage.
   DEVICE explicit Reduction(const PipelineLayout& layout) : pipeline(layout) {}
 
-  // The whole block calls this at its start. `bytes` is how much it will receive.
-  DEVICE void open(int bytes) const {
-    pipeline.init(1, 1);
+  // The whole block calls this at its start. `bytes` is how much other blocks will send it, and
+  // `writers` is the number of its own threads that will call written().
+  DEVICE void open(int bytes, int writers = 0) const {
+    pipeline.init(1 + writers, 1);
     if (threadIdx.x == 0) ptx::arrive_expecting(pipeline.full(), bytes);
     ptx::fence_barrier_init();  // Other blocks' stores will signal this barrier.
   }
@@ -23,6 +24,8 @@ class Reduction {
     ptx::store_async(ptx::in_block(rank, pipeline.data() + index * sizeof(sums)), sums,
                      ptx::in_block(rank, pipeline.full()));
   }
+
+  DEVICE void written() const { ptx::arrive(pipeline.full()); }
 
   // The block may end after this, since nobody has anything left to send it.
   DEVICE void wait() const { pipeline.wait_until_full(); }

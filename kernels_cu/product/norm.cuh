@@ -36,7 +36,9 @@ struct Norm {
 };
 
 // Norms up to kTokens rows of x. A thread takes pieces of 8 columns, the same ones of every row.
-template <class Number, int kTokens>
+// kRagged allows rows that end within a piece. Most matvecs do without that code, since merely
+// jumping over it misses the instruction cache on the critical path.
+template <class Number, int kTokens, bool kRagged = false>
 class Normalizer {
  public:
   static constexpr bool kCanDefer = !kSame<Number, F16>;
@@ -66,8 +68,7 @@ class Normalizer {
       sync();  // Every warp's partial sums are written.
       mean = norm.mean(total(), scale);
       const float step = Norm::next_step(mean);
-      const bool is_done = !kCanDefer || attempt == Norm::kMostSteps || __all_sync(~0u, step == 1);
-      if (__builtin_expect(is_done, 1)) break;
+      if (!kCanDefer || attempt == Norm::kMostSteps || __all_sync(~0u, step == 1)) break;
       spread(scale *= step);
       sync();  // Every warp has read the partial sums.
     }
@@ -148,10 +149,8 @@ class Normalizer {
       for (int token = 0; token < kTokens; row += ++token < tokens ? x_stride : 0)
         values[piece][token].read(row);
     }
-    // Each block runs this code once, so a jump over either of these would miss the instruction
-    // cache. The hints move them out of the way.
-    if (__builtin_expect(!has_gains, 0)) load_gains(first);
-    if (__builtin_expect(norm.k % 8, 0)) clear_padding(first);
+    if (!has_gains) load_gains(first);
+    if (kRagged && norm.k % 8) clear_padding(first);
   }
 
   DEVICE void load_gains(int first) {

@@ -69,12 +69,6 @@ struct Part {
     return {tiles, index, (channels + kStripChannels - 1u) / kStripChannels, matrix};
   }
 
-  // Whether each pair of channels is an aligned word of a 16-bit y.
-  DEVICE bool has_words() const {
-    const u32 misaligned = u32((u64)y | token_stride | (2 * channels)) % 4;
-    return (misaligned | (channel_stride != 2)) == 0;  // This form needs no branch.
-  }
-
   // Writes the sums of the first strip. `row_at` gives the byte offset of a token's row.
   template <class Number, class Results, class RowAt>
   DEVICE void write(const Results& results, int channel, RowAt row_at) const {

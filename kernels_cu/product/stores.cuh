@@ -27,7 +27,7 @@ template <class Result>
 struct Bare {
   using Number = Result;
   static constexpr int kStrips = 1;
-  static constexpr bool kHasShortcut = Result::kTerms == 1;
+  static constexpr bool kHasShortcut = true;
 
   static DEVICE const Part& part_of(const Problem& problem, int) { return problem.parts[0]; }
   static DEVICE int index_in(const Part&, int strip) { return strip; }
@@ -47,7 +47,7 @@ template <class Result>
 struct Linear {
   using Number = Result;
   static constexpr int kStrips = 1;
-  static constexpr bool kHasShortcut = Result::kTerms == 1;
+  static constexpr bool kHasShortcut = true;
 
   static DEVICE const Part& part_of(const Problem& problem, int strip) {
     int index = 0;

@@ -15,8 +15,8 @@ struct NormalizeArguments {
 template <class Number, class Card, bool kDefers>
 __global__ void normalize(const __grid_constant__ NormalizeArguments a) {
   Card::pdl_launch_dependents();  // The product can then fetch its weights early.
-  Normalizer<Number, 1> normalizer(a.norm, a.x + blockIdx.x * a.x_stride, 0, 1, blockDim.x,
-                                   ptx::pointer<float>(ptx::shared_start()));
+  Normalizer<Number, 1, true> normalizer(a.norm, a.x + blockIdx.x * a.x_stride, 0, 1, blockDim.x,
+                                         ptx::pointer<float>(ptx::shared_start()));
   Card::pdl_wait();  // The previous kernel may still write x, or read this scratch memory.
   u8* const rows = a.normed + (i64)blockIdx.x * Number::kTerms * a.normed_stride;
   const auto emit = [&](int start, const Words<16>(&terms)[Number::kTerms]) {

@@ -177,6 +177,10 @@ inline u32 cycles() {
 }
 inline void pause() {}
 
+inline void store_if(bool wanted, u8* global, float first, float second) {
+  if (wanted) *(Words<8>*)global = {{__float_as_uint(first), __float_as_uint(second)}};
+}
+
 inline void store_volatile(u64* global, u64 first, u64 second) {
   global[0] = first, global[1] = second;
 }

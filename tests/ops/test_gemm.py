@@ -80,21 +80,27 @@ def test_each_weight_is_rounded_once(kernels, scheme, dtype):
     assert (np.abs(operands - dense) <= 1.02 * half_step + 3e-7).all()
 
 
-@pytest.mark.parametrize("tokens", [21, 75])
-def test_the_shortcut_stores_the_same_bits_and_nothing_else(kernels, tokens):
+@pytest.mark.parametrize(
+    ("tokens", "result", "adds"),
+    [(21, FLOAT16, False), (75, FLOAT16, True), (40, FLOAT32, True)],
+    ids=str,
+)
+def test_the_shortcut_stores_the_same_bits_and_nothing_else(kernels, tokens, result, adds):
     """It takes an even N in aligned rows, and a misaligned `out` goes the long way."""
     w, dense = quantized(150, 520, "int4", kernels)
     x, bias = gaussian((tokens, 520), FLOAT16), gaussian(150, BFLOAT16, seed=1)
-    nans = np.full((tokens + 1, 150), np.nan, FLOAT16)
+    residual = gaussian((tokens, 150), result, seed=2)
+    given = {"bias": kernels.upload(bias), "residual": kernels.upload(residual) if adds else None}
+    nans = np.full((tokens + 1, 150), np.nan, result)
     for _ in each_plan(w, x):
         results = []
         for layout in "padded", "misaligned":
             out, buffer = strided(nans, layout, kernels)
-            y = cuqmv.linear(kernels.upload(x), w, bias=kernels.upload(bias), out=out[:-1])
+            y = cuqmv.linear(kernels.upload(x), w, out=out[:-1], **given)
             assert np.isfinite(to_numpy(buffer)).sum() == y.size
             results.append(to_numpy(y))
         np.testing.assert_array_equal(*results)
-        check(results[0], x, dense, bias)
+        check(results[0].astype(FLOAT16), x, dense, np.float64(bias) + adds * residual)
 
 
 @pytest.mark.parametrize(("scale", "size"), [(1e-8, 1e3), (1e5, 1e-3)])

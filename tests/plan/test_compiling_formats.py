@@ -21,7 +21,7 @@ CASES += [("mxfp8", 8), ("fp8 by block", 128)]
 def test_no_spills(format, tokens, cache):
     work = Work((GGML_FORMATS | READ_ONLY)[format], BFLOAT16, tokens, 0, 0, store=Store.GATED)
     if tokens <= matvec.most_tokens(BFLOAT16):
-        kernel = matvec.kernel([work._replace(norms=True)], CARDS[90])
+        kernel = matvec.kernel([work._replace(norms=tokens <= 8)], CARDS[90])
     else:
         kernel = gemm_kernels.kernel([work], gemm_kernels.Tiling(tokens), CARDS[90])
     assert registers_without_spills(kernel, 90, cache) > 0

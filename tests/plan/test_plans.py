@@ -12,7 +12,7 @@ from cuqmv._arrays import FLOAT16, FLOAT32
 from cuqmv._backends.gpu import program
 from cuqmv._formats.fields import Floats
 from cuqmv._formats.format import FLOAT_FORMATS, GGML_FORMATS, Format
-from cuqmv._plan import batching, choice, gemm_kernels
+from cuqmv._plan import batching, choice
 from cuqmv._plan.work import Store, Work, XSource
 from tests.support import (
     BFLOAT16,
@@ -101,20 +101,19 @@ def test_a_last_wave_cut_into_slices(kernels, monkeypatch, wgmma):
     assert is_even == ({True, False} if has_three_warpgroups else {True})
 
 
-@pytest.mark.parametrize(("n", "k"), [(1050, 700), (130, 2304)])
-def test_stream_k(kernels, monkeypatch, n, k):
-    """Runs are longer than an output tile's K in the first case, and shorter in the second."""
-    if not gemm_kernels.uses_wgmma(Work(GGML_FORMATS["q4_k"], BFLOAT16, 0, 0, 0), kernels.facts):
+@pytest.mark.parametrize("tokens", [18, 50])
+def test_stream_k(kernels, monkeypatch, tokens):
+    if not (kernels.facts.wgmma and kernels.facts.capability == 90):
         pytest.skip("only the wgmma kernels have stream-K")
     monkeypatch.setattr(kernels, "facts", kernels.facts._replace(processors=4))
-    w, dense = quantized(n, k, "int4", kernels)
-    x, residual = gaussian((18, k), BFLOAT16), gaussian((18, n), BFLOAT16)
-    given = {"x": kernels.upload(x), "w": w, "residual": kernels.upload(residual)}
+    w, dense = quantized(1050, 1200, "int4", kernels)
+    x, residual = gaussian((tokens, 1200), BFLOAT16), gaussian((tokens, 1050), BFLOAT16)
     runs = set()
     for plan in each_plan(w, x, lambda plan: plan.streams):
-        check(cuqmv.linear(**given), x, dense, residual)
-        runs.add(plan.run > plan.work.k_tiles)
-    assert (n > k) in runs
+        y = cuqmv.linear(kernels.upload(x), w, residual=kernels.upload(residual))
+        check(y, x, dense, residual)
+        runs.add(plan.run)
+    assert runs == {7, 8, 12}  # An output tile has 5 k tiles, so these hold whole ones too.
 
 
 def test_more_token_tiles_than_a_band(kernels):

@@ -24,8 +24,7 @@ _MAX_SEGMENTS = 3  # Each segment adds a whole copy of the product's code to the
 _MOST_WINDOW = 16384  # The columns that one block reorders.
 _NORM_WARPS = 8
 
-# An unused part starts past every strip. Its stride lets the GEMM take product/shortcut.cuh.
-_UNUSED_PART = structs.Part(first_strip=2**31 - 1, channel_stride=2)
+_UNUSED_PART = structs.Part(first_strip=2**31 - 1)  # It starts past every strip.
 
 
 class Part(NamedTuple):
