@@ -110,7 +110,7 @@ def kernels(works: Sequence[Work], facts: Facts) -> list[Kernel]:
         matvec.kernel([w._replace(tokens=tokens) for w in works], facts)
         for tokens in range(1, min(work.tokens, most) + 1)
     ]
-    if work.tokens > most or work.bound:
+    if (work.tokens > most or work.bound) and gemm_kernels.can_share_kernel(works, facts):
         found += [gemm_kernels.kernel(works, tiling, facts) for tiling in gemm.tilings(work, facts)]
     return list(dict.fromkeys(found))
 

@@ -17,6 +17,7 @@ from cuqmv._plan.gemm_kernels import (
     Tiling,
     adding_kernel,
     all_tilings,
+    can_share_kernel,
     is_bare,
     is_factored,
     kernel,
@@ -224,6 +225,8 @@ class GemmPlan:
 
     def divided(self, works: Sequence[Work]) -> "list[GemmPlan | None]":
         """Plans with the same blocks for the segments of this work."""
+        if not can_share_kernel(works, self.facts):
+            return [None] * len(works)
         block = self.consumers, self.warp_splits, self.block_splits
         return [_fit(work, self.facts, self.tiling, *block) for work in works]
 

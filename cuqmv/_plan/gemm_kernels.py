@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cuqmv._arrays import number
+from cuqmv._formats.tables import FloatTable
 from cuqmv._plan import registers, traits
 from cuqmv._plan.work import Work, product_kernel
 from cuqmv._runtime.facts import Facts
@@ -84,8 +85,14 @@ def may_leave_sums(work: Work, facts: Facts) -> bool:
 
 
 def uses_wgmma(work: Work, facts: Facts) -> bool:
-    """The main loops of experts leave no registers for the separate totals of float32."""
-    return facts.wgmma and facts.capability == 90 and not (work.experts and work.terms > 1)
+    """Experts, and a table of floats, leave no registers for the separate totals of float32."""
+    is_crowded = work.experts > 0 or isinstance(work.format.table, FloatTable)
+    return facts.wgmma and facts.capability == 90 and not (is_crowded and work.terms > 1)
+
+
+def can_share_kernel(works: Sequence[Work], facts: Facts) -> bool:
+    """With wgmma, a kernel's warps have other numbers of registers."""
+    return len({uses_wgmma(work, facts) for work in works}) == 1
 
 
 def is_bare(work: Work, tiling: Tiling, facts: Facts) -> bool:

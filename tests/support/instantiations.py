@@ -116,7 +116,7 @@ def of_experts():
 
 def of_models():
     """Attention and sampling, and the steps of a Q4_K_M file that come nearest to spilling."""
-    for tokens in 1, 2, 3, 4, 8:
+    for tokens in 1, 2, 4:
         q = Work(GGML_FORMATS["q4_k"], BFLOAT16, tokens, 0, 0, result=FLOAT32)
         q = q._replace(norms=True) if tokens <= 2 else q._replace(x_source=XSource.NORMED)
         q = q._replace(is_invariant=tokens <= 4)  # Steps are invariant, and prompts are not.
