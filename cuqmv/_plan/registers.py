@@ -4,7 +4,13 @@ The limits are empirical: they are what NVRTC 12.9 and 13 need. The tests compil
 come nearest to each limit, and `make spills` compiles them all.
 """
 
-from cuqmv._plan.traits import has_float_zero, has_heavy_fields, has_many_scales, is_bulky
+from cuqmv._plan.traits import (
+    can_be_factored,
+    has_float_zero,
+    has_heavy_fields,
+    has_many_scales,
+    is_bulky,
+)
 from cuqmv._plan.work import Store, Work
 from cuqmv._runtime.facts import Facts
 
@@ -52,7 +58,7 @@ def wgmma_steps(work: Work, rows: int, registers: int) -> int:
     if work.terms > 1:
         return 1
     is_crowded = work.experts or work.mixed or work.store is Store.ACTIVATED or is_bulky(format)
-    if format.tile_groups <= 8 and not is_crowded and rows <= 32:
+    if can_be_factored(work) and format.tile_groups <= 8 and not is_crowded and rows <= 32:
         return 4
     return 1 if format.tile_groups > 8 and registers <= rows // 2 + _LEAST_BESIDE_SUMS else 2
 
