@@ -60,7 +60,8 @@ def wgmma_steps(work: Work, rows: int, registers: int) -> int:
     is_crowded = work.experts or work.mixed or work.store is Store.ACTIVATED or is_bulky(format)
     if can_be_factored(work) and format.tile_groups <= 8 and not is_crowded and rows <= 32:
         return 4
-    return 1 if format.tile_groups > 8 and registers <= rows // 2 + _LEAST_BESIDE_SUMS else 2
+    is_rich = format.tile_groups > 8 or (format.bits == 2 and format.has_shift)
+    return 1 if is_rich and registers <= rows // 2 + _LEAST_BESIDE_SUMS else 2
 
 
 def mma_sums_fit(work: Work, rows: int, warp_strips: int, facts: Facts) -> bool:
