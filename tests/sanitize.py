@@ -128,6 +128,8 @@ def launch_experts(gpu):
     layer.check(x, np.where(np.arange(2100)[:, None] % 50, -1, ids), weights)
     norm, router = cuqmv.RmsNorm(gpu.upload(gains(520))), gpu.upload(gaussian((36, 520), seed=1))
     layer.run(*layer.inputs(1), norm=norm)
+    uneven = Layer(gpu, k=256, hidden=1536, n=16)  # Its down product takes split-K.
+    uneven.check(*uneven.inputs(2, 8))
     limits = {"correction_bias": router[:, 0], "groups": 4, "top_groups": 2}
     for tokens, options in (2, {}), (35, limits), (70, {}):
         _, weights = cuqmv.route(gpu.upload(x[:tokens]), router, 3, norm=norm, **options)

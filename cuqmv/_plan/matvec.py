@@ -240,14 +240,14 @@ def norms_itself(work: Work) -> bool:
     return is_whole and (work.experts > 0 or work.tokens <= most_normed_tokens(work))
 
 
-def cuda_tile(work: Work, segments: int) -> str:
+def cuda_tile(work: Work, segments: int, is_tight: bool = False) -> str:
     tokens = f"{_fewest_tokens(work)}, {_bucket(work)}"
     invariant = ", true" if work.is_invariant and not work.experts and _folds(work) > 1 else ""
     rows = f"MatvecRows<{number(work.dtype)}, {tokens}, {_folds(work)}{invariant}>"
     if work.format.is_float:
         return f"FloatTile<{work.format.cuda}, {rows}>"
-    is_tight = str(traits.is_tight(work, count_rows(work), _folds(work), segments)).lower()
-    return f"MatvecTile<{work.format.cuda}, {rows}, {is_tight}>"
+    is_tight |= traits.is_tight(work, count_rows(work), _folds(work), segments)
+    return f"MatvecTile<{work.format.cuda}, {rows}, {str(is_tight).lower()}>"
 
 
 def kernel(works: Sequence[Work], facts: Facts) -> Kernel:

@@ -57,9 +57,7 @@ class Chooser {
   DEVICE int expert(int slot) const { return slot * kLanes + lane; }
 
   DEVICE float read_at(const Addend& addend, int id) const {
-    float value[1][2];
-    addend.read(value, id, a.experts, [](int) { return 0; });
-    return value[0][0];
+    return addend(0, math::min(id, a.experts - 1));
   }
 
   DEVICE void prefetch(const Addend& addend) const {

@@ -14,6 +14,7 @@ template <class X, class Router, class Gain, int kTokens, int kExperts, int kAhe
           class Card>
 struct FewTokens {
   static constexpr int kAtOnce = kAhead > 8 ? 4 : kAhead;  // More of the router would spill.
+  static constexpr bool kReadsEarly = kExperts == 1;  // Whether it may read the router before x.
   // A token's posts lie as the chooser's values do.
   static constexpr int kFactorAt = kSlots * kLanes, kGateAt = kFactorAt + 1;
   static constexpr int kPosts = (kSlots + 1) * kLanes;
@@ -44,20 +45,24 @@ struct FewTokens {
   // may write the router and the gain too.
   DEVICE void multiply() const {
     prefetch();
-    if (kAhead == 1 || !a.norm.is_settled) Card::pdl_wait();
+    if (!kReadsEarly || !a.norm.is_settled) Card::pdl_wait();
     float sums[kTokens][kExperts] = {};
 #pragma unroll 1
-    for (int start = 8 * lane; start < k; start += 8 * kLanes * kAhead) {
+    for (int done = 0; done < k; done += 8 * kLanes * kAhead) {
+      const int start = ptx::keep(done + 8 * lane);  // Or every run's addresses stay in registers.
       float scaled[kAhead][kExperts][8];
       Eight<X> x[kAhead * kTokens];
+      const auto read_x = [&] {
+        read_runs(
+            x, k, [&](int i) { return x_row(i % kTokens); },
+            [=](int i) { return start + 8 * kLanes * (i / kTokens); });
+      };
+      if (!kReadsEarly) read_x();
 #pragma unroll
       for (int run = 0; run < kAhead; run += kAtOnce)
         read_router<Router, Gain, kAtOnce>(scaled + run, a, start + 8 * kLanes * run, 8 * kLanes,
                                            [&](int expert) { return first_expert + expert; });
-      if (kAhead > 1) Card::pdl_wait();
-      read_runs(
-          x, k, [&](int i) { return x_row(i % kTokens); },
-          [=](int i) { return start + 8 * kLanes * (i / kTokens); });
+      if (kReadsEarly) Card::pdl_wait(), read_x();
 #pragma unroll
       for (int step = 0; step < 8 * kAhead; ++step)
 #pragma unroll
@@ -67,7 +72,6 @@ struct FewTokens {
           sum = ptx::fma(x[run * kTokens + token][step % 8], scaled[run][expert][step % 8], sum);
         }
     }
-    Card::pdl_wait();  // With a short row, some lanes have not waited yet.
 #pragma unroll
     for (int i = 0; i < kTokens * kExperts; ++i) {
       const int token = i / kExperts, expert = first_expert + i % kExperts;

@@ -8,6 +8,7 @@
 
 constexpr int kLogitWarps = 8;
 constexpr int kLogitRows = 32;
+constexpr int kLogitTokens = 32;
 
 // A fragment of floats, as two terms.
 template <class Fragment>
@@ -20,18 +21,18 @@ struct Terms {
   }
 };
 
-// A block takes 8 * kN8s tokens by kLogitRows rows of the router, and its warps split K. A sum does
-// not care about the order of its k, so each lane feeds the mmas from runs of 8 neighbouring
+// A block takes kLogitTokens tokens by kLogitRows rows of the router, and its warps split K. A sum
+// does not care about the order of its k, so each lane feeds the mmas from runs of 8 neighbouring
 // columns, straight from global memory.
-template <class X, class Router, class Gain, int kN8s, class Card>
-__global__ void __launch_bounds__(kLanes* kLogitWarps, 8 / kN8s)
+template <class X, class Router, class Gain, class Card>
+__global__ void __launch_bounds__(kLanes* kLogitWarps, 2)
     find_logits(const __grid_constant__ RouteArguments a) {
-  constexpr int kStrips = kLogitRows / kStripChannels;
+  constexpr int kStrips = kLogitRows / kStripChannels, kN8s = kLogitTokens / 8;
   constexpr bool kSplitsX = X::kTerms > 1;
   constexpr bool kSplitsRouter = Router::Run::kSize > 2 || kNorms<Gain>;
   const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes, k = a.norm.k;
   const int pair = lane / 4, quad = lane % 4;
-  const int first_token = blockIdx.x / a.tile_blocks * 8 * kN8s;
+  const int first_token = blockIdx.x / a.tile_blocks * kLogitTokens;
   const int first_row = blockIdx.x % a.tile_blocks * kLogitRows + 2 * pair;
   Card::pdl_launch_dependents();  // The next kernel can then set itself up early.
   Card::pdl_wait();  // The previous kernel may still write x, or use this scratch memory.
@@ -42,12 +43,12 @@ __global__ void __launch_bounds__(kLanes* kLogitWarps, 8 / kN8s)
     const int first = start + 8 * quad;
     float w[2 * kStrips][8];
     Eight<X> x[kN8s];
-    read_router<Router, Gain, 1>(&w, a, first, 0,
-                                 [=](int i) { return first_row + i / 2 * kStripChannels + i % 2; });
     const auto x_row = [&](int n8) {
       return a.x + math::min(first_token + 8 * n8 + pair, a.tokens - 1) * a.x_stride;
     };
     read_runs(x, k, x_row, [=](int) { return first; });
+    read_router<Router, Gain, 1>(&w, a, first, 0,
+                                 [=](int i) { return first_row + i / 2 * kStripChannels + i % 2; });
 #pragma unroll
     for (int column = 0; column < 8; column += 2) {
       Terms<WeightFragment> rows[kStrips];

@@ -22,16 +22,20 @@
 #include "product/entry.cuh"
 #include "product/stores.cuh"
 
-constexpr int kMostChoices = kLanes;
+constexpr int kMostChoices = kLanes;         // Of one token,
+constexpr int kMostChosenRows = 4 * kLanes;  // and of all together.
 
 // What the planner has decided. Offsets are into shared memory.
 struct ChosenSchedule {
   PipelineLayout weights, x, sums;
-  PipelineLayout meeting, listing;  // These have only a barrier.
+  PipelineLayout meeting;  // For the source of x, or for split-K.
+  PipelineLayout listing;  // This has only a barrier.
   int source_at, slots_at, tasks_at, choosers_at, zeros_at;
   int cleared_at, end;  // Shared memory is zeroed from the one to the other.
   int blocks, strips;
-  Divisor pieces;
+  Divisor pieces, choices;
+  int rounds_in_flight;  // See Fetcher. It is at most the number of stages.
+  int split_bits;        // 1 for clusters of two blocks, or else 0.
 };
 
 struct ChosenArguments {
@@ -63,6 +67,7 @@ struct ChosenMatvec {
   using Routing = ByExpert<false, false>;
   using Card = TargetCard;
   static constexpr int kTokens = Rows::kTokens, kTerms = Rows::Number::kTerms;
+  static constexpr int kLaneChoices = math::min(kTokens * kMostChoices, kMostChosenRows) / kLanes;
   static_assert(Rows::kN8s == 1, "all tokens share one mma");
 
   const Arguments& arguments;
@@ -95,47 +100,84 @@ struct ChosenMatvec {
     __syncthreads();  // Every barrier is ready, and no expert has a chooser.
   }
 
-  // Lane j gets choice j of each token. An id of -1 stays, as does what does not exist, and any
-  // other out of range becomes -2. The loads are volatile, so that no stale line of the SM's cache
-  // serves them: see acquire_settled(), whose fence would take a microsecond while weights stream.
-  DEVICE void read_ids(int (&ids)[kTokens]) const {
-    const Routes& routes = problem.routes;
-    i64 wide[kTokens];
-    const auto read = [&](auto type) {
+  // The warp that lists the experts takes the choices of all tokens 32 at a time. This is one
+  // lane's.
+  struct Choice {
+    int token, choice;  // Past the last choice, the token is `tokens` or more.
+    int id;  // An id of -1 stays, as does that of no choice. Any other out of range becomes -2.
+  };
+
+  // Calls `visit` for the index of each 32 choices that exist.
+  template <class Visit>
+  DEVICE void each_32(Visit visit) const {
 #pragma unroll
-      for (int token = 0; token < kTokens; ++token)
-        wide[token] = *(const volatile decltype(type)*)routes.id_at(
-            math::min(token, tokens - 1), math::min(lane, routes.choices - 1));
-    };
-    routes.id_bytes == 8 ? read(i64()) : read(int());
-#pragma unroll
-    for (int token = 0; token < kTokens; ++token) {
-      const i64 id = token < tokens && lane < routes.choices ? wide[token] : -1;
-      ids[token] = u64(id + 1) <= routes.experts ? id : -2;
+    for (int i = 0; i < kLaneChoices; ++i) {
+      if (i > 0 && i * kLanes >= tokens * problem.routes.choices) break;
+      visit(i);
     }
   }
 
-  // A whole warp calls this. It fills the slots in the order of the ids, and gives their number. An
-  // id that its token has named before gets a slot of its own.
-  DEVICE u32 list(const int (&ids)[kTokens]) const {
-    const u32 lanes_before = (1u << lane) - 1;
-    bool is_first[kTokens];
+  // A whole warp calls this. It calls `wait` before it loads the ids. The loads are volatile, so
+  // that no stale line of the SM's cache serves them: see acquire_settled(), whose fence would take
+  // a microsecond while weights stream.
+  template <class Wait>
+  DEVICE void read_ids(Choice (&own)[kLaneChoices], Wait wait) const {
+    const Routes& routes = problem.routes;
+    const u8* at[kLaneChoices];
+    i64 ids[kLaneChoices];
 #pragma unroll
-    for (int token = 0; token < kTokens; ++token) {
-      is_first[token] = !(__match_any_sync(~0u, ids[token]) & lanes_before) && ids[token] >= 0;
-      if (is_first[token]) ((u8*)(choosers() + ids[token]))[token] = 1 + lane;
+    for (int i = 0; i < kLaneChoices; ++i) {
+      const int row = i * kLanes + lane, token = schedule.choices.divide(row);
+      own[i] = {token, row - token * routes.choices};
+      at[i] = ptx::keep(routes.id_at(math::min(token, tokens - 1), own[i].choice));
     }
+    wait();
+    if (routes.id_bytes == 8) each_32([&](int i) { ids[i] = *(const volatile i64*)at[i]; });
+    else each_32([&](int i) { ids[i] = *(const volatile int*)at[i]; });
+    each_32([&](int i) {
+      own[i].id = own[i].token >= tokens ? -1 : u64(ids[i] + 1) <= routes.experts ? ids[i] : -2;
+    });
+  }
+
+  // A whole warp calls this. `is_sole` says whether a choice is its token's only one of that
+  // expert. A token's byte first counts those choices, which is faster than __match_any_sync over
+  // many ids.
+  DEVICE void find_choosers(const Choice (&own)[kLaneChoices],
+                            bool (&is_sole)[kLaneChoices]) const {
+    const auto byte = [&](int i) -> u8& { return ((u8*)(choosers() + own[i].id))[own[i].token]; };
+    bool writes[kLaneChoices];
+    each_32([&](int i) {
+      const u32 word = own[i].token / 4, shift = own[i].token % 4 * 8;
+      writes[i] = own[i].id >= 0 &&
+                  !u8(atomicAdd((u32*)(choosers() + own[i].id) + word, 1u << shift) >> shift);
+    });
+    __syncwarp();  // The counts are complete.
+    each_32([&](int i) { is_sole[i] = own[i].id >= 0 && byte(i) == 1; });
+    __syncwarp();  // Every lane has read them.
+    each_32([&](int i) {
+      if (writes[i]) byte(i) = is_sole[i] ? 1 + own[i].choice : 0;
+    });
     __syncwarp();  // Every expert's choosers are complete.
+  }
+
+  // A whole warp calls this. It fills the slots in the order of the ids, and gives their number.
+  // Every block must find the same slots, so no race may decide among choices of a token that
+  // repeat an id: each of them gets a slot of its own.
+  DEVICE u32 list(const Choice (&own)[kLaneChoices]) const {
+    bool is_sole[kLaneChoices] = {};
+    if constexpr (kTokens > 1) find_choosers(own, is_sole);
+    const u32 lanes_before = (1u << lane) - 1;
     u32 count = 0;
-#pragma unroll
-    for (int token = 0; token < kTokens; ++token) {
-      const Choosers all = choosers()[math::max(ids[token], 0)];
-      const Choosers own = is_first[token] ? all : Choosers{(1ull + lane) << 8 * token};
-      const bool is_new = ids[token] >= 0 && !own.has_any_before(token);
+    each_32([&](int i) {
+      const int token = math::min(own[i].token, kTokens - 1), choice = own[i].choice,
+                id = own[i].id;
+      const Choosers all = choosers()[math::max(id, 0)];
+      const Choosers served = is_sole[i] ? all : Choosers{(1ull + choice) << 8 * token};
+      const bool is_new = id >= 0 && !served.has_any_before(token);
       const u32 new_ones = __ballot_sync(~0u, is_new);
-      if (is_new) slots()[count + __popc(new_ones & lanes_before)] = {own, ids[token]};
+      if (is_new) slots()[count + __popc(new_ones & lanes_before)] = {served, id};
       count += __popc(new_ones);
-    }
+    });
     if (lane == 0) slot_count() = count;
     __syncwarp();  // The slots are complete.
     return count;
@@ -150,15 +192,28 @@ struct ChosenMatvec {
     return slot_count();
   }
 
-  // A whole warp calls this. It fills the next stage with a tile for each of `count` consumers,
-  // whose lanes name them. A piece that is a tile short fetches the last k tile in its place.
-  DEVICE void fetch_round(Pipeline& pipeline, int count, Strip strip, u32 k_tile) const {
-    const u32 k_tiles = problem.k_tiles();
-    const TileSource source = find_source<Format>(strip, math::min(k_tile, k_tiles - 1), k_tiles);
-    pipeline.wait_until_free();  // The consumers are done with what the stage held.
-    Card::template fetch_tiles<Format>(pipeline, lane, count, source, true);
-    pipeline.advance();
-  }
+  // The producer of weights. Every other load of its SM queues behind its own, even one that L2 can
+  // serve, and a kernel's start needs many. So at first it keeps only enough in flight to saturate
+  // the memory. A long run is faster with the whole pipeline in flight.
+  struct Fetcher {
+    static constexpr int kThrottledRounds = 12;
+
+    const ChosenMatvec& job;
+    Pipeline next{job.schedule.weights}, oldest = next;
+    int round = 0;
+
+    // A whole warp calls this. It fills the next stage with a tile for each of `count` consumers,
+    // whose lanes name them. A piece that is a tile short fetches the last k tile in its place.
+    DEVICE void fetch_round(int count, Strip strip, u32 k_tile) {
+      const u32 k_tiles = job.problem.k_tiles();
+      const TileSource source = find_source<Format>(strip, math::min(k_tile, k_tiles - 1), k_tiles);
+      if (round >= job.schedule.rounds_in_flight && round < kThrottledRounds)
+        oldest.wait_until_full(), oldest.advance();
+      next.wait_until_free();  // The consumers are done with what the stage held.
+      Card::template fetch_tiles<Format>(next, job.lane, count, source, true);
+      next.advance(), ++round;
+    }
+  };
 
   // A whole warp calls this.
   DEVICE SumFragment multiply(const Tile& multiplier, const Pipeline& weights, Shared x) const {

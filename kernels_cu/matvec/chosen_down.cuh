@@ -5,10 +5,14 @@
 // choice of every token, and serves as many rounds as the block's tasks take. A task's sums lie in
 // shared memory, under the choices that want them, and at the end a thread adds up a token's.
 //
+// If the strips do not share out evenly, the two blocks of a cluster own the same ones, and take
+// the stages of K in turn (split-K).
+//
 // Gate and up have settled the ids and their weights (see ByExpert::begin), so the weights'
 // pipeline fills while that kernel ends.
 #pragma once
 #include "matvec/chosen.cuh"
+#include "pipeline/reduction.cuh"
 
 struct alignas(8) DownTask {
   int expert;
@@ -37,12 +41,20 @@ struct ChosenDown {
   const int choices = problem.routes.choices, pieces = schedule.pieces.value;
   // The choices are padded with some of weight 0, so that the last sum takes four at a time.
   const int padded_choices = (choices + 3) & ~3;
-  const u32 strips = u32(schedule.strips + schedule.blocks - 1 - block) / schedule.blocks;
+  const int split_bits = Card::kClusters ? schedule.split_bits : 0, rank = block & split_bits;
+  const u32 cluster = block >> split_bits, clusters = schedule.blocks >> split_bits;
+  const u32 strips = (schedule.strips + clusters - 1 - cluster) / clusters;
+  const int first_k_tile = rank * pieces, k_step = pieces << split_bits;
 
   DEVICE void run() const {
     Card::pdl_launch_dependents();  // The next kernel can then fetch its weights early.
     if (!strips) return hold_room<Card>(kSlowPlacingCycles);
     Pipeline(schedule.x).init(kLanes, job.consumers);
+    if constexpr (Card::kClusters)
+      if (split_bits) {
+        Reduction(schedule.meeting).open(rank ? 0 : count_outputs() * sizeof(SumFragment));
+        Reduction::allow_sending();  // Doing this early spares the other block a wait.
+      }
     job.set_up();
     if (job.warp < job.consumers) consume();
     else if (job.warp == job.consumers) fetch_weights();
@@ -51,7 +63,8 @@ struct ChosenDown {
     finish();
   }
 
-  DEVICE u32 strip_of_y(u32 own) const { return block + own * schedule.blocks; }
+  DEVICE u32 strip_of_y(u32 own) const { return cluster + own * clusters; }
+  DEVICE u32 count_outputs() const { return strips * job.tokens * kStripChannels; }
   DEVICE DownTask* tasks() const { return Job::template at<DownTask>(schedule.tasks_at); }
   // They follow the most tasks that there can be, as [task][token].
   DEVICE TaskUse* uses() const {
@@ -77,20 +90,20 @@ struct ChosenDown {
   }
 
   DEVICE void fetch_weights() const {
-    Pipeline pipeline(schedule.weights);
+    typename Job::Fetcher fetcher{job};
     const Pipeline x(schedule.x);
     const Turn turn(Card::kClusters && job.lane == 0 ? arguments.turnstiles : nullptr);
     const int count = list();
     turn.wait([&] { return x.is_full(); });
     __syncwarp();  // Only one lane has waited.
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < problem.k_tiles(); k_tile += pieces)
+    for (int k_tile = first_k_tile; k_tile < problem.k_tiles(); k_tile += k_step)
 #pragma unroll 1
       for (int first = 0; first < count; first += job.consumers) {
         const DownTask task = tasks()[math::min(first + job.lane, count - 1)];
-        job.fetch_round(pipeline, math::min(count - first, job.consumers),
-                        problem.parts[0].strip(strip_of_y(task.strip), task.expert),
-                        k_tile + task.piece);
+        fetcher.fetch_round(math::min(count - first, job.consumers),
+                            problem.parts[0].strip(strip_of_y(task.strip), task.expert),
+                            k_tile + task.piece);
       }
     turn.pass();
     ptx::wait_for_copies();  // A thread must not end while its cp.async are in flight.
@@ -100,23 +113,23 @@ struct ChosenDown {
   // number.
   DEVICE int list() const {
     const Addend& weights = arguments.expert_weights;
-    int ids[kTokens];
-    u32 bits[kTokens];
-#pragma unroll
-    for (int token = 0; token < kTokens; ++token) {
-      const u8* at = weights.data + math::min(token, job.tokens - 1) * weights.token_stride +
-                     math::min(job.lane, choices - 1) * weights.channel_stride;
-      bits[token] = weights.type == kF32 ? *(const volatile u32*)at : *(const volatile u16*)at;
-    }
-    job.read_ids(ids);
-    const int count = job.list(ids) * strips * pieces;
-#pragma unroll
-    for (int token = 0; token < kTokens; ++token)
-      if (const int id = ids[token]; token < job.tokens && job.lane < padded_choices) {
-        const float weight = widen(weights.type, bits[token]);
-        weights_of(token)[job.lane] = id >= 0 ? weight : id == -1 ? 0 : not_a_number();
-        experts_of(token)[job.lane] = id;
-      }
+    typename Job::Choice own[Job::kLaneChoices];
+    u32 bits[Job::kLaneChoices];
+    job.read_ids(own, [&] {
+      job.each_32([&](int i) {
+        const u8* at = weights.data + own[i].choice * weights.channel_stride +
+                       math::min(own[i].token, job.tokens - 1) * weights.token_stride;
+        bits[i] = weights.type == kF32 ? *(const volatile u32*)at : *(const volatile u16*)at;
+      });
+    });
+    const int count = job.list(own) * strips * pieces;
+    job.each_32([&](int i) {
+      const int token = own[i].token, choice = own[i].choice, id = own[i].id;
+      if (token >= job.tokens) return;
+      const float weight = widen(weights.type, bits[i]);
+      weights_of(token)[choice] = id >= 0 ? weight : id == -1 ? 0 : not_a_number();
+      experts_of(token)[choice] = id;
+    });
 #pragma unroll 1
     for (u32 index = job.lane; index < count; index += kLanes) {
       const u32 rest = index / strips, number = schedule.pieces.divide(rest);
@@ -141,7 +154,8 @@ struct ChosenDown {
     const i64 choice_stride = kTerms * problem.x_stride;
     Card::pdl_wait();  // The previous kernel may still write the hidden values.
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < problem.k_tiles(); k_tile += pieces, pipeline.advance()) {
+    for (int k_tile = first_k_tile; k_tile < problem.k_tiles();
+         k_tile += k_step, pipeline.advance()) {
       pipeline.wait_until_free();  // The consumers are done with what the stage held.
 #pragma unroll 1
       for (int piece = 0; piece < pieces; ++piece)
@@ -165,7 +179,7 @@ struct ChosenDown {
     const int row = math::min(job.lane % Rows::kWidth, Rows::kRows - 1);
     const int read_row = math::min(row, job.tokens * kTerms - 1);
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < problem.k_tiles(); k_tile += pieces, x.advance()) {
+    for (int k_tile = first_k_tile; k_tile < problem.k_tiles(); k_tile += k_step, x.advance()) {
       const Shared rows = x.data() + (read_row - row) * Rows::kRowBytes;
       const TaskUse* own = uses() + job.warp * job.tokens;
       x.wait_until_full();  // These k tiles' hidden values have landed.
@@ -198,7 +212,7 @@ struct ChosenDown {
 
   // One value of y.
   struct Output {
-    typename Result::Storage* to;  // It is null if there is no such value.
+    typename Result::Storage* to;  // It is null unless this block writes the value.
     const float *weights, *sums;
     float sum;
   };
@@ -206,13 +220,15 @@ struct ChosenDown {
   // The producers' threads take the first values: they are idle early, and so have time to load the
   // residual and the biases.
   DEVICE void finish() const {
-    const u32 count = strips * job.tokens * kStripChannels;
+    const Reduction reduction(schedule.meeting);
+    const u32 count = count_outputs();
     u32 own = blockDim.x - 1 - threadIdx.x;
     Output output = start(own, count);
-    __syncthreads();  // Every task's sums are complete.
+    if constexpr (Card::kClusters)
+      if (split_bits) Reduction::wait_until_allowed();  // The other block has set up its barrier.
+    __syncthreads();                                    // Every task's sums are complete.
 #pragma unroll 1
     for (; own < count; output = start(own += blockDim.x, count)) {
-      if (!output.to) continue;
 #pragma unroll 1
       for (int piece = 0; piece < pieces; ++piece)
 #pragma unroll 1
@@ -224,7 +240,14 @@ struct ChosenDown {
             output.sum =
                 ptx::fma(widen_at<F32>(weights, i), output.sums[i * kStripChannels], output.sum);
         }
-      *output.to = Result::round(output.sum);
+      if constexpr (Card::kClusters) {
+        if (rank) reduction.send(0, own, {{output.sum}});
+        else if (split_bits) {
+          reduction.wait();  // The other block's sums have arrived.
+          output.sum = ptx::add(output.sum, reduction.data()[own].value[0]);
+        }
+      }
+      if (output.to) *output.to = Result::round(output.sum);
     }
   }
 
@@ -233,23 +256,18 @@ struct ChosenDown {
     const Part& part = problem.parts[0];
     const int strip = own / kStripChannels / job.tokens, token = own / kStripChannels % job.tokens;
     const int channel = strip_of_y(strip) * kStripChannels + own % kStripChannels;
-    if (channel >= part.channels) return {};
-    const auto read = [&](const Addend& addend, int row) {
-      float value[1][2];
-      addend.read(value, channel, part.channels, [=](int) { return row; });
-      return value[0][0];
-    };
-    float sum = problem.residual.data ? read(problem.residual, token) : 0;
+    const float* sums = Job::template at<float>(sums_at(strip, token, 0, 0)) + own % kStripChannels;
+    if (rank || channel >= part.channels) return {nullptr, weights_of(token), sums, 0};
+    float sum = problem.residual.data ? problem.residual(token, channel) : 0;
     if (part.bias.data)
 #pragma unroll 4
       for (int choice = 0; choice < choices; ++choice) {
         const int expert = experts_of(token)[choice];
-        const float bias = read(part.bias, math::max(expert, 0));
+        const float bias = part.bias(math::max(expert, 0), channel);
         sum = ptx::fma(weights_of(token)[choice], expert < 0 ? 0 : bias, sum);
       }
     return {(typename Result::Storage*)(part.y + token * part.token_stride +
                                         channel * part.channel_stride),
-            weights_of(token),
-            Job::template at<float>(sums_at(strip, token, 0, 0)) + own % kStripChannels, sum};
+            weights_of(token), sums, sum};
   }
 };

@@ -60,14 +60,13 @@ struct ChosenGateUp {
   }
 
   DEVICE void produce() const {
-    Pipeline pipeline(schedule.weights);
+    typename Job::Fetcher fetcher{job};
     // The ids come too late for this block to wait for a turn, but the next kernel waits for it.
     const Turn turn(Card::kClusters && job.lane == 0 ? arguments.turnstiles : nullptr);
     u32 output = block, slot = ptx::keep(output / schedule.strips);  // This precedes the wait.
-    job.wait_for_x();
-    int ids[Job::kTokens];
-    job.read_ids(ids);
-    const u32 count = job.list(ids);
+    typename Job::Choice choices[Job::kLaneChoices];
+    job.read_ids(choices, [&] { job.wait_for_x(); });
+    const u32 count = job.list(choices);
     job.publish_list();
     if (slot >= count) return turn.pass(), hold_room<Card>(kSlowPlacingCycles);
 #pragma unroll 1
@@ -78,7 +77,7 @@ struct ChosenGateUp {
                                      (output - slot * schedule.strips) * 2 + job.lane % 2);
 #pragma unroll 1
       for (int first = 0; first < job.k_tiles; first += schedule.pieces.value) {
-        job.fetch_round(pipeline, job.consumers, strip, first + job.lane / 2);
+        fetcher.fetch_round(job.consumers, strip, first + job.lane / 2);
       }
     }
     turn.pass();
@@ -107,6 +106,16 @@ struct ChosenGateUp {
     }
   }
 
+  // Each lane gets one of an output's biases, those of gate first. A load takes about as long as an
+  // output does, so it starts an output early.
+  DEVICE u32 load_bias(u32 output, u32 outputs) const {
+    const Part& part = problem.parts[job.lane / kStripChannels];
+    if (!part.bias.data || output >= outputs) return 0;
+    const int channel = output % schedule.strips * kStripChannels + job.lane % kStripChannels;
+    return part.bias.load(job.slots()[output / schedule.strips].expert,
+                          math::min(channel, part.channels - 1));
+  }
+
   DEVICE void finish() const {
     using Results = LaneResults<2, 1, Job::kTerms>;
     Pipeline sums(schedule.sums);
@@ -114,12 +123,23 @@ struct ChosenGateUp {
     const u32 outputs = job.wait_for_list() * schedule.strips;
     const int token = job.lane % 4 * 2 / Job::kTerms, choices = problem.routes.choices;
     const Part& gate = problem.parts[0];
+    const bool has_bias = gate.bias.data || problem.parts[1].bias.data;
+    u32 bias_bits = load_bias(block, outputs);
 #pragma unroll 1
     for (u32 output = block; output < outputs; output += schedule.blocks, sums.advance()) {
       const Slot slot = job.slots()[output / schedule.strips];
       Results results{
           {int(output % schedule.strips * 2), job.lane / 4 * 2, token, job.tokens - token}};
-      Store::template start<Routing>(problem, {0, 0, slot.expert}, results);
+      if (has_bias) {
+        const float bias = widen(problem.parts[job.lane / kStripChannels].bias.type, bias_bits);
+#pragma unroll
+        for (int i = 0; i < 4 * Results::kTokens; ++i) {
+          const int from = i / 2 % 2 * kStripChannels + results.row + i % 2;
+          results.sums[i / 2 % 2][i / 4][i % 2] =
+              F32::widen(__shfl_sync(~0u, F32::round(bias), from));
+        }
+        bias_bits = load_bias(output + schedule.blocks, outputs);
+      }
       int rows[Results::kTokens];
 #pragma unroll
       for (int i = 0; i < Results::kTokens; ++i) {

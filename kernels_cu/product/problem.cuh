@@ -33,6 +33,13 @@ struct Addend {
          [&](int token) { return row_at(results.position(token)); });
   }
 
+  // One value's bits, for widen().
+  DEVICE u32 load(i64 row, int channel) const {
+    const u8* at = data + row * token_stride + channel * channel_stride;
+    return type == kF32 ? *(const u32*)at : *(const u16*)at;
+  }
+  DEVICE float operator()(i64 row, int channel) const { return widen(type, load(row, channel)); }
+
   // All loads are issued before any is used, with no branch between them.
   template <int kTokens, class RowOf>
   DEVICE void read(float (&values)[kTokens][2], int channel, int channels, RowOf row_of) const {

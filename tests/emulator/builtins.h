@@ -81,13 +81,6 @@ inline unsigned __ballot_sync(unsigned, bool value) {
   return bits;
 }
 
-inline unsigned __match_any_sync(unsigned, int value) {
-  unsigned equal = 0;
-  for (int lane = 0; lane < 32; ++lane)
-    equal |= unsigned(int(emulator::shuffle(value, lane)) == value) << lane;
-  return equal;
-}
-
 inline int __popc(unsigned bits) { return bits ? 1 + __popc(bits & bits - 1) : 0; }
 
 inline bool __all_sync(unsigned, bool value) {

@@ -371,7 +371,10 @@ Byte* in_block(unsigned rank, Byte* at) {
   require_shared(at, 4, 4);
   require(rank < cluster.grid.cluster, "access to a block outside the cluster");
   const Fiber& other = cluster.fibers[rank * cluster.grid.threads];
-  require(other.started && !other.done, "access to a block that is not running");
+  bool is_alive = false;  // A block keeps its shared memory until its last thread ends.
+  for (unsigned thread = 0; thread < cluster.grid.threads; ++thread)
+    is_alive |= !(&other)[thread].done;
+  require(other.started && is_alive, "access to a block that is not running");
   return other.shared + (at - running->shared);
 }
 

@@ -34,6 +34,18 @@ def test_against_float64(device, batches, dtype):
     layer.check(*layer.inputs(enough_tokens(batches), dtype=dtype))
 
 
+def test_few_tokens_with_other_plans(kernels, monkeypatch):
+    """Down's blocks, its pieces and its split-K are all chosen by cost."""
+    layer, launches, bind = Layer(kernels, k=1100, hidden=1100, n=75), set(), kernels.bind
+    monkeypatch.setattr(kernels, "bind", lambda launch, a: launches.add(launch) or bind(launch, a))
+    for rank in range(0, 40, 5):
+        override = kernels.facts.override._replace(rank=rank)
+        monkeypatch.setattr(kernels, "facts", kernels.facts._replace(override=override))
+        layer.check(*layer.inputs(2))
+    assert {launch.cluster for launch in launches} == {1, 1 + kernels.facts.is_hopper_or_later}
+    assert len({launch.threads for launch in launches}) > 2
+
+
 def test_any_shape_and_routing(device, monkeypatch):
     @settings(max_examples=12 if device.name == "emulator" else 40)
     @given(

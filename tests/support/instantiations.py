@@ -104,10 +104,10 @@ def of_experts():
         facts, router = CARDS[card], "DenseRouter<F32>, F32"
         yield from ((k, card) for k in chosen_kernels(format, dtype, card, [4]))
         names = {
-            f"route<BF16, {router}, 1, 1, 16, 8, {facts.card}>": "route",
+            f"route<BF16, {router}, 1, 1, 12, 32, {facts.card}>": "route",
             f"route<F32, {router}, 2, 1, 4, 32, {facts.card}>": "route",
-            f"route<F32, TiledRouter<F16>, F32, 8, 4, 1, 32, {facts.card}>": "route",
-            f"find_logits<F32, {router}, 8, {facts.card}>": "route_many",
+            f"route<F32, TiledRouter<F16>, F32, 4, 2, 4, 32, {facts.card}>": "route",
+            f"find_logits<F32, {router}, {facts.card}>": "route_many",
             f"choose_experts<F32, 32, {facts.card}>": "route_many",
         }
         yield from ((Kernel(f"experts/{file}.cuh", name), card) for name, file in names.items())

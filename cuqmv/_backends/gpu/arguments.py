@@ -22,6 +22,7 @@ POST_BYTES = constant("sizeof(Post)", 16)
 MOST_ROUTER_WARPS = constant("kMostRouterWarps", 4)
 # A warp's shared memory, by the number of experts that each of its lanes has registers for.
 CHOOSER_BYTES = {n: constant(f"sizeof(ChooserMemory<{32 * n}>)", 512 * n + 32) for n in (4, 8, 32)}
+LOGIT_TOKENS = constant("kLogitTokens", 32)
 LOGIT_WARPS, LOGIT_ROWS = constant("kLogitWarps", 8), constant("kLogitRows", 32)
 
 NUMBER_TYPES = {

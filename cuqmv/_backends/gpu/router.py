@@ -10,9 +10,8 @@ from cuqmv._plan.divisor import divisor
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel, Launch
 
-FEW_TOKENS = 16  # Up to here a warp has one logit, which is the soonest done.
+FEW_TOKENS = 12  # Up to here a warp has one expert, which is the soonest done.
 INVARIANT_TOKENS = 64  # Up to here a token's bits are its own. More take the tensor cores.
-_LOGIT_N8S = 8
 
 
 def add_routing(op: Route, placement: Placement, facts: Facts, steps: StepList) -> None:
@@ -67,17 +66,17 @@ def _tile(op: Route) -> tuple[int, int, int]:
     """A warp's tokens and experts, and the runs of 8 columns that a lane loads at once: with few
     tokens, all that its registers hold."""
     if op.x.rows > FEW_TOKENS:
-        return 8, 4, 1
-    most = 32 // op.x.dtype.itemsize
-    runs = min(4 * ceil_div(op.x.shape[-1], 1024), most)
-    return min(op.x.rows, most // runs, 2), 1, runs
+        return 4, 2, 4
+    most, runs = 24 // op.x.dtype.itemsize, 4 * ceil_div(op.x.shape[-1], 1024)
+    runs = runs if runs <= most else 8
+    return (2 if op.x.rows > 1 and runs * op.x.dtype.itemsize <= 16 else 1), 1, runs
 
 
 def _add_many(op: Route, a: structs.RouteArguments, facts: Facts, steps: StepList) -> None:
-    header, tile_tokens, warps = "experts/route_many.cuh", 8 * _LOGIT_N8S, structs.LOGIT_WARPS
+    header, tile_tokens, warps = "experts/route_many.cuh", structs.LOGIT_TOKENS, structs.LOGIT_WARPS
     a.tile_blocks = ceil_div(a.rows, structs.LOGIT_ROWS)
     a.logits = steps.scratch(4 * a.tokens * a.rows)
-    kernel = Kernel(header, f"find_logits<{_types(op)}, {_LOGIT_N8S}, {facts.card}>")
+    kernel = Kernel(header, f"find_logits<{_types(op)}, {facts.card}>")
     blocks = ceil_div(a.tokens, tile_tokens) * a.tile_blocks
     shared = 4 * warps * tile_tokens * structs.LOGIT_ROWS
     steps.add(Launch(kernel, blocks, 32 * warps, shared, facts.uses_pdl), a)
