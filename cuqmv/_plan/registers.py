@@ -4,6 +4,7 @@ The limits are empirical: they are what NVRTC 12.9 and 13 need. The tests compil
 come nearest to each limit, and `make spills` compiles them all.
 """
 
+from cuqmv._arrays import FLOAT32
 from cuqmv._plan.traits import (
     can_be_factored,
     has_float_zero,
@@ -57,7 +58,8 @@ def wgmma_steps(work: Work, rows: int, registers: int) -> int:
     format = work.format
     if work.terms > 1:
         return 1
-    is_crowded = work.experts or work.mixed or work.store is Store.ACTIVATED or is_bulky(format)
+    is_crowded = work.experts > 0 or work.mixed or work.store is Store.ACTIVATED or is_bulky(format)
+    is_crowded |= work.result == FLOAT32
     if can_be_factored(work) and format.tile_groups <= 8 and not is_crowded and rows <= 32:
         return 4
     is_rich = format.tile_groups > 8 or (format.bits == 2 and format.has_shift)

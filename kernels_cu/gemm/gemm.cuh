@@ -158,8 +158,9 @@ struct Gemm {
         // first x has landed, each warp has only one tile in flight.
         const bool ends_round = ++fetched >> warp_split_bits << warp_split_bits == fetched;
         if (ends_round && !has_x && fetched <= pipeline.stages()) {
-          pipeline.wait_until_full();
-          has_x = __all_sync(~0u, Pipeline(schedule.x).is_full());
+          const Pipeline first_x(schedule.x);
+          do has_x = __all_sync(~0u, first_x.is_full());
+          while (!has_x && !__all_sync(~0u, pipeline.is_full()));
         }
       }
     });

@@ -200,12 +200,8 @@ struct Matvec {
         __syncwarp();  // Only one lane has waited.
       }
       // While the pipeline first fills, only two rounds are in flight at a time, so that the loads
-      // of x do not queue behind a whole pipeline of weights. A block that starts early has time
-      // for just one until it multiplies, unless it has a norm to work out as well.
-      const bool is_patient = !Routing::kRouted && !XSource::kIsResident && arguments.turnstiles;
-      const int flying = is_patient && !__all_sync(~0u, first_stage.is_released()) ? 1 : 2;
-      if (round >= flying && round < pipeline.stages())
-        first_stage.ahead(round - flying).wait_until_full();
+      // of x do not queue behind a whole pipeline of weights.
+      if (round >= 2 && round < pipeline.stages()) first_stage.ahead(round - 2).wait_until_full();
       const Strip strip = find_strip<Routing, Store>(problem, batch, first_strip + tile.strip);
       const TileSource source = find_source<Format>(strip, first_k_tile + tile.k_tile, all_k_tiles);
       pipeline.wait_until_free();  // The consumers are done with what the stage held.

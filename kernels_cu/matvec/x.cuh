@@ -19,8 +19,6 @@ struct XComplete {
 
 // This source copies x from global memory as it is.
 struct XCopied : XComplete {
-  static constexpr bool kIsResident = false;
-
   template <class Job>
   static DEVICE void set_up(const Job&) {}
   template <class Job>
@@ -100,8 +98,6 @@ struct XDeferred : XCopied {
 // The base of the sources whose consumers load all of x into shared memory before the first round.
 // The planner gives x a zeroed stage for every k tile.
 struct XResident : XComplete {
-  static constexpr bool kIsResident = true;
-
   template <class Job>
   static DEVICE void set_up(const Job& job) {
     Pipeline(job.schedule.meeting).init(1, job.consumers);
