@@ -71,7 +71,7 @@ def while_not_paying(model, tokens=900):
         times = [time.perf_counter() for _ in written]
         return times[-1] - times[SHORT]
 
-    return min(seconds(None), seconds(None)) / seconds(0)
+    return seconds(None) / seconds(0)
 
 
 def batch(model, count):

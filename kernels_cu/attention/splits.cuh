@@ -13,7 +13,8 @@
 #pragma once
 #include "common/types.cuh"
 
-constexpr int kFanIn = 16, kLongRounds = 8;
+constexpr int kFanIn = 16;
+constexpr int kLongRounds = 8;
 
 struct Splits {
   int most;

@@ -12,7 +12,7 @@ from tests.support.instantiations import for_the_suite
 from tests.support.nvrtc import registers_without_spills
 
 COVERING_SET = for_the_suite()
-assert len(COVERING_SET) <= 270, "each takes most of a second: leave more to `make spills`"
+assert len(COVERING_SET) <= 310, "each takes most of a second: leave more to `make spills`"
 
 
 @pytest.mark.parametrize(
