@@ -178,18 +178,21 @@ def launch_drafts_and_batches(gpu):
             assert [token for index, token in pairs if index == 0] == tokens
 
 
+LAUNCHES = launch_each_plan, launch_each_option, launch_experts, launch_delta
+LAUNCHES += launch_attention_and_sampling, launch_drafts_and_batches
+
+
 def main():
-    """The argument names the tool, since racecheck needs a build of its own."""
+    """The first argument names the tool, since racecheck needs a build of its own. Any others name
+    the functions to run."""
     gpu = find_gpu()
     gpu.facts = gpu.facts._replace(override=Override(racecheck="racecheck" in sys.argv[1:]))
     cupy.cuda.set_allocator(None)  # A pool would hide reads past the end of an array.
-    launch_each_plan(find_gpu())
-    launch_each_option(find_gpu())
-    launch_experts(find_gpu())
-    launch_delta(find_gpu())
-    launch_attention_and_sampling(find_gpu())
     GpuRunner.prepare_later = Runner.prepare_later  # Only the passes that run are needed.
-    launch_drafts_and_batches(find_gpu())
+    for launch in LAUNCHES:
+        if launch.__name__ in sys.argv[2:] or not sys.argv[2:]:
+            print(launch.__name__, flush=True)
+            launch(gpu)
 
 
 if __name__ == "__main__":

@@ -148,6 +148,7 @@ class DecodePlan(NamedTuple):
     shares: Shares
     is_one_wave: bool
     tiles: Pipeline
+    meeting: Pipeline
     queries_at: int
     new_heads_at: int
     flag_at: int
@@ -176,12 +177,13 @@ def plan_decode(work: AttentionWork, facts: Facts) -> DecodePlan | None:
     name = f"decode<{16 if facts.capability == 90 else 12}, {work.cuda}, {warps}, {facts.card}>"
 
     def with_stages(team_stages: int) -> DecodePlan:
-        memory = SharedMemory(teams * team_stages)
+        memory = SharedMemory(teams * (team_stages + 1))
         tiles = memory.pipeline(teams * team_stages, work.cache.tile_bytes)
+        meeting = memory.pipeline(teams, 16, 16)
         places = [memory.take(size) for size in (query_bytes, work.tokens * 4 * head, 4)]
         kernel = Kernel("attention/decode.cuh", name)
         launch = Launch(kernel, blocks, 32 * warps, memory.size, facts.uses_pdl)
-        return DecodePlan(launch, shares, is_one_wave, tiles, *places)
+        return DecodePlan(launch, shares, is_one_wave, tiles, meeting, *places)
 
     # A team's partial results take the place of its stages, and need two of them.
     plans = [with_stages(stages) for stages in range(_MOST_STAGES, 1, -1)]

@@ -23,9 +23,10 @@ struct DecodeArguments {
   Attention attention;
   Turnstile* turnstiles;  // Null, unless the block fetches while the product before it runs.
   // A slot holds `slot_queries` partials. The splits' slots come first, and then the meetings'.
-  u8* partials;          // [unit][slot][query]
-  u64* finished;         // [unit][slot][part]: a ScratchCounter for each meeting.
-  PipelineLayout tiles;  // Each team has stages of its own, which its first warp fills.
+  u8* partials;            // [unit][slot][query]
+  u64* finished;           // [unit][slot][part]: a ScratchCounter for each meeting.
+  PipelineLayout tiles;    // Each team has stages of its own, which its first warp fills.
+  PipelineLayout meeting;  // No data: a barrier for each team.
   int queries_at, new_heads_at, flag_at;
   int sequence_units, units;
   Divisor unit_blocks;
@@ -95,8 +96,10 @@ struct Decode {
     const Turn turn(Card::kClusters && threadIdx.x == 0 ? arguments.turnstiles : nullptr);
     Pipeline stage(arguments.tiles);
     stage.init(Card::kFetchArrivals, kTeamWarps);
+    if constexpr (kTeamWarps > 1) Pipeline(arguments.meeting).init(1, kTeamWarps);
     Card::publish_barriers();
     stage.advance(team);
+    Pipeline meeting = Pipeline(arguments.meeting).ahead(team);
     int split = first_split, round = first_round(split);
     read_heads([&] {
       // The product before needs its weights sooner than this needs keys.
@@ -107,7 +110,7 @@ struct Decode {
     while (true) {
       const ScratchCounter counter(counter_of(splits + split / kFanIn));
       Softmax softmax(a, sequence, first_query);
-      attend(softmax, stage, split, round);
+      attend(softmax, stage, meeting, split, round);
       merge(softmax, counter, split);
       if (++split == math::min(first_split + turns, splits)) return;
       Card::publish_barriers();  // This also orders the use of the partials before the next copies.
@@ -128,7 +131,8 @@ struct Decode {
       fetch(stage, (const u8*)__shfl_sync(~0u, (u64)own, i));
   }
 
-  DEVICE void attend(Softmax& softmax, Pipeline& stage, int split, int round) const {
+  DEVICE void attend(Softmax& softmax, Pipeline& stage, Pipeline& meeting, int split,
+                     int round) const {
     const MmaTiles<V> tiles(ptx::shared_start() + arguments.queries_at, count, slice,
                             sequence.end());
 #pragma unroll 1
@@ -143,7 +147,7 @@ struct Decode {
       }
       SumFragment scores[2] = {};
       tiles.template score<false>(scores, stage.data());
-      if constexpr (kTeamWarps > 1) add_slices(scores, stage.data());
+      if constexpr (kTeamWarps > 1) add_slices(scores, stage.data(), meeting);
       tiles.template add<true>(softmax, scores, stage.data(), own * kTileKeys);
       if constexpr (kTeamWarps > 1) Card::publish_barriers();  // The next copy follows our writes.
       stage.release();
@@ -214,14 +218,18 @@ struct Decode {
 
   // The whole team calls this. Each warp has the scores of its slice, and gets those of the head.
   // It passes them on in the place of its keys, which it is done with.
-  DEVICE void add_slices(SumFragment (&scores)[2], Shared tile) const {
+  DEVICE void add_slices(SumFragment (&scores)[2], Shared tile, Pipeline& meeting) const {
     const auto place = [&](int slice, int n8) -> SumFragment& {
       return ptx::pointer<SumFragment>(tile +
                                        slice * Tile::at(0, V::kSliceColumns))[n8 * kLanes + lane];
     };
     __syncwarp();  // Every lane has read the keys.
     place(slice, 0) = scores[0], place(slice, 1) = scores[1];
-    ptx::sync_warps(kTeamWarps, 1 + team);
+    // The team meets at an mbarrier, since racecheck loses track of the block's barriers after a
+    // named one that only some teams have used.
+    meeting.release();
+    meeting.wait_until_released();
+    meeting.advance(kTeams);
     scores[0] = place(0, 0), scores[1] = place(0, 1);
 #pragma unroll
     for (int i = 2; i < 2 * kTeamWarps; ++i) add_to(scores[i % 2], place(i / 2, i % 2));

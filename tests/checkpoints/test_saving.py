@@ -15,6 +15,7 @@ from cuqmv._checkpoints.containers import json_text
 from cuqmv._formats.act_order import Order
 from cuqmv._formats.format import FORMATS
 from cuqmv._runtime.device import CPU
+from cuqmv._weights.handle import handle
 from cuqmv._weights.weight import wrap
 from tests.support import (
     BFLOAT16,
@@ -70,7 +71,9 @@ def contents(value):
     if isinstance(value, tuple):
         return [None if part is None else contents(part) for part in value]
     if isinstance(value, cuqmv.QuantizedWeight):
-        return value.format, value.bits_per_weight, contents(cuqmv.dequantize(value) + 0.0)
+        stored = handle(value).stored  # A GPU holds the scale of a block once for 16 rows.
+        bits = stored.format.by_row.row_bits(stored.shape[-1]) / value.shape[-1]
+        return value.format, bits, contents(cuqmv.dequantize(value) + 0.0)
     return value.dtype.name, value.shape, to_numpy(value).tobytes().hex()
 
 

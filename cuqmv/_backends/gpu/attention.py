@@ -106,6 +106,7 @@ class DecodeArguments(Struct):
     partials: Address
     finished: Address
     tiles: PipelineLayout
+    meeting: PipelineLayout
     queries_at: Int
     new_heads_at: Int
     flag_at: Int
@@ -161,6 +162,7 @@ def _add_decode(
         finished=steps.scratch(8 * shares.units * shares.slots * MOST_PARTS),
         partials=steps.scratch(shares.partial_bytes(work.cache)),
         tiles=plan.tiles.layout,
+        meeting=plan.meeting.layout,
         queries_at=plan.queries_at,
         new_heads_at=plan.new_heads_at,
         flag_at=plan.flag_at,
