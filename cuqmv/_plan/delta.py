@@ -99,12 +99,13 @@ def plan_step(layout: DeltaLayout, sequences: int, facts: Facts) -> Launch:
     name = f"delta_step<{layout.cuda}, {facts.card}>"
     kernel, blocks = Kernel("delta/step.cuh", name), sequences * layout.value_heads
     launch = Launch(kernel, blocks, 32 * _STEP_WARPS, _STEP_SHARED_BYTES, facts.uses_pdl)
-    if not facts.uses_pdl or blocks > facts.processors:
+    half = shared_budget(facts, 2)
+    if not facts.uses_pdl or blocks > facts.processors or launch.shared_bytes > half:
         return launch
     # Every SM gets a block, so that none gets two blocks of the next kernel.
     return launch._replace(
         blocks=facts.processors,
-        shared_bytes=shared_budget(facts, 2),
+        shared_bytes=half,
         sole_shared_bytes=sole_shared_bytes(facts),
     )
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from cuqmv._plan.delta import STEP_TOKENS, TENTATIVE_TOKENS, DeltaLayout, why_unsupported
 from cuqmv._runtime.device import CPU
+from cuqmv._runtime.imitation import imitate
 from tests.emulator import Emulator
 from tests.support.delta import Net, columns, random_text, random_weights, reference
 
@@ -44,6 +45,13 @@ def test_other_sizes(device, layout):
     net, text = Net(device, layout), random_text(layout, 52)
     y = net.read_in_passes(text, [2, 4, 3, 38, 1, 4])
     check(y, reference(layout, net.weights, text), device)
+
+
+def test_a_card_with_pdl_and_little_shared_memory():
+    """There a step needs more than half of an SM's."""
+    (emulator := Emulator()).facts = imitate(emulator.facts, "sm_120")
+    net, text = Net(emulator, REAL), random_text(REAL, 3)
+    check(net.read_in_passes(text, [3]), reference(REAL, net.weights, text), emulator)
 
 
 def repeated_keys(text, weights):
