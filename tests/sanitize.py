@@ -15,6 +15,7 @@ from cuqmv._runtime.facts import Override
 from cuqmv._runtime.lookup import find_gpu
 from cuqmv.testing import assert_snr
 from tests.models.test_sampling import sample
+from tests.models.test_speculation import look_up
 from tests.ops.test_blend import check_blend
 from tests.ops.test_options import gains, normed
 from tests.support import (
@@ -168,6 +169,9 @@ def launch_delta(gpu):
 def launch_drafts_and_batches(gpu):
     for rows, normed_terms in (3, (1, 0)), (140, (1, 1, 1)):
         check_blend(gpu, rows, 1001, normed_terms, padding=1)
+    assert look_up(gpu, [5, 6, 5]) == [6, 5, 6]
+    if gpu.facts.override.racecheck:  # With whole models, that tool takes over 100 GB on the host.
+        return
     options = {"max_tokens": 6, "presence_penalty": -8.0, "temperature": 1, "min_p": 0.01}
     with tempfile.TemporaryDirectory() as folder:
         path = write_model(Path(folder))

@@ -35,7 +35,10 @@ class Engine:
         # The decoder's input is that of the next step of these sequences.
         self.loaded: list[Sequence] = []
         steps = [Step(Filters()), Step(Filters(cuts_off=True))]
-        runner.prepare_later([*steps, *map(Prefill, self.room.sizes)])
+        prompts = [Prefill(rows) for rows in self.room.sizes]
+        if decoder.drafter.is_default and decoder.drafter.can_catch_up:
+            prompts += [Prefill(rows, by_model=False) for rows in self.room.sizes]
+        runner.prepare_later([*steps, *prompts])
 
     @contextmanager
     def active(self) -> Iterator[None]:

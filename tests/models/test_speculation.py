@@ -78,6 +78,16 @@ def test_the_look_up_drafts_a_text_that_repeats_itself(device, folder):
     assert both(model, None, max_tokens=3).drafted == 0
 
 
+def look_up(device, text):
+    """It comes in several passes, with two rows of padding."""
+    texts, found = device.empty((2, KEPT_TOKENS), np.int32), device.empty((3,), np.int32)
+    for start in range(0, len(text), 5000):
+        arrays = [start], [[1, 2]], [0, 0, *text[start : start + 5000]]
+        starts, seats, ids = (device.upload(np.int32(each)) for each in arrays)
+        run(device, LookUp(starts=starts, seats=seats, ids=ids, state=(texts,), results=(found,)))
+    return to_numpy(found).tolist()
+
+
 @pytest.mark.parametrize(
     ("text", "drafts"),
     [
@@ -91,12 +101,7 @@ def test_the_look_up_drafts_a_text_that_repeats_itself(device, folder):
     ids=["longest", "nearest", "a cycle", "no match", "one token", "past the ring"],
 )
 def test_what_the_look_up_drafts(device, text, drafts):
-    texts, found = device.empty((2, KEPT_TOKENS), np.int32), device.empty((3,), np.int32)
-    for start in range(0, len(text), 5000):
-        arrays = [start], [[1, 2]], [0, 0, *text[start : start + 5000]]
-        starts, seats, ids = (device.upload(np.int32(each)) for each in arrays)
-        run(device, LookUp(starts=starts, seats=seats, ids=ids, state=(texts,), results=(found,)))
-    assert to_numpy(found).tolist() == drafts
+    assert look_up(device, text) == drafts
 
 
 @pytest.mark.take_turns(among=5, offset=3)
