@@ -1,4 +1,4 @@
-"""Measure all that docs/speed.md shows, and rewrite its figures and its plot: make figures"""
+"""Measure all that docs/speed.md shows, and rewrite its figures and its plots: make figures"""
 
 import argparse
 import json
@@ -21,6 +21,7 @@ SECTIONS = (
     "model",
     "formats",
     "experts",
+    "attention",
     "transformers_model",
     "products",
 )
@@ -51,7 +52,7 @@ def main():
         )
     for page in pages.PAGES:
         page.write_text(pages.rewritten(page.read_text(), report))
-    plot.save(report, pages.ROOT / "docs" / "speed.png")
+    plot.save(report, pages.ROOT / "docs")
 
 
 if __name__ == "__main__":

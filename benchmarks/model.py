@@ -14,12 +14,12 @@ import cuqmv
 from benchmarks import random_models
 from benchmarks.first_call import cold_and_warm
 from benchmarks.loading import free_gpu_bytes
+from benchmarks.model_pages import DRAFTS
 from benchmarks.timing import read_bandwidth
 
 SHORT, LONG, LONGEST, NEW = 32, 4096, 32768, 128
 BATCH_PROMPT = 256
 BATCHES = {"Llama-3-8B": (16, 64), "Qwen3.5-27B": (32,)}
-DRAFTS = {"Llama-3-8B": "Llama-3.2-1B"}
 FIRST_TOKEN = """
 import time
 start = time.perf_counter()

@@ -9,17 +9,12 @@ import textwrap
 from pathlib import Path
 
 from benchmarks import fit
+from benchmarks.markdown import table
+from benchmarks.model_pages import batches, headline, model, speculation
 from benchmarks.modes import FORMATS, HEADLINE
 
 ROOT = Path(__file__).parent.parent
 PAGES = ROOT / "README.md", ROOT / "docs" / "speed.md"
-
-# Tokens a second: decode at a short and a long context, and prefill of a short and a long prompt.
-LLAMA_CPP = {
-    "Llama-3-8B": {"decode": [267, 249], "prompts": [None, 10300]},
-    "Llama-3.2-1B": {"decode": [850, None], "prompts": [None, None]},
-    "Qwen3-30B-A3B": {"decode": [295, None], "prompts": [None, 14400]},
-}
 
 
 def rewritten(text, report):
@@ -28,11 +23,6 @@ def rewritten(text, report):
         return f"{found[1]}\n" + "\n\n".join(each) + f"\n{found[3]}"
 
     return re.sub(r"(<!-- figures: (\w+) -->).*?(<!-- end -->)", block, text, flags=re.DOTALL)
-
-
-def table(head, rows, aligned="--:"):
-    lines = [head, ["---", *[aligned] * (len(head) - 1)], *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
 def cells(report, suite, format=None, shape=None):
@@ -79,14 +69,6 @@ def over_humming(found):
     return chained, [cell["humming_after_norm"] / cell["after_norm"] for cell in found]
 
 
-def headline(report):
-    name = "Llama-3-8B"
-    yield (
-        f"On an {report['card']}, that writes **{report['model'][name]['decode'][0]:.0f} tokens a "
-        f"second** with {name} in Q4_K_M, where llama.cpp writes {LLAMA_CPP[name]['decode'][0]}."
-    )
-
-
 def readme(report):
     few = [cell for cell in cells(report, "matvec", shape=HEADLINE) if cell["tokens"] <= 8]
     chained, after_norm = map(statistics.geometric_mean, over_humming(cells(report, "matvec")))
@@ -127,42 +109,6 @@ def transformers(report):
         f"A step of Whisper-large-v3's decoder in `q4_k` takes {ms['unfused_eager']} ms unfused "
         f"and {ms['fused_eager']} ms fused, or {ms['unfused_graph']} and {ms['fused_graph']} ms "
         f"as a CUDA graph. This is transformers {found['transformers']} on torch {found['torch']}."
-    )
-
-
-def model(report):
-    def row(title, key, index):
-        cells = [title]
-        for name, found in models.items():
-            ours, theirs = found[key][index], LLAMA_CPP[name][key][index]
-            share = f" ({ours / found['floors'][index]:.0%})" if key == "decode" else ""
-            cells += [f"{ours:,.0f}{share}", f"{theirs:,}" if theirs else ""]
-        return cells
-
-    def both(text):
-        return " and ".join(text(found) for found in models.values())
-
-    models = report["model"]
-    yield table(
-        ["", *(title for name in models for title in (name, "llama.cpp"))],
-        [
-            row("Decode, with the share of the floor", "decode", 0),
-            row("Decode after 4,096 tokens", "decode", 1),
-            row("Prefill of 512", "prompts", 0),
-            row("Prefill of 4,096", "prompts", 1),
-        ],
-    )
-    cold, warm = next(iter(models.values()))["first_token"]
-    sampled = both(lambda found: f"{found['sampled']:,.0f}")
-    four = both(lambda found: f"{found['four_over_one']:.2f}")
-    short = both(lambda found: f"{1e3 * found['short_prompt_seconds']:.1f}")
-    spare = both(lambda found: f"{found['spare_bytes'] / 1e9:.2f}")
-    yield (
-        f"With sampling, the two write {sampled}. A step of four tokens takes {four} times as long "
-        f"as a step of one. After a prompt of 32 tokens, the first new one takes {short} ms. "
-        f"Beyond file and cache they use {spare} GB of the GPU's memory. From "
-        f"the start of a process to the larger one's first token takes {cold:.1f} s, or "
-        f"{warm:.1f} s with its kernels in the disk cache."
     )
 
 
@@ -299,16 +245,38 @@ def experts(report):
             if key in times[first]
         ],
     )
-    (one, many), whole = found["route"].values(), found["model"]
-    routed, peer = found["routed"], LLAMA_CPP["Qwen3-30B-A3B"]
+    (one, many), routed = found["route"].values(), found["routed"]
     yield (
         f"`route` takes {one:.1f} for one token of the first layer, and {many:.0f} for 4,096. "
         f"`route` and then `moe` on the experts of Qwen3.5-35B-A3B take "
-        f"{routed['1']:.1f} for one token and {routed['4']:.1f} for four. The "
-        f"whole Qwen3-30B-A3B in Q4_K_M writes {whole['decode']:.0f} tokens a second "
-        f"({whole['decode'] / whole['floor']:.0%} of the floor), and reads a prompt of 4,096 at "
-        f"{whole['prompt']:,.0f}. llama.cpp's figures are {peer['decode'][0]} and "
-        f"{peer['prompts'][1]:,}."
+        f"{routed['1']:.1f} for one token and {routed['4']:.1f} for four."
+    )
+
+
+def attention(report):
+    steps, prompts = report["attention"]["steps"], report["attention"]["prompts"]
+
+    def step(name, tokens):
+        time, floor = steps[f"{name}: 1 x {tokens} tokens of 32768"]
+        return f"{time:.0f} ({floor / time:.0%})"
+
+    yield table(
+        [
+            "The heads of",
+            "A prompt of 4,096, TFLOP/s",
+            "Of 32,768",
+            "A step at 32,768",
+            "Four tokens",
+        ],
+        [
+            [
+                name,
+                *(f"{prompts[f'{name}: {n} tokens of {n}']:.0f}" for n in (4096, 32768)),
+                step(name, 1),
+                step(name, 4),
+            ]
+            for name in dict.fromkeys(title.partition(":")[0] for title in prompts)
+        ],
     )
 
 
@@ -421,5 +389,5 @@ def planner(_):
 
 
 _PRODUCTS = setting, matvec, gemm, pre_hopper, formats, planner, after_norm, act_order
-_WHOLE = model, transformers, layer, experts, neighbours
+_WHOLE = model, speculation, batches, transformers, layer, experts, attention, neighbours
 BLOCKS = {f.__name__: f for f in (headline, readme, *_WHOLE, *_PRODUCTS, host)}

@@ -49,7 +49,8 @@ def test_other_sizes(device, layout):
 
 def test_a_card_with_pdl_and_little_shared_memory():
     """There a step needs more than half of an SM's."""
-    (emulator := Emulator()).facts = imitate(emulator.facts, "sm_120")
+    emulator = Emulator()
+    emulator.facts = imitate(emulator.facts, "sm_120")
     net, text = Net(emulator, REAL), random_text(REAL, 3)
     check(net.read_in_passes(text, [3]), reference(REAL, net.weights, text), emulator)
 
