@@ -38,7 +38,7 @@ def test_few_tokens_with_other_plans(kernels, monkeypatch):
     """Down's blocks, its pieces and its split-K are all chosen by cost."""
     layer, launches, bind = Layer(kernels, k=1100, hidden=1100, n=75), set(), kernels.bind
     monkeypatch.setattr(kernels, "bind", lambda launch, a: launches.add(launch) or bind(launch, a))
-    for rank in range(0, 40, 5):
+    for rank in {*range(0, 40, 4), *range(0, 40, 5)}:
         override = kernels.facts.override._replace(rank=rank)
         monkeypatch.setattr(kernels, "facts", kernels.facts._replace(override=override))
         layer.check(*layer.inputs(2))
