@@ -91,7 +91,7 @@ def _operations() -> Iterator[Case]:
     yield Case("norm", "M = 1", partial(products.options, tokens=1), _ROUNDED_AGAIN_DB)
     # On an H100, this weight has a few more output tiles than there are SMs.
     compute = partial(products.product, format="q4_k", dtype=bfloat16, tokens=24, n=34816)
-    yield Case("GEMM", "stream-K", compute, 50)
+    yield Case("stream-K", "M = 24", compute, 50)
     # Large experts with a few tokens each take the grouped matvec.
     yield Case("gather_linear", "M = 24", partial(products.gathered, tokens=24, n=4200), 50)
 
