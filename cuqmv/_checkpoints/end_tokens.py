@@ -38,4 +38,4 @@ def _listed(settings: Settings | None) -> set[int]:
         return set()
     value = settings.all_values("eos_token_id")[0]
     each = value if isinstance(value, list) else [value]
-    return {settings.overridden({"eos_token_id": id}).get("eos_token_id", int) for id in each}
+    return {settings.checked("eos_token_id", id, int) for id in each}

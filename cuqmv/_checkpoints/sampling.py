@@ -53,7 +53,7 @@ def suppressed_tokens(settings: Settings, folder: Path) -> list[int]:
     key = "tokenizer.ggml.suppress_tokens"
     if "general.architecture" not in settings:
         settings, key = Folder(folder).read("generation_config.json") or settings, "suppress_tokens"
-    return [settings.overridden({key: id}).get(key, int) for id in settings.get(key, list, [])]
+    return [settings.checked(key, id, int) for id in settings.get(key, list, [])]
 
 
 def _read(settings: Settings, keys: dict[str, str]) -> dict[str, Any]:

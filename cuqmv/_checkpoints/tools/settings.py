@@ -29,6 +29,10 @@ class Settings:
         value = self._values.get(key)
         if value is None and default is not _REQUIRED:
             return default
+        return self.checked(key, value, kind)
+
+    def checked(self, key: str, value: Any, kind: type) -> Any:
+        """`value` is that of `key`, or one item of its list."""
         if kind is int and type(value) is float and value.is_integer():
             value = int(value)
         if kind is float and type(value) is int and abs(value) < 1e300:
