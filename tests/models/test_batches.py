@@ -7,9 +7,8 @@ import pytest
 
 import cuqmv
 from cuqmv._models.batch import Batch
-from cuqmv._models.state import KvPages
 from cuqmv._runtime.queue import Queue
-from tests.support.models import IDS, write_model
+from tests.support.models import IDS, limit_pages, write_model
 
 OPTIONS = {"temperature": 1.5, "top_k": 30, "presence_penalty": 0.5}
 PROMPTS = [IDS[i : i + length] for i, length in enumerate([3, 1, 7, 2, 4, 4, 8])]
@@ -106,15 +105,7 @@ def test_ending_early(library, folder):
 
 
 def test_too_little_memory_loses_no_other_text(library, folder, monkeypatch):
-    pages, new_page = [], KvPages._new_page
-
-    def at_most_three(store):
-        if len(pages) == 3:
-            raise MemoryError
-        pages.append(new_page(store))
-        return pages[-1]
-
-    monkeypatch.setattr(KvPages, "_new_page", at_most_three)
+    limit_pages(monkeypatch, 3)
     model, long = (
         cuqmv.models.load(folder, device=library, sequences=4),
         np.resize(IDS, 800).tolist(),

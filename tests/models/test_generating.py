@@ -17,7 +17,14 @@ from cuqmv._models.memory import CHUNK_TOKENS
 from cuqmv._models.runner import GpuRunner
 from cuqmv._models.state import KvPages
 from cuqmv._runtime.queue import Queue
-from tests.support.models import IDS, VOCABULARY, check_rows, logits_in_chunks, write_model
+from tests.support.models import (
+    IDS,
+    VOCABULARY,
+    check_rows,
+    limit_pages,
+    logits_in_chunks,
+    write_model,
+)
 
 SAMPLING = {"temperature": 1.5, "top_k": 30, "top_p": 0.9, "seed": 3}
 LONG = np.random.default_rng(0).integers(0, VOCABULARY, 2 * CHUNK_TOKENS + 2).tolist()
@@ -208,15 +215,7 @@ def test_a_window_is_kept_for_the_next_prompt(library, tmp_path, passes):
 
 
 def test_the_cache_takes_memory_as_the_text_grows(model, monkeypatch):
-    pages, new_page = [], KvPages._new_page
-
-    def at_most_two(store):
-        if len(pages) == 2:
-            raise MemoryError
-        pages.append(new_page(store))
-        return pages[-1]
-
-    monkeypatch.setattr(KvPages, "_new_page", at_most_two)
+    pages = limit_pages(monkeypatch, 2)
     assert (model.context, len(list(model.generate(IDS, max_tokens=5))), pages) == (4096, 5, [])
     right = list(model.generate(LONG[:510], max_tokens=6))
     waiting = model.generate(LONG[:510], max_tokens=6)

@@ -8,6 +8,7 @@ import pytest
 
 import cuqmv
 from cuqmv._arrays import to_numpy
+from cuqmv._models.state import KvPages
 from cuqmv.testing import snr_db
 from tests.support import gguf_files
 from tests.support.checkpoint_files import write
@@ -195,3 +196,17 @@ def check_logits(model, expected, ids=IDS):
     logits = logits_in_chunks(model, ids, [-6, -2, -1])
     check_rows(logits[:-6], expected[:-6], model.device)
     check_rows(logits[-6:], expected[-6:], model.device)
+
+
+def limit_pages(monkeypatch, most):
+    """The KV cache runs out of memory after `most` new pages. Returns the list that they join."""
+    pages, new_page = [], KvPages._new_page
+
+    def limited(store):
+        if len(pages) == most:
+            raise MemoryError
+        pages.append(new_page(store))
+        return pages[-1]
+
+    monkeypatch.setattr(KvPages, "_new_page", limited)
+    return pages
