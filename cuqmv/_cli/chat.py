@@ -119,11 +119,11 @@ def _typed() -> Iterator[str]:
 
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    session = PromptSession[str]("> ", key_bindings=keys, output=create_output(sys.stderr))
+    editor = PromptSession[str]("> ", key_bindings=keys, output=create_output(sys.stderr))
     note(*_HELP)
     while True:
         try:
-            yield session.prompt()
+            yield editor.prompt()
         except KeyboardInterrupt:
             note("/exit or Ctrl-D leaves.")
         except EOFError:
