@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from cuqmv._arrays import DType, ceil_div, number
-from cuqmv._plan.shared_memory import Pipeline, SharedMemory, shared_budget, sole_shared_bytes
+from cuqmv._plan.shared_memory import Pipeline, SharedMemory, on_every_sm, shared_budget
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel, Launch
 from cuqmv._runtime.structs import constant
@@ -191,13 +191,7 @@ def plan_decode(work: AttentionWork, facts: Facts) -> DecodePlan | None:
     shares_sms = (facts.uses_pdl or not is_one_wave) and plans[-1].launch.shared_bytes <= half
     budget = half if shares_sms else shared_budget(facts, 1)
     plan = next((each for each in plans if each.launch.shared_bytes <= budget), None)
-    if not (plan and shares_sms and is_one_wave):
-        return plan
-    # Every SM gets a block, so that none gets two blocks of the next kernel.
-    launch = plan.launch._replace(
-        blocks=facts.processors, shared_bytes=half, sole_shared_bytes=sole_shared_bytes(facts)
-    )
-    return plan._replace(launch=launch)
+    return plan and plan._replace(launch=on_every_sm(plan.launch, facts))
 
 
 def _share_out(work: AttentionWork, teams: int, facts: Facts) -> Shares:

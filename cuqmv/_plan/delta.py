@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuqmv._arrays import DType, ceil_div
-from cuqmv._plan.shared_memory import Pipeline, SharedMemory, shared_budget, sole_shared_bytes
+from cuqmv._plan.shared_memory import Pipeline, SharedMemory, on_every_sm, sole_shared_bytes
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel, Launch
 from cuqmv._runtime.structs import constant
@@ -99,15 +99,7 @@ def plan_step(layout: DeltaLayout, sequences: int, facts: Facts) -> Launch:
     name = f"delta_step<{layout.cuda}, {facts.card}>"
     kernel, blocks = Kernel("delta/step.cuh", name), sequences * layout.value_heads
     launch = Launch(kernel, blocks, 32 * _STEP_WARPS, _STEP_SHARED_BYTES, facts.uses_pdl)
-    half = shared_budget(facts, 2)
-    if not facts.uses_pdl or blocks > facts.processors or launch.shared_bytes > half:
-        return launch
-    # Every SM gets a block, so that none gets two blocks of the next kernel.
-    return launch._replace(
-        blocks=facts.processors,
-        shared_bytes=half,
-        sole_shared_bytes=sole_shared_bytes(facts),
-    )
+    return on_every_sm(launch, facts)
 
 
 def plan_prompt(layout: DeltaLayout, sequences: int, rows: int, facts: Facts) -> PromptPlan:

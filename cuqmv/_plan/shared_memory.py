@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from cuqmv._arrays import ceil_div
 from cuqmv._runtime.facts import Facts
+from cuqmv._runtime.jit import Launch
 from cuqmv._runtime.structs import Int, Struct, constant, twin
 
 BARRIER_PAIR_BYTES = constant("kBarrierPairBytes", 16)
@@ -69,6 +70,17 @@ def shared_budget(facts: Facts, resident: int) -> int:
 def sole_shared_bytes(facts: Facts) -> int:
     """Just over half of an SM's shared memory, so that no SM can take two such blocks."""
     return _half(facts) + _MARGIN_BYTES
+
+
+def on_every_sm(launch: Launch, facts: Facts) -> Launch:
+    """Adds idle blocks, and gives each block half of an SM, so that no SM gets two blocks of the
+    next kernel: see hold_room. A launch that needs more than that stays as it is."""
+    half = shared_budget(facts, 2)
+    if not facts.uses_pdl or launch.blocks > facts.processors or launch.shared_bytes > half:
+        return launch
+    return launch._replace(
+        blocks=facts.processors, shared_bytes=half, sole_shared_bytes=sole_shared_bytes(facts)
+    )
 
 
 def _half(facts: Facts) -> int:

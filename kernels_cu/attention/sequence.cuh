@@ -56,7 +56,7 @@ class Sequence {
 #pragma unroll
     for (int i = 0; i < 2 * kPairs; ++i) {
       const int own = math::min(column + i / 2 * kApart, a.head - 2) + i % 2;
-      sums[i / 2][i % 2] *= V::kGated ? factor * sigmoid(gate + own * a.gate.stride) : factor;
+      sums[i / 2][i % 2] *= V::kGated ? factor * read_gate(gate + own * a.gate.stride) : factor;
     }
     Storage* const y = result(first_row(), query) + column;
 #pragma unroll
@@ -105,8 +105,8 @@ class Sequence {
     return exp2f(sink[0] * kLog2E - peak);
   }
 
-  static DEVICE float sigmoid(const u8* gate) {
-    return __fdividef(1, 1 + __expf(-V::Input::widen(*(const typename V::Input::Storage*)gate)));
+  static DEVICE float read_gate(const u8* gate) {
+    return sigmoid(V::Input::widen(*(const typename V::Input::Storage*)gate));
   }
 
   DEVICE Storage* result(int from_row, int query) const {

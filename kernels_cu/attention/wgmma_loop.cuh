@@ -55,11 +55,11 @@ struct WgmmaPrefill {
       ptx::signal_warps(kPrefillConsumers, kFirstTurn + 1 - warpgroup);
     };
     const auto weigh = [&](int key) {
-      pin(scores);
+      pin_all(scores);
       keys.release(), keys.advance();
       if (block.needs_mask(key, kKeys)) softmax.mask(scores, key);
       const auto fades = softmax.weigh(scores);
-      pin(scores);
+      pin_all(scores);
       // Waiting here also keeps the compiler from moving the wait for the sums before the weighing.
       if (key + kKeys <= block.last_position) keys.wait_until_full();
       return fades;
@@ -89,7 +89,7 @@ struct WgmmaPrefill {
       ptx::wgmma_wait<1>();
       const auto fades = weigh(key);
       ptx::wgmma_wait<0>();
-      pin(softmax.sums), pin(weights);
+      pin_all(softmax.sums), pin_all(weights);
       values.release(), values.advance();
       softmax.fade(fades);
       round();
@@ -98,7 +98,7 @@ struct WgmmaPrefill {
     values.wait_until_full();
     start_sums(softmax.sums, weights, values.data() + slice_bytes);
     ptx::wgmma_wait<0>();
-    pin(softmax.sums), pin(weights);
+    pin_all(softmax.sums), pin_all(weights);
   }
 
  private:
@@ -137,7 +137,7 @@ struct WgmmaPrefill {
   }
 
   static DEVICE void start_scores(SumFragment (&scores)[kKeys / 8], Shared queries, Shared keys) {
-    pin(scores);
+    pin_all(scores);
     ptx::wgmma_fence();
     ptx::wgmma_f16<false>(scores, describe(queries, 0, 0), describe(keys, 0, 0));
 #pragma unroll
@@ -148,17 +148,11 @@ struct WgmmaPrefill {
 
   static DEVICE void start_sums(SumFragment (&sums)[kColumns / 8],
                                 WeightFragment (&weights)[kTiles], Shared values) {
-    pin(sums), pin(weights);
+    pin_all(sums), pin_all(weights);
     ptx::wgmma_fence();
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile)
       ptx::wgmma_bf16_transposed<true>(sums, weights[tile], describe(values, tile * kTileKeys, 0));
     ptx::wgmma_commit();
-  }
-
-  template <class Fragment, int kCount>
-  static DEVICE void pin(Fragment (&fragments)[kCount]) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) ptx::pin(fragments[i]);
   }
 };

@@ -12,6 +12,8 @@ DEVICE u32 choose_bits(u32 mask, u32 a, u32 b) {
 
 DEVICE float not_a_number() { return __uint_as_float(0x7fc00000); }
 
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+
 // This is right only for a power of two, and far cheaper than a division.
 DEVICE float reciprocal_of_power(float power) {
   return __uint_as_float(0x7f000000 - __float_as_uint(power));
@@ -41,6 +43,12 @@ DEVICE float value_of(u32 rank) { return __uint_as_float(rank >> 31 ? rank ^ 1u 
 DEVICE void add_to(SumFragment& sum, SumFragment part) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) sum.value[i] = ptx::add(sum.value[i], part.value[i]);
+}
+
+template <class Fragment, int kCount>
+DEVICE void pin_all(Fragment (&fragments)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) ptx::pin(fragments[i]);
 }
 
 DEVICE void scale(SumFragment& sum, float factor) {

@@ -4,8 +4,6 @@
 #include "delta/arguments.cuh"
 #include "product/activations.cuh"
 
-DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
-
 DEVICE float decay_of(float rate, float alpha) {
   const float softplus = (alpha < 0 ? 0 : alpha) + log1pf(expf(-fabsf(alpha)));
   return expf(rate * softplus);

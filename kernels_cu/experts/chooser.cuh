@@ -109,7 +109,6 @@ class Chooser {
     if (a.top_groups < a.groups) limit_groups();
   }
 
-  static DEVICE float sigmoid(float logit) { return __fdividef(1, 1 + expf(-logit)); }
   DEVICE float score(float logit) const {
     return a.is_sigmoid ? sigmoid(logit) : __fdividef(expf(logit - largest), total);
   }

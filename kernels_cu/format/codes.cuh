@@ -98,6 +98,29 @@ struct FloatPair {
   float low, high;
 };
 
+// The base of decoders whose values are floats. Those have no zero, and come out centred.
+struct FloatValues {
+  static constexpr int kLargest = 0;  // The values are not integers.
+
+  template <class Operand>
+  static DEVICE constexpr bool centres(bool) {
+    return true;
+  }
+
+  template <class Operand>
+  static constexpr int kBias = 0;
+
+  template <class Operand>
+  static DEVICE constexpr int bias_lift(int) {
+    return 1;
+  }
+
+  template <class Operand>
+  static DEVICE u32 minus(float, int) {
+    return 0;
+  }
+};
+
 // The base of decoders whose values are bytes, which are exact in every operand type. The decoder's
 // lifted<kMagic>(step, i) is kMagic | value * lift(i), in each half.
 template <class Decoder>

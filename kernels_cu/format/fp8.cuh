@@ -12,9 +12,8 @@
 #pragma once
 #include "format/codes.cuh"
 
-struct Fp8Codes : UnitWords<8> {
+struct Fp8Codes : UnitWords<8>, FloatValues {
   static constexpr bool kRounds = false;
-  static constexpr int kLargest = 0;  // The values are not integers.
   template <class Operand>
   static constexpr float kCentredUnit = 0x1p-8f;
 
@@ -30,19 +29,6 @@ struct Fp8Codes : UnitWords<8> {
     return {F16::widen(pair), F16::widen(pair >> 16)};
   }
 
-  template <class Operand>
-  static DEVICE constexpr bool centres(bool) {
-    return true;
-  }
-
-  template <class Operand>
-  static constexpr int kBias = 0;
-
-  template <class Operand>
-  static DEVICE constexpr int bias_lift(int) {
-    return 1;
-  }
-
   // A bfloat16 is brought up to the size of the float16, or its products with x would underflow.
   template <class Operand>
   DEVICE u32 centred(int step, int i, u32) const {
@@ -53,11 +39,6 @@ struct Fp8Codes : UnitWords<8> {
 
   template <class Operand>
   static DEVICE float float_minus(float, int) {
-    return 0;
-  }
-
-  template <class Operand>
-  static DEVICE u32 minus(float, int) {
     return 0;
   }
 

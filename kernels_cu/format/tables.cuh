@@ -97,9 +97,8 @@ struct Halves {
 // entries' own upper and lower bits; the entries in float16; and kGain / 1024 times them in
 // bfloat16, with what that rounding lost.
 template <class Upper, class Lower, class InF16, int kGain, class InBF16, class Rest>
-struct FloatTable : UnitWords<4> {
+struct FloatTable : UnitWords<4>, FloatValues {
   static constexpr bool kRounds = true;
-  static constexpr int kLargest = 0;  // The entries are not integers.
   template <class Operand>
   static constexpr float kCentredUnit = kSame<Operand, F16> ? 1 : kGain / 1024.f;
 
@@ -118,26 +117,8 @@ struct FloatTable : UnitWords<4> {
   }
 
   template <class Operand>
-  static DEVICE constexpr bool centres(bool) {
-    return true;
-  }
-
-  template <class Operand>
-  static constexpr int kBias = 0;
-
-  template <class Operand>
-  static DEVICE constexpr int bias_lift(int) {
-    return 1;
-  }
-
-  template <class Operand>
   DEVICE u32 centred(int step, int i, u32) const {
     return kSame<Operand, F16> ? InF16::pair(word[step], i) : InBF16::pair(word[step], i);
-  }
-
-  template <class Operand>
-  static DEVICE u32 minus(float, int) {
-    return 0;
   }
 
   // Gives the rounding error of centred<BF16>(), for a second mma.

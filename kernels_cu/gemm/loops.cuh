@@ -179,7 +179,7 @@ struct WgmmaLoop : DonatingLoop<kRegisters, kProducerRegisters> {
         if (new_unit && Weights::starts_span(unit)) {
           wait_for(sums);  // The sums are about to be rescaled.
           weights.start_span(sums, unit);
-          pin(sums);
+          pin_all(sums);
         }
         start_steps(sums, w, stream.x.data(), step);
         ptx::wgmma_wait<1>();  // The batch before this one is done, and its registers are free.
@@ -192,7 +192,7 @@ struct WgmmaLoop : DonatingLoop<kRegisters, kProducerRegisters> {
       stream.weights.release();  // wgmma takes the weights from registers.
       stream.weights.advance(stream.warp_splits);
       stream.x.advance(stream.warp_splits * kTileUnits);
-      if constexpr (Number::kTerms > 1) wait_for(sums), move_sums(sums, totals[0]), pin(sums);
+      if constexpr (Number::kTerms > 1) wait_for(sums), move_sums(sums, totals[0]), pin_all(sums);
     }
     wait_for(sums);  // The sums are complete, and the last x has been read.
     if (stream.k_tiles > stream.warp_rank) x_before.release();
@@ -204,15 +204,9 @@ struct WgmmaLoop : DonatingLoop<kRegisters, kProducerRegisters> {
 
  private:
   template <int kN8s>
-  static DEVICE void pin(SumFragment (&sums)[kN8s]) {
-#pragma unroll
-    for (SumFragment& sum : sums) ptx::pin(sum);
-  }
-
-  template <int kN8s>
   static DEVICE void wait_for(SumFragment (&sums)[kN8s]) {
     ptx::wgmma_wait<0>();
-    pin(sums);
+    pin_all(sums);
   }
 
   template <int kN8s>

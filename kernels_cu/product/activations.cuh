@@ -17,7 +17,7 @@ DEVICE void activate(Activation activation, float* values) {
     // (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel for negative x.
     const float x = values[i];
     const float u = activation == Activation::kSilu ? x : x * (1.5957691f + 0.07135482f * x * x);
-    const float smooth = x * __fdividef(1, 1 + __expf(-u));
+    const float smooth = x * sigmoid(u);
     values[i] = activation != Activation::kRelu ? smooth : x < 0 ? 0 : x;
   }
 }
@@ -31,7 +31,7 @@ DEVICE void apply_gate(Activation activation, float* gate, const float* up) {
     for (int i = 0; i < kCount; ++i) {  // These comparisons let a NaN through.
       const float g = gate[i] > kLimit ? kLimit : gate[i];
       const float u = up[i] > kLimit ? kLimit : up[i] < -kLimit ? -kLimit : up[i];
-      gate[i] = g * __fdividef(1, 1 + __expf(-kSlope * g)) * (u + 1);
+      gate[i] = g * sigmoid(kSlope * g) * (u + 1);
     }
     return;
   }

@@ -4,7 +4,7 @@ from cuqmv._arrays import ceil_div, number
 from cuqmv._backends.gpu.layouts import Placement
 from cuqmv._backends.gpu.steps import StepList
 from cuqmv._backends.operations.blend import Blend
-from cuqmv._plan.shared_memory import shared_budget, sole_shared_bytes
+from cuqmv._plan.shared_memory import on_every_sm
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel, Launch
 from cuqmv._runtime.structs import Address, Float, Int, Long, Struct, constant, twin
@@ -69,11 +69,4 @@ def add_blend(op: Blend, _: Placement, facts: Facts, steps: StepList) -> None:
     first, second, *_rest = *(number(each.dtype) for each in op.terms), "void"
     own = kernel(f"{first}, {second}, {number(y.dtype)}", y.shape[-1], facts)
     launch = Launch(own, y.rows, _THREADS, _SHARED_BYTES, facts.uses_pdl)
-    if facts.uses_pdl and y.rows <= facts.processors:
-        # Every SM gets a block, so that none gets two blocks of the next product.
-        launch = launch._replace(
-            blocks=facts.processors,
-            shared_bytes=shared_budget(facts, 2),
-            sole_shared_bytes=sole_shared_bytes(facts),
-        )
-    steps.add(launch, arguments)
+    steps.add(on_every_sm(launch, facts), arguments)
