@@ -12,7 +12,7 @@ struct BareLoop : DonatingLoop<kRegisters, kProducerRegisters> {
   using Format = WeightFormat;
   using Number = XNumber;
   static constexpr int kRows = kXRows, kStrips = 1;
-  static constexpr bool kSplitsK = true, kIsCrowded = false;
+  static constexpr bool kIsWgmma = true, kSplitsK = true, kIsCrowded = false;
   static_assert(Format::kScaledIntegers && Number::kTerms == 1, "integers must be exact operands");
   static_assert(Format::kGroupK >= 2 * kStepK, "a batch of two steps lies in one group");
   using Sums = SumFragment[1][kRows / 8];

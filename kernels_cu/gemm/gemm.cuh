@@ -171,9 +171,9 @@ struct Gemm {
     if (warp - (consumers + 1) >= XSource::kThreads / kLanes) return;
     Card::pdl_wait();  // The previous kernel may still be writing x.
     for_each_tile([&](OutputTile tile) {
-      XSource::template fetch<Number, Routing, kN8s>(pipeline, arguments.x_source, problem,
-                                                     tile.batch, tile.first_k_tile, tile.k_tiles,
-                                                     1 << warp_split_bits);
+      XSource::template fetch<Number, Routing, kN8s, Loop::kIsWgmma>(
+          pipeline, arguments.x_source, problem, tile.batch, tile.first_k_tile, tile.k_tiles,
+          1 << warp_split_bits);
     });
   }
 

@@ -1,6 +1,7 @@
 // The GEMM's main loops, in which one consumer warp drains the two pipelines into its sums.
 //
 //   run<kUsed>()  multiplies the first kUsed of an output tile's rows
+//   kIsWgmma      whether wgmma reads x, or else ldmatrix
 //   kSplitsK      whether the warps of a block can split K
 //   kIsCrowded    whether its sums take so many registers that other values must be recomputed
 #pragma once
@@ -48,7 +49,7 @@ struct MmaLoop {
   using Format = typename Weights::Format;
   using Number = typename Weights::Number;
   static constexpr int kRows = kXRows, kStrips = kWarpStrips;
-  static constexpr bool kSplitsK = false, kIsCrowded = kRows * kStrips > 96;
+  static constexpr bool kIsWgmma = false, kSplitsK = false, kIsCrowded = kRows * kStrips > 96;
   using Sums = SumFragment[kStrips][kRows / 8];
 
   static DEVICE void give_registers() {}
@@ -87,7 +88,7 @@ struct MmaLoop {
         for (int step = 0; step < kUnitSteps; step += 2)
           multiply_two_steps<kUsed>(sums, weights, unit, unit % kUnrolled * kUnitSteps + step,
                                     x.data() + (line ^ 2 * step * kStepK));
-        x.release();  // mma.sync has read it by now.
+        x.release();  // The producer may fill the stage again.
       }
       stream.weights.release();  // The producer may fill the stage again.
       stream.weights.advance();
@@ -144,7 +145,7 @@ struct WgmmaLoop : DonatingLoop<kRegisters, kProducerRegisters> {
   using Format = typename Weights::Format;
   using Number = typename Weights::Number;
   static constexpr int kRows = kXRows, kStrips = 1;
-  static constexpr bool kSplitsK = true, kIsCrowded = false;
+  static constexpr bool kIsWgmma = true, kSplitsK = true, kIsCrowded = false;
   using Sums = SumFragment[1][(kRows + 31) / 32 * 4];  // The size is rounded up to whole pieces.
 
   // The planner gives both pipelines room for a multiple of `warp_splits` whole k tiles.

@@ -27,7 +27,7 @@ struct XByTma {
 
   // A whole warp calls this. Consumers work on `together` k tiles at once, so those are fetched
   // side by side.
-  template <class Number, class Routing, int kN8s>
+  template <class Number, class Routing, int kN8s, bool kForWgmma>
   static DEVICE void fetch(Pipeline& pipeline, const XArguments& x, const Problem&, Batch batch,
                            int first_k_tile, int k_tiles, int together) {
     static_assert(!Routing::kGathers, "a box holds neighbouring rows");
@@ -40,6 +40,7 @@ struct XByTma {
         for (int i = 0; i < math::min(together, k_tiles - k_tile); ++i) {
           const Pipeline stage = pipeline.ahead(i * kTileUnits);
           stage.wait_until_free();  // Its consumers are done with what it held.
+          if constexpr (!kForWgmma) ptx::fence_async();  // See Hopper::fetch_tiles.
           ptx::arrive_expecting(stage.full(), x.box_bytes);
           ptx::tma_load_2d(stage.data(), x.map,
                            (first_k_tile + k_tile + i) * kTileK + unit * kUnitK,
@@ -58,7 +59,7 @@ struct XByThreads {
 
   static DEVICE void prepare(const XArguments&) {}
 
-  template <class Number, class Routing, int kN8s>
+  template <class Number, class Routing, int kN8s, bool kForWgmma>
   static DEVICE void fetch(Pipeline& pipeline, const XArguments&, const Problem& problem,
                            Batch batch, int first_k_tile, int k_tiles, int) {
     static_assert(!Routing::kGathers, "its rows are 4 apart");
@@ -102,7 +103,7 @@ struct XGathered {
 
   static DEVICE void prepare(const XArguments&) {}
 
-  template <class Number, class Routing, int kN8s>
+  template <class Number, class Routing, int kN8s, bool kForWgmma>
   static DEVICE void fetch(Pipeline& pipeline, const XArguments&, const Problem& problem,
                            Batch batch, int first_k_tile, int k_tiles, int) {
     constexpr int kCount = (8 * kN8s + kStep - 1) / kStep;

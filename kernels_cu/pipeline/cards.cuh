@@ -62,6 +62,9 @@ struct Hopper {
   template <class Format>
   static DEVICE void fetch_tiles(const Pipeline& pipeline, int lane, int count, TileSource tile,
                                  bool once) {
+    // A release does not wait for the consumer's loads. Later loads and stores stay behind them,
+    // but TMA would overtake them without this fence.
+    ptx::fence_async();
     if (lane == 0) ptx::arrive_expecting(pipeline.full(), count * Format::kTileBytes);
     __syncwarp();  // The barrier must expect the bytes before any lane's copy brings them.
     if (lane >= count) return;
