@@ -112,6 +112,7 @@ def test_inspect(tmp_path, capsys):
 
 def test_quantize(library, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("COLUMNS", "1000")  # Or the length of the path decides where lines break.
     floats = {"a.weight": gaussian((8, 256)), "b.weight": gaussian((8, 64)), "norm": gaussian(8)}
     source, target = write(tmp_path / "in", floats, {"layers": 2}), tmp_path / "out.safetensors"
     assert (

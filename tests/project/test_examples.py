@@ -52,7 +52,7 @@ def run(script, *arguments):
     hide = "import sys, runpy; sys.modules['torch'] = None; sys.argv.pop(0); "
     command = [sys.executable, "-c", hide + "runpy.run_path(sys.argv[0], run_name='__main__')"]
     command += [ROOT / "examples" / script, *arguments]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
     options = {"env": environment, "text": True, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, start_new_session=True, **options) as process:
         try:
