@@ -97,10 +97,7 @@ class Tensors:
             return Projection(parts, self._biases(f"{stem}.bias", [(n,) for n in sizes], bias))
         matrix, biases = self.matrix(group, sum(sizes), columns), self.bias(group, sum(sizes), bias)
         pieces = [slice(*edges) for edges in pairwise(accumulate(sizes, initial=0))]
-        return Projection(
-            tuple(matrix[piece] for piece in pieces),
-            tuple(None if biases is None else biases[piece] for piece in pieces),
-        )
+        return Projection((matrix,), (biases,)).sliced(*pieces)
 
     def experts(
         self, module: str, count: int, hidden: int, width: int, bias: bool

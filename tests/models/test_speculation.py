@@ -221,6 +221,24 @@ def test_a_head_drafts_among_the_common_tokens_while_the_text_keeps_to_them(
     assert (set(limits), tokens.accepted) == ({256}, tokens.drafted)
 
 
+def test_a_cut_head_gives_the_same_results_and_holds_no_row_twice(
+    device, newer, tmp_path, monkeypatch
+):
+    tied = cuqmv.load(newer / "qwen35.gguf", device="cpu")
+    untied = {**tied, "output.weight": tied["token_embd.weight"]}
+    cuqmv.save(path := tmp_path / "untied.gguf", untied, metadata=tied.metadata)
+    whole = cuqmv.models.load(path, device=device)
+    monkeypatch.setattr(mtp, "COMMON_TOKENS", 250)
+    cut = cuqmv.models.load(path, device=device)
+    assert snr_db(cut.forward(PROMPT[:3]), to_numpy(whole.forward(PROMPT[:3]))) > 100
+    decoder = cut._engine.decoder
+    assert decoder.drafter._layer._common_head.parts[0] is decoder._network.head.parts[0]
+
+    monkeypatch.setattr(Writer, "_among", lambda *_: None)
+    counts = [both(model, 3, temperature=8, max_tokens=12).accepted for model in (whole, cut)]
+    assert counts[0] == counts[1] > 0
+
+
 def test_drafts_get_the_noise_of_the_model(library, newer):
     """At such a temperature the noise alone decides."""
     model = cuqmv.models.load(newer / "qwen35.gguf", device=library)

@@ -35,7 +35,7 @@ class Tiled:
     format: Format
     shape: Shape
     gpu: Gpu
-    tiles: Array  # uint8, of shape (strips, bytes per strip): see kernels_cu/format/format.cuh.
+    tiles: Array  # uint8. Its shape counts the strips, but it lies as in format/format.cuh.
     tables: Array  # One row of uint8: the gains, and then the tables of an order.
     order: Order | None = None
 

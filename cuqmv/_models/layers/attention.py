@@ -1,7 +1,5 @@
 """Causal self-attention with RoPE, in which groups of Q's heads share a head of K and V."""
 
-from itertools import accumulate, pairwise
-
 from cuqmv._arrays import FLOAT32, Array
 from cuqmv._checkpoints.files import quoted
 from cuqmv._checkpoints.gguf_layers import FULL, every
@@ -40,7 +38,6 @@ class Attention:
         q_width, kv_width = heads.q_heads * heads.size, heads.kv_heads * heads.size
         rows = {"q_proj": q_width * (1 + is_gated), "k_proj": kv_width}
         rows |= {} if keys_are_values else {"v_proj": kv_width}
-        self._edges = list(accumulate(rows.values(), initial=0))
         self._qkv = t.projection(rows, width, qkv_bias, group="qkv_proj")
         self._head_norms = None
         if head_norms:
@@ -52,8 +49,8 @@ class Attention:
     def __call__(self, p: Pass, x: Array, out: Array | None = None) -> None:
         """Adds its result to x, or else writes it to `out`."""
         out, residual = (x, x) if out is None else (out, None)
-        heads, qkv = self._heads, p.buffer("qkv", self._edges[-1], FLOAT32)
-        parts = [qkv[:, start:end] for start, end in pairwise(self._edges)]
+        heads, qkv = self._heads, p.buffer("qkv", self._qkv.rows, FLOAT32)
+        parts = self._qkv.results_in(qkv)
         q, k, v = (parts[i].reshape(len(x), -1, heads.size) for i in (0, 1, -1))
         q, gate = (q[:, ::2], q[:, 1::2]) if self._is_gated else (q, None)
         attended = p.buffer("attended", heads.q_heads * heads.size)

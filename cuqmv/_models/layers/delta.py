@@ -1,7 +1,5 @@
 """The gated delta net: linear attention, whose state has one size however long the text is."""
 
-from itertools import accumulate, pairwise
-
 import numpy as np
 
 from cuqmv._arrays import FLOAT32, Array, ceil_div
@@ -19,7 +17,6 @@ class DeltaNet:
         self.state, self._norm, width = DeltaState(layout), norm, len(norm.gain)
         heads, self._inner = layout.value_heads, layout.value_heads * layout.value_size
         channels = layout.channels
-        self._edges = list(accumulate((channels, self._inner, heads, heads), initial=0))
 
         rows = {"in_proj_qkv": channels, "in_proj_z": self._inner}
         wide = t.projection(rows, width, False, group="in_proj_qkv_z")
@@ -36,8 +33,8 @@ class DeltaNet:
 
     def __call__(self, p: Pass, x: Array) -> None:
         """Adds its result to x."""
-        inputs = p.buffer("delta inputs", 4 * ceil_div(self._edges[-1], 4), FLOAT32)
-        qkv, gate, beta, alpha = (inputs[:, start:end] for start, end in pairwise(self._edges))
+        inputs = p.buffer("delta inputs", 4 * ceil_div(self._in.rows, 4), FLOAT32)
+        qkv, gate, beta, alpha = self._in.results_in(inputs)
         attended = p.buffer("attended", self._inner)
         p.linear(x, self._in, qkv, gate, beta, alpha, norm=self._norm)
         p.delta(

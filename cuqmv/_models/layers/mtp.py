@@ -9,19 +9,29 @@ from cuqmv._models.layers.records import MtpParts, Norm, Projection
 from cuqmv._models.passes import Pass
 
 # Most of a draft's cost is the output head. Qwen's tokens for English and code all have ids below
-# this, so for such texts a copy of the head's first rows drafts as well as the whole.
+# this, so for such texts the head's first rows draft as well as the whole.
 COMMON_TOKENS = 96 << 10
 
 
 class MtpLayer:
     def __init__(self, parts: MtpParts, model: Network) -> None:
         self.states, self.vocabulary = parts.block.states, model.vocabulary
-        self._parts, self._model = parts, model
-        self._heads = {self.vocabulary: (head := parts.head or model.head)}  # By their rows.
+        self._parts, self._model = parts._replace(head=None), model
+        self._head = self._common_head = parts.head or model.head
         self.common_tokens = COMMON_TOKENS if self.vocabulary > 2 * COMMON_TOKENS else None
-        if (rows := self.common_tokens) is not None:
-            biases = tuple(bias if bias is None else bias[:rows] for bias in head.biases)
-            self._heads[rows] = Projection((head.parts[0][:rows],), biases)
+        if self.common_tokens:
+            self._set_common_head(self.common_tokens)
+
+    def _set_common_head(self, rows: int) -> None:
+        """The head is cut in two, so that no row is held twice. An embedding has to stay whole."""
+        whole = self._head
+        if whole.parts[0] is self._model.embedding:
+            self._common_head = whole.sliced(slice(rows))
+            return
+        self._head = cut = whole.sliced(slice(rows), slice(rows, None))
+        self._common_head = Projection(cut.parts[:1], cut.biases[:1])
+        if whole is self._model.head:
+            self._model.head = cut
 
     def read(self, p: Pass, hidden: Array) -> None:
         """Only fills the cache."""
@@ -39,7 +49,8 @@ class MtpLayer:
             x = self._join(p, hidden, self._model.norm, pads=True)
         parts.block(p, x)
         p.blend(last, (x[-1:], None))
-        p.linear(last, self._heads[logits.shape[1]], logits, norm=parts.norm)
+        head = self._head if logits.shape[1] == self.vocabulary else self._common_head
+        p.linear(last, head, *head.results_in(logits), norm=parts.norm)
 
     def _join(self, p: Pass, hidden: Array, last_norm: Norm, pads: bool = False) -> Array:
         """The layer sees a hidden state as a head does: after its last norm."""

@@ -56,6 +56,6 @@ class Network:
 
     def logits(self, p: Pass, x: Array, out: Array) -> None:
         """x is any rows of the residual stream after the last block."""
-        p.linear(x, self.head, out, norm=self.norm)
+        p.linear(x, self.head, *self.head.results_in(out), norm=self.norm)
         if self._logit_cap:
             p.cap(out, self._logit_cap)

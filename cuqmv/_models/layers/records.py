@@ -1,5 +1,6 @@
 """The records that layers hand to a pass and to each other, beside arrays."""
 
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from cuqmv._arrays import Array
@@ -18,6 +19,21 @@ class Projection(NamedTuple):
 
     parts: tuple[QuantizedWeight, ...]
     biases: tuple[Array | None, ...]
+
+    @property
+    def rows(self) -> int:
+        return sum(part.shape[0] for part in self.parts)
+
+    def results_in(self, out: Array) -> list[Array]:
+        """Each part's columns of an array that holds all results side by side."""
+        edges = accumulate((part.shape[0] for part in self.parts), initial=0)
+        return [out[:, start:end] for start, end in pairwise(edges)]
+
+    def sliced(self, *slices: slice) -> "Projection":
+        """A copy of its only matrix, with a part for each slice of the rows."""
+        (matrix,), (bias,) = self
+        biases = tuple(None if bias is None else bias[rows] for rows in slices)
+        return Projection(tuple(matrix[rows] for rows in slices), biases)
 
 
 class Heads(NamedTuple):
