@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cuqmv._arrays import Array
+from cuqmv._arrays import Array, DType
 from cuqmv._models.state import State, make_stores
 from cuqmv._plan.attention import INVARIANT_TOKENS
 from cuqmv._runtime.device import Device, Gpu
@@ -92,6 +92,14 @@ class Memory:
         self.input = Input(room, self.rows)
         self.stores = make_stores(states, room.context, room.device, room.queue)
         self._made: dict[Hashable, Array] = lender._made if lender else {}
+
+    def buffer(self, name: str, width: int, dtype: DType) -> Array:
+        """(rows, width). Layers of all widths share it, so it has its final size only once each
+        layer has been in a pass."""
+        key, size = (name, dtype), self.rows * width
+        if len(self._made.get(key, ())) < size:
+            self._made[key] = self.device.empty((size,), dtype)
+        return self._made[key][:size].reshape(self.rows, width)
 
     def once(self, key: Hashable, make: Callable[[], Array]) -> Array:
         if key not in self._made:

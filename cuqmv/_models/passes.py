@@ -1,6 +1,7 @@
 """A pass over some tokens: all that a layer talks to. It lends buffers, and lists operations."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,14 @@ class Pass:
     """A step's rows are the tokens of each of its sequences in turn. A prompt has one sequence."""
 
     def __init__(
-        self, memory: Memory, tokens: int, sequences: int = 1, is_tentative: bool = False
+        self,
+        memory: Memory,
+        tokens: int,
+        sequences: int = 1,
+        *,
+        is_tentative: bool = False,
     ) -> None:
-        """A later pass may go back to before a tentative one: see Delta."""
+        """See Delta for `is_tentative`."""
         self._memory, self._device, self._is_tentative = memory, memory.device, is_tentative
         self._shape, self._rows = (sequences, tokens), sequences * tokens
         self._input = memory.input.of(sequences, tokens)
@@ -41,9 +47,7 @@ class Pass:
         """(rows, width). A dtype of None is the residual stream's, which would overflow float16."""
         if dtype is None:
             dtype = named_dtype("bfloat16") if isinstance(self._device, Gpu) else FLOAT32
-        shape = self._memory.rows, width
-        whole = self._memory.once((name, width, dtype), lambda: self._device.empty(shape, dtype))
-        return whole[: self._rows]
+        return self._memory.buffer(name, width, dtype)[: self._rows]
 
     def embed(self, weight: QuantizedWeight, out: Array) -> None:
         stored = handle(weight).stored
@@ -235,7 +239,20 @@ class Pass:
         """A view, since splitting one axis never takes a copy."""
         return rows.reshape(*self._shape, *rows.shape[1:])
 
+    def _norm_in_blend(self, x: Array, norm: Norm) -> Array | None:
+        """If a blend has just written x, it writes the normed x too, which is then given."""
+        last = self.operations[-1] if self.operations else None
+        if not (isinstance(last, Blend) and last.results[0] is x):
+            return None
+        normed = self.buffer("normed", x.shape[1])[: len(x)]
+        self.operations[-1] = replace(
+            last, results=(x, normed), next_gain=norm.gain, next_eps=norm.eps
+        )
+        return normed
+
     def _operands(self, x: Array, w: Projection, norm: Norm | None) -> dict[str, Any]:
+        if norm and (normed := self._norm_in_blend(x, norm)) is not None:
+            x, norm = normed, None
         gain, eps = norm or (None, 0)
         return {
             "x": x,

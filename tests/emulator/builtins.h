@@ -7,6 +7,7 @@
 #define __forceinline__ inline
 #define __grid_constant__
 #define __launch_bounds__(...)
+#define __maxnreg__(...)
 
 #define threadIdx (emulator::running->thread)
 #define blockIdx (emulator::running->block)

@@ -23,6 +23,7 @@ def check_blend(device, rows, width, normed, padding=0):
     )
     gains = [gaussian(width, FLOAT32, seed=9 + i) if has else None for i, has in enumerate(normed)]
     y = device.upload((x := x.astype(BFLOAT16)).copy())
+    next_gain, normed_y = gaussian(width, FLOAT32, seed=8), device.upload(np.full_like(x, np.nan))
     blend = Blend(
         terms=tuple(map(device.upload, terms)),
         gains=tuple(gain if gain is None else device.upload(gain) for gain in gains),
@@ -30,12 +31,15 @@ def check_blend(device, rows, width, normed, padding=0):
         residual=y,
         scale=1.7,
         seats=device.upload(np.int32([[5, padding]])) if padding else None,
-        results=(y,),
+        next_gain=device.upload(next_gain),
+        next_eps=0.1,
+        results=(y, normed_y),
     )
     run(device, blend)
     terms = [np.roll(terms[0], padding, 0), *terms[1:]]
     right = 1.7 * (np.float64(x) + rms(sum(map(rms, np.float64(terms), gains)), gains[-1]))
     assert min(map(snr_db, to_numpy(y)[padding:], right[padding:])) > 50
+    assert min(map(snr_db, to_numpy(normed_y), rms(np.float64(to_numpy(y)), next_gain))) > 50
 
 
 @pytest.mark.parametrize(
@@ -46,8 +50,11 @@ def test_against_float64(device, rows, width, normed, padding):
     check_blend(device, rows, width, normed, padding)
 
 
-def test_a_wrong_mean_is_noticed():
-    faulty = Emulator(lambda text: text.replace("squares / width", "squares / (width + 23)"))
+@pytest.mark.parametrize(
+    "fault", [("squares / width", "squares / (width + 23)"), ("(next_gain, a", "(first_gain, a")]
+)
+def test_a_wrong_norm_is_noticed(fault):
+    faulty = Emulator(lambda text: text.replace(*fault))
     with pytest.raises(AssertionError):
         check_blend(faulty, 1, 1001, (1, 0))
 

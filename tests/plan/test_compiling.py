@@ -4,7 +4,9 @@ import re
 
 import pytest
 
+from cuqmv._backends.gpu import blend
 from cuqmv._runtime import jit as _source
+from tests.support import CARDS
 
 pytest.importorskip("cuda.bindings", reason="NVRTC comes with the cuda12 and cuda13 extras")
 
@@ -26,6 +28,14 @@ def test_no_spills(kernel, card, cache):
         # Consumers would wait for ever for registers that the block does not have.
         warps, taken, left = map(int, donation.groups())
         assert warps * registers >= (warps - 4) * taken + 4 * left
+
+
+@pytest.mark.parametrize(("types", "width"), [("F32, void, BF16", 5376), ("F32, F32, BF16", 2816)])
+def test_gemmas_blends_fit_beside_a_matvec(types, width, cache):
+    """A quarter of an SM has 512 registers for a lane. It holds four warps of the blend, and up to
+    three of the matvec."""
+    registers = registers_without_spills(blend.kernel(types, width, CARDS[90]), 90, cache)
+    assert 4 * registers + 3 * 96 <= 512
 
 
 def test_local_memory_is_noticed(monkeypatch, cache):

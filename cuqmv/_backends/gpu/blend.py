@@ -4,13 +4,12 @@ from cuqmv._arrays import ceil_div, number
 from cuqmv._backends.gpu.layouts import Placement
 from cuqmv._backends.gpu.steps import StepList
 from cuqmv._backends.operations.blend import Blend
-from cuqmv._plan.shared_memory import on_every_sm
 from cuqmv._runtime.facts import Facts
 from cuqmv._runtime.jit import Kernel, Launch
 from cuqmv._runtime.structs import Address, Float, Int, Long, Struct, constant, twin
 
 _THREADS = constant("kBlendThreads", 512)
-_SHARED_BYTES = 3 * 4 * _THREADS // 32  # Each of three norms has a float for each warp.
+_SHARED_BYTES = 4 * 4 * _THREADS // 32  # Each of four norms has a float for each warp.
 
 
 @twin()
@@ -32,10 +31,12 @@ class BlendArguments(Struct):
     second: BlendTerm
     residual: BlendTerm
     norm: BlendNorm
+    next_norm: BlendNorm
     seats: Address
     y: Address
+    normed_y: Address
     y_stride: Long
-    rows: Int
+    normed_stride: Long
     width: Int
     scale: Float
 
@@ -45,13 +46,16 @@ def kernel(types: str, width: int, facts: Facts) -> Kernel:
 
 
 def add_blend(op: Blend, _: Placement, facts: Facts, steps: StepList) -> None:
-    (y,), inputs = op.results, op.inputs
+    y, arrays = op.results[0], op.arrays
 
     def address(slot: str) -> int:
-        return steps.address(slot) if inputs.get(slot) else 0
+        return steps.address(slot) if arrays.get(slot) else 0
+
+    def stride(slot: str) -> int:
+        return arrays[slot].strides[0] if arrays.get(slot) else 0
 
     def term(slot: str, norm: BlendNorm) -> BlendTerm:
-        return BlendTerm(address(slot), inputs[slot].strides[0] if inputs.get(slot) else 0, norm)
+        return BlendTerm(address(slot), stride(slot), norm)
 
     norms = [BlendNorm(address(f"gains {i}"), eps) for i, eps in enumerate(op.eps)]
     arguments = BlendArguments(
@@ -59,14 +63,15 @@ def add_blend(op: Blend, _: Placement, facts: Facts, steps: StepList) -> None:
         second=term("terms 1", norms[1]),
         residual=term("residual", BlendNorm()),
         norm=norms[-1],
+        next_norm=BlendNorm(address("next_gain"), op.next_eps),
         seats=address("seats"),
-        y=steps.address("out 0"),
-        y_stride=y.strides[0],
-        rows=y.rows,
+        y=address("out 0"),
+        normed_y=address("out 1"),
+        y_stride=stride("out 0"),
+        normed_stride=stride("out 1"),
         width=y.shape[-1],
         scale=op.scale,
     )
     first, second, *_rest = *(number(each.dtype) for each in op.terms), "void"
     own = kernel(f"{first}, {second}, {number(y.dtype)}", y.shape[-1], facts)
-    launch = Launch(own, y.rows, _THREADS, _SHARED_BYTES, facts.uses_pdl)
-    steps.add(on_every_sm(launch, facts), arguments)
+    steps.add(Launch(own, y.rows, _THREADS, _SHARED_BYTES, facts.uses_pdl), arguments)

@@ -16,7 +16,7 @@ class Blend(Operation):
     gains are float32 that no kernel writes, and None stands for no norm.
     """
 
-    INPUTS: ClassVar = {name: name for name in ("terms", "gains", "residual", "seats")}
+    INPUTS: ClassVar = {name: name for name in ("terms", "gains", "residual", "seats", "next_gain")}
     TUPLES = "terms", "gains"
 
     terms: tuple[Any, ...]
@@ -25,6 +25,8 @@ class Blend(Operation):
     residual: Any = None
     scale: float = 1
     seats: Any = None  # As in Attend. The first term's rows then move down by the padding.
+    next_gain: Any = None  # With it there is a second result: the first one after that norm.
+    next_eps: float = 0
 
     def compute(self) -> None:
         terms = [term.astype(np.float32) for term in self.terms]
@@ -35,3 +37,5 @@ class Blend(Operation):
         if self.residual is not None:
             total = total + self.residual.astype(np.float32)
         self.results[0][...] = self.scale * total
+        if self.next_gain is not None:
+            self.results[1][...] = rms_normed(self.results[0], self.next_gain, self.next_eps)
