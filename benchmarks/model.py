@@ -19,7 +19,11 @@ from benchmarks.timing import read_bandwidth
 
 SHORT, LONG, LONGEST, NEW = 32, 4096, 32768, 128
 BATCH_PROMPT = 256
-BATCHES = {"Llama-3-8B": (16, 64), "Qwen3.5-27B": (32,)}
+# Each has its sequences, and the first one's prompt.
+BATCHES = {
+    "Llama-3-8B": [(16, BATCH_PROMPT), (64, BATCH_PROMPT), (16, LONGEST), (64, LONGEST)],
+    "Qwen3.5-27B": [(32, BATCH_PROMPT)],
+}
 FIRST_TOKEN = """
 import time
 start = time.perf_counter()
@@ -71,14 +75,15 @@ def while_not_paying(model, tokens=900):
         times = [time.perf_counter() for _ in written]
         return times[-1] - times[SHORT]
 
+    seconds(None)  # Compiles.
     return seconds(None) / seconds(0)
 
 
-def batch(model, count):
+def batch(model, count, first):
     """Tokens a second of all sequences together, from when each has its first."""
 
     def measure():
-        prompts = [prompt(BATCH_PROMPT) for _ in range(count)]
+        prompts = [prompt(first), *(prompt(BATCH_PROMPT) for _ in range(count - 1))]
         times = [
             time.perf_counter() for _ in model.generate_many(prompts, max_tokens=NEW + 1, stop=())
         ]
@@ -150,7 +155,9 @@ def measure_model(name, folder):
     path, shape = Path(folder, "model.gguf"), random_models.MODELS[name]()
     random_models.write(path, shape)
     found = measure_alone(path, shape)
-    found["batches"] = [[n, batch(load(path, sequences=n), n)] for n in BATCHES.get(name, ())]
+    found["batches"] = [
+        [n, first, batch(load(path, sequences=n), n, first)] for n, first in BATCHES.get(name, ())
+    ]
     if name in DRAFTS:
         random_models.write(
             draft := Path(folder, "draft.gguf"), random_models.MODELS[DRAFTS[name]]()

@@ -2,12 +2,13 @@
 
 from benchmarks.markdown import table
 
-# Tokens a second: decode after 1 and 4,096 tokens, prefill of 4,096, and batches by their size.
+# Tokens a second: decode after 1 and 4,096 tokens, prefill of 4,096, and batches by their size
+# and their longest prompt.
 LLAMA_CPP = {
-    "Llama-3-8B": {"decode": 267, "long": 249, "prefill": 10300, 16: 3175, 64: 4052},
+    "Llama-3-8B": {"decode": 267, "long": 249, "prefill": 10300, (16, 256): 3175, (64, 256): 4052},
     "Llama-3.2-1B": {"decode": 850},
     "Qwen3-30B-A3B": {"decode": 295, "prefill": 14400},
-    "Qwen3.5-27B": {"decode": 81, "prefill": 2900, 32: 872},
+    "Qwen3.5-27B": {"decode": 81, "prefill": 2900, (32, 256): 872},
     "Qwen3.5-35B-A3B": {"decode": 258, "prefill": 11400},
     "gpt-oss-20b": {"decode": 317, "prefill": 14100},
     "Gemma-4-31B": {"decode": 78, "prefill": 2550},
@@ -108,10 +109,10 @@ def speculation(report):
 
 def batches(report):
     yield table(
-        ["", "Sequences", "cuqmv / llama.cpp"],
+        ["", "Sequences", "The longest prompt", "cuqmv / llama.cpp"],
         [
-            [name, count, beside(rate, name, count)]
+            [name, count, f"{first:,}", beside(rate, name, (count, first))]
             for name, found in report["model"].items()
-            for count, rate in found["batches"]
+            for count, first, rate in found["batches"]
         ],
     )

@@ -10,6 +10,14 @@ from cuqmv._models.sampler import Filters
 from cuqmv._models.text import Request, Text
 from cuqmv._runtime.queue import Work
 
+# One SM reads about twice its share of the memory's bandwidth, so the longest text holds up a step
+# only beyond twice the mean. Launching more blocks costs as much as reading so many further tokens.
+_SKEW, _SKEW_TOKENS = 2, 1024
+
+
+def _is_skewed(lengths: list[int], rows: int) -> bool:
+    return max(lengths) > _SKEW * sum(lengths) / rows + _SKEW_TOKENS
+
 
 class Batch:
     """Pairs of a prompt's index and its text's next token, as they are written.
@@ -105,9 +113,12 @@ class Batch:
 
     def _launch_steps(self) -> None:
         engine, texts = self._engine, [self._texts[index] for index in self._running]
+        if not texts:
+            return
         sequences = [text.sequence for text in texts]
         rows = min(engine.room.padded(len(texts)), engine.room.sequences)
-        while texts and len(self._under_way) < self._queue.depth:
+        step = Step(self._filters, rows, _is_skewed([len(s.ids) for s in sequences], rows))
+        while len(self._under_way) < self._queue.depth:
             ahead = len(self._under_way)
             for text in texts:
                 if text.has_sequence and text.missing > ahead:
@@ -118,7 +129,7 @@ class Batch:
                 engine.load(sequences, rows)
             elif engine.loaded != sequences:  # Another text has had a turn.
                 return
-            engine.runner.prepare(Step(self._filters, sequences=rows))()
+            engine.runner.prepare(step)()
             self._under_way.append((self._running, self._queue.mark()))
 
     def _give_up(self, error: MemoryError) -> None:

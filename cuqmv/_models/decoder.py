@@ -40,6 +40,7 @@ class Step:
 
     filters: Filters
     sequences: int = 1
+    is_skewed: bool = False  # See Attend.
     checks: int = 0
     drafts: int = 0
     among: int | None = None  # With this, the drafts have ids below it.
@@ -100,8 +101,8 @@ class Decoder:
         self._network.logits(p, self.hidden[rows - len(logits) : rows], logits)
         return p.operations
 
-    def _layers(self, tokens: int, sequences: int = 1) -> list[Operation]:
-        self._network(p := Pass(self.memory, tokens, sequences))
+    def _layers(self, tokens: int, sequences: int = 1, is_skewed: bool = False) -> list[Operation]:
+        self._network(p := Pass(self.memory, tokens, sequences, is_skewed=is_skewed))
         return p.operations
 
     def _step(self, step: Step) -> Iterator[Operation]:
@@ -111,7 +112,7 @@ class Decoder:
             self.hidden[: min(tokens, drafter.most_rows)],
         )
         if step.runs_layers:
-            yield from self._layers(tokens, sequences)
+            yield from self._layers(tokens, sequences, step.is_skewed)
         yield from self.head(len(logits), logits, sequences)
         follower: dict[str, Any] = {}
         if step.feeds_drafter:

@@ -35,12 +35,13 @@ class Pass:
         sequences: int = 1,
         *,
         is_tentative: bool = False,
+        is_skewed: bool = False,
     ) -> None:
-        """See Delta for `is_tentative`."""
+        """See Delta for `is_tentative`, and Attend for `is_skewed`."""
         self._memory, self._device, self._is_tentative = memory, memory.device, is_tentative
         self._shape, self._rows = (sequences, tokens), sequences * tokens
         self._input = memory.input.of(sequences, tokens)
-        self._is_step = tokens <= STEP_TOKENS
+        self._is_step, self._is_skewed = tokens <= STEP_TOKENS, is_skewed
         self.operations: list[Operation] = []
 
     def buffer(self, name: str, width: int, dtype: DType | None = None) -> Array:
@@ -198,6 +199,7 @@ class Pass:
             magnitude=rope.magnitude,
             interleaved=rope.interleaved,
             planned_sequences=memory.sequences if self._is_step else None,
+            is_skewed=self._is_skewed,
             is_settled=True,  # Only earlier passes have written this layer's cache.
         )
         self.operations.append(attention)

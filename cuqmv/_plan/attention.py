@@ -103,7 +103,8 @@ class AttentionWork(NamedTuple):
     dtype: DType
     result: DType
     is_gated: bool = False
-    planned_sequences: int | None = None  # See Attend.
+    planned_sequences: int | None = None  # See Attend for this and the next.
+    is_skewed: bool = False
 
     @property
     def cuda(self) -> str:
@@ -213,7 +214,9 @@ def _share_out(work: AttentionWork, teams: int, facts: Facts) -> Shares:
     rounds = ceil_div(ceil_div(work.cache.window, _TILE_KEYS), teams)
     useful = max(min(ceil_div(rounds, first_rounds), _FAN_IN), ceil_div(rounds, _LONG_ROUNDS))
     splits, units = min(splits, useful, _MOST_SPLITS), work.sequences * work.units(work.tokens)
-    unit_blocks = min(max(facts.processors // units, 1), splits * MOST_PARTS)
+    # In a skewed batch each split gets a block, though short contexts leave most of theirs idle.
+    fewest_blocks = splits if work.is_skewed else 1
+    unit_blocks = min(max(facts.processors // units, fewest_blocks), splits * MOST_PARTS)
     slot_queries = min(work.tokens * work.group, _WARP_QUERIES)
     return Shares(units, unit_blocks, splits, first_rounds, slot_queries)
 

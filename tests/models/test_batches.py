@@ -70,6 +70,18 @@ def test_batches_of_the_newer_families(library, data, name):
     )
 
 
+def test_one_long_text_among_short_ones(library, tmp_path, monkeypatch):
+    folder = write_model(tmp_path, max_position_embeddings=8192)
+    model, steps = cuqmv.models.load(folder, device=library, sequences=64), []
+    prepare = model._engine.runner.prepare
+    monkeypatch.setattr(model._engine.runner, "prepare", lambda s: steps.append(s) or prepare(s))
+    check(model, [(IDS * 3000)[:3000], *PROMPTS * 5], max_tokens=4, stop=(), **OPTIONS)
+    assert any(getattr(step, "is_skewed", False) for step in steps)
+    steps.clear()
+    list(model.generate_many(PROMPTS, max_tokens=4))
+    assert not any(getattr(step, "is_skewed", False) for step in steps)
+
+
 def test_the_texts_share_their_steps(folder, monkeypatch):
     sizes, launch = [], Batch._launch_steps
     monkeypatch.setattr(

@@ -13,6 +13,7 @@ import cuqmv
 from cuqmv._arrays import FLOAT16, FLOAT32, to_numpy
 from cuqmv._backends.operations.attend import Attend
 from cuqmv._ops.kv_cache import memory_of
+from cuqmv._plan.attention import AttentionWork, CacheLayout, plan_decode
 from cuqmv._runtime.device import CPU
 from cuqmv.testing import assert_snr
 from tests.emulator import Emulator
@@ -212,12 +213,19 @@ def test_a_tokens_bits_do_not_depend_on_its_batch(device):
     texts = Texts(device, length + 1, sequences=sequences, dtype=BFLOAT16, rotated=0)
     texts.skip(length)
     inputs, ys = texts.inputs(1, 1), []
-    for rows in 1, 3, sequences:
+    for rows, is_skewed in (1, False), (3, False), (sequences, False), (sequences, True):
         seats = device.upload(np.int32([(slot, 0) for slot in reversed(range(rows))]))
         batch, starts = (a.repeat(rows, 0) for a in inputs), [-1] * (rows - 1) + [length]
-        ys.append(record(texts, *batch, starts, seats=seats, planned_sequences=sequences)[-1])
-    assert ys[0].tobytes() == ys[1].tobytes() == ys[2].tobytes()
+        options = {"seats": seats, "planned_sequences": sequences, "is_skewed": is_skewed}
+        ys.append(record(texts, *batch, starts, **options)[-1])
+    assert len({y.tobytes() for y in ys}) == 1
     check_heads(ys[0], texts.expected(*inputs, [length])[0], device)
+
+
+def test_a_skewed_batch_spreads_each_context_over_more_blocks():
+    work = AttentionWork(CacheLayout(32768, 8, 128, 32768), 16, 1, 4, BFLOAT16, BFLOAT16, False, 16)
+    even, skewed = (plan_decode(work._replace(is_skewed=s), CARDS[90]).shares for s in (0, 1))
+    assert (even.unit_blocks, skewed) == (1, even._replace(unit_blocks=16))
 
 
 def test_pages_behind_a_window_may_be_gone(device):

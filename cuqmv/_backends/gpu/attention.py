@@ -137,7 +137,7 @@ def add_attention(op: Attend, placement: Placement, facts: Facts, steps: StepLis
             f"q has {group} heads for each KV head; on a GPU the limit is {_MOST_GROUP}"
         )
     work = AttentionWork(
-        cache, sequences, tokens, group, *types, bool(op.gate), op.planned_sequences
+        cache, sequences, tokens, group, *types, bool(op.gate), op.planned_sequences, op.is_skewed
     )
     staging = Staging(op, placement, steps)
     attention = _describe(op, group, steps)

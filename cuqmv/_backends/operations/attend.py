@@ -56,6 +56,7 @@ class Attend(Operation):
     is_settled: bool = False  # See DecodeArguments in kernels_cu/attention/decode.cuh.
     # With it, a step gives a token the same bits in any row of a call of up to so many sequences.
     planned_sequences: int | None = None
+    is_skewed: bool = False  # Whether one context is far longer than the rest. It changes no bit.
 
     def compute(self) -> None:
         y, tokens = np.zeros(self.q.shape, np.float32), self.q.shape[1]
