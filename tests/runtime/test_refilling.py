@@ -22,9 +22,9 @@ JAM = (
 
 @pytest.mark.parametrize("gpu", GPUS[:1], indirect=True)
 def test_slow_loads_change_no_bit(gpu, monkeypatch):
-    if int(gpu.xp.cuda.Device().compute_capability) < 90:
+    if not gpu.facts.is_hopper_or_later:
         pytest.skip("this card has no TMA")
-    read, facts = jit.read, imitate(gpu.facts._replace(capability=90), "sm_120")
+    read, facts = jit.read, imitate(gpu.facts, "sm_120")
     assert RELEASE in read("gemm/gemm.cuh")
     monkeypatch.setattr(jit, "read", lambda header: read(header).replace(RELEASE, RELEASE + JAM))
     # Kernels are kept by their capability, so no other test gets these.
