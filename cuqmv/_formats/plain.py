@@ -1,7 +1,7 @@
 """The plain layout, which importers produce and the NumPy path reads."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,13 +25,21 @@ class Plain:
 
     @classmethod
     def build(
-        cls, format: Format, shape: Shape, xp: Any, values: Callable[[slice], Mapping[str, Array]]
+        cls,
+        format: Format,
+        shape: Shape,
+        xp: Any,
+        values: Callable[[slice], Mapping[str, Array]],
+        map_slices: Callable[..., Iterable[Any]] = map,
     ) -> "Plain":
-        """Collect `values(rows)`, which gives each plane's values for some rows."""
+        """Collect `values(rows)`, which gives each plane's values for some rows.
+
+        `map_slices` makes those calls, and may be a thread pool's `map`.
+        """
         rows, k = math.prod(shape[:-1]), shape[-1]
         streams = {p.name: xp.empty((rows, p.row_bytes(k)), np.uint8) for p in format.planes}
-        for some in row_slices(rows, k, xp):
-            piece = values(some)
+        slices = list(row_slices(rows, k, xp))
+        for some, piece in zip(slices, map_slices(values, slices), strict=True):
             for plane in format.planes:
                 streams[plane.name][some] = to_stream(piece[plane.name], plane.bits)
         return cls(format, shape, streams)

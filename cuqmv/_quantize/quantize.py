@@ -3,7 +3,6 @@
 import os
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import numpy as np
 
@@ -95,12 +94,11 @@ def _quantize(
 
         if isinstance(device, Gpu):
             return from_plain(Plain.build(chosen, dense.shape, device.xp, round), device)
-        # NumPy's loops run in parallel. Plain.build asks for these same slices, in order.
-        with (
-            ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool,
-            closing(pool.map(round, row_slices(len(rows), k, np))) as pieces,  # type: ignore[type-var]
-        ):
-            return from_plain(Plain.build(chosen, dense.shape, np, lambda _: next(pieces)), device)
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+        try:  # NumPy's loops run in parallel.
+            return from_plain(Plain.build(chosen, dense.shape, np, round, pool.map), device)
+        finally:
+            pool.shutdown(cancel_futures=True)  # An interruption does not wait for all slices.
 
 
 def _as_floats(dense: Array, format: Format) -> Plain:
