@@ -8,20 +8,23 @@ from cuqmv._backends.operations.blend import Blend
 from cuqmv._backends.operations.logits import Cap
 from cuqmv.testing import snr_db
 from tests.emulator import Emulator
+from tests.ops.test_options import normed
 from tests.support import BFLOAT16, gaussian
 from tests.support.attention import run
 
 
 def rms(x, gain):
-    return x if gain is None else x / np.sqrt(np.mean(x * x, 1, keepdims=True) + 0.1) * gain
+    return x if gain is None else normed(x, gain, 0.1)
 
 
-def check_blend(device, rows, width, normed, padding=0):
-    """`normed` says which of the terms, and then their sum, have a norm. It works in place."""
+def check_blend(device, rows, width, has_norm, padding=0):
+    """`has_norm` says which of the terms, and then their sum, have a norm. It works in place."""
     *terms, x = (
-        gaussian((rows, width), FLOAT32, seed=i, scale=i + 0.5) for i in range(len(normed))
+        gaussian((rows, width), FLOAT32, seed=i, scale=i + 0.5) for i in range(len(has_norm))
     )
-    gains = [gaussian(width, FLOAT32, seed=9 + i) if has else None for i, has in enumerate(normed)]
+    gains = [
+        gaussian(width, FLOAT32, seed=9 + i) if has else None for i, has in enumerate(has_norm)
+    ]
     y = device.upload((x := x.astype(BFLOAT16)).copy())
     next_gain, normed_y = gaussian(width, FLOAT32, seed=8), device.upload(np.full_like(x, np.nan))
     blend = Blend(
@@ -43,11 +46,11 @@ def check_blend(device, rows, width, normed, padding=0):
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "normed", "padding"),
+    ("rows", "width", "has_norm", "padding"),
     [(1, 1001, (1, 0), 0), (4, 1001, (1, 1), 2), (3, 1001, (0, 0), 0), (140, 70, (1, 1, 1), 0)],
 )
-def test_against_float64(device, rows, width, normed, padding):
-    check_blend(device, rows, width, normed, padding)
+def test_against_float64(device, rows, width, has_norm, padding):
+    check_blend(device, rows, width, has_norm, padding)
 
 
 @pytest.mark.parametrize(

@@ -117,9 +117,8 @@ def of_experts():
 def of_models():
     """Attention and sampling, and the steps of a Q4_K_M file that come nearest to spilling."""
     for tokens in 1, 2, 4:
-        q = Work(GGML_FORMATS["q4_k"], BFLOAT16, tokens, 0, 0, result=FLOAT32)
+        q = Work(GGML_FORMATS["q4_k"], BFLOAT16, tokens, 0, 0, result=FLOAT32, is_invariant=True)
         q = q._replace(norms=True) if tokens <= 2 else q._replace(x_source=XSource.NORMED)
-        q = q._replace(is_invariant=tokens <= 4)  # Steps are invariant, and prompts are not.
         yield matvec.kernel([q, q._replace(format=GGML_FORMATS["q6_k"])], CARDS[90]), 90
         yield matvec.kernel([q._replace(store=Store.GATED, result=BFLOAT16)], CARDS[90]), 90
     types = [(FLOAT32, BFLOAT16, False), (BFLOAT16, BFLOAT16, False), (FLOAT16, FLOAT32, True)]

@@ -17,10 +17,8 @@ class Rows(Operation):
     ids: Any = None
 
     def compute(self) -> None:
-        (out,), ids = (
-            self.results,
-            None if self.ids is None else self.ids.copy(),
-        )  # They may overlap.
+        (out,) = self.results
+        ids = None if self.ids is None else self.ids.copy()  # The result may overlap them.
         dense = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
         self.weights[0].write_dense(dense, ids)
         if dense is not out:
